@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.24)
+project(torchrig VERSION 0.1.0 LANGUAGES C CXX
+  DESCRIPTION "Training and serving rigging for LibTorch")
+
+option(TORCHRIG_BUILD_CLI "Build the torchrig command" ON)
+option(TORCHRIG_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(TORCHRIG_BUILD_TESTS "Build the tests and benchmarks" OFF)
+set(TORCHRIG_SANITIZE "" CACHE STRING "address (with UBSan), thread, or empty")
+
+include(GNUInstallDirs)
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+
+add_subdirectory(torchrig)
+if(TORCHRIG_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
+if(TORCHRIG_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(TORCHRIG_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(benchmarks)
+endif()
+include(cmake/install.cmake)

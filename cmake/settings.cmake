@@ -1,0 +1,40 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set(CMAKE_INSTALL_LIBDIR lib)
+endif()
+
+# Installed files find libtorchrig beside them, and LibTorch where it was at build time.
+file(RELATIVE_PATH bin_to_lib /${CMAKE_INSTALL_BINDIR} /${CMAKE_INSTALL_LIBDIR})
+set(CMAKE_INSTALL_RPATH "$ORIGIN" "$ORIGIN/${bin_to_lib}")
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
+# The loops that need more than -O2 ask for it with `omp simd`.
+add_compile_options(-Wall -Wextra $<$<CONFIG:Release>:-O2>)
+
+if(TORCHRIG_SANITIZE STREQUAL "address")
+  set(sanitizer -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+elseif(TORCHRIG_SANITIZE STREQUAL "thread")
+  set(sanitizer -fsanitize=thread)
+elseif(TORCHRIG_SANITIZE)
+  message(FATAL_ERROR "TORCHRIG_SANITIZE is '${TORCHRIG_SANITIZE}'. Use address or thread.")
+endif()
+if(TORCHRIG_SANITIZE)
+  add_compile_options(${sanitizer} -O1 -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizer})
+endif()
+
+# Compiles the given sources of a target as one unit. Parsing and instantiating LibTorch's headers
+# takes 12 to 22 s a file, and still 14 s with a precompiled header, so a unit a room is the
+# quickest build. Names in anonymous namespaces must therefore be unique within a unit.
+function(torchrig_unit target unit)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${unit})
+endfunction()
