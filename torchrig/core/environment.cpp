@@ -1,0 +1,39 @@
+#include "torchrig/core/environment.h"
+
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+
+#include "torchrig/core/text.h"
+
+namespace torchrig::detail {
+
+std::optional<std::string> env_text(const char* name) {
+  const char* raw = std::getenv(name);
+  const std::string value = raw != nullptr ? raw : "";
+  const size_t first = value.find_first_not_of(" \t\r\n");
+  if (first == std::string::npos) return std::nullopt;
+  return value.substr(first, value.find_last_not_of(" \t\r\n") + 1 - first);
+}
+
+std::optional<int64_t> env_integer(const char* name, int64_t low, int64_t high) {
+  const auto text = env_text(name);
+  if (!text) return std::nullopt;
+  int64_t value = 0;
+  const char* end = text->data() + text->size();
+  const auto [stop, error] = std::from_chars(text->data(), end, value);
+  if (error != std::errc() || stop != end || value < low || value > high) {
+    fail(name, " is ", quote(*text), ". Set it to a whole number from ", low, " to ", high, '.');
+  }
+  return value;
+}
+
+bool env_flag(const char* name) {
+  std::string value = env_text(name).value_or("0");
+  for (char& c : value) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  if (value == "1" || value == "true" || value == "on" || value == "yes") return true;
+  if (value == "0" || value == "false" || value == "off" || value == "no") return false;
+  fail(name, " is ", quote(value), ". Set it to 1 or 0.");
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace torchrig::detail {
+
+/// The variable's value without surrounding white space. An empty variable counts as unset.
+std::optional<std::string> env_text(const char* name);
+
+/// Throws unless the variable is unset, or a whole number from `low` to `high`.
+std::optional<int64_t> env_integer(const char* name, int64_t low, int64_t high);
+
+/// Reads 1, true, on or yes, and their opposites, in any case. Unset is false.
+bool env_flag(const char* name);
+
+}  // namespace torchrig::detail

@@ -1,0 +1,114 @@
+#include "torchrig/core/intercept.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "torchrig/core/text.h"
+
+namespace torchrig::detail {
+namespace {
+
+// A key above autograd that LibTorch reserves for use from outside.
+constexpr auto kInterceptKey = c10::DispatchKey::DeferredInit;
+
+// Debug info is the one thread-local slot that LibTorch carries to its own threads. LibTorch
+// itself uses this kind only in its tests.
+c10::DebugInfoKind chain_kind() {
+  return c10::DebugInfoKind::TEST_INFO_2;
+}
+
+thread_local uint64_t no_return_count = 0;
+
+struct Chain : c10::DebugInfoBase {
+  std::vector<Interceptor*> interceptors;
+};
+
+const Chain* current_chain() {
+  return static_cast<const Chain*>(c10::ThreadLocalDebugInfo::get(chain_kind()));
+}
+
+void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 torch::jit::Stack* stack) {
+  const NoInterception hidden;
+  const Chain* chain = current_chain();
+  OperatorCall(op, keys, *stack,
+               chain != nullptr ? chain->interceptors : c10::ArrayRef<Interceptor*>())
+      .proceed();
+}
+
+void register_fallback() {
+  // Never freed: operators may run during static destruction.
+  [[maybe_unused]] static const torch::Library* const library = [] {
+    auto made = std::make_unique<torch::Library>(torch::Library::IMPL, "_", kInterceptKey,
+                                                 "torchrig", __LINE__);
+    try {
+      made->fallback(torch::CppFunction::makeFromBoxedFunction<&on_operator>());
+    } catch (const c10::Error& error) {
+      fail("torchrig intercepts operators through the dispatch key DeferredInit, but another "
+           "library in this process (torchdistx, or a second copy of torchrig) has taken it. "
+           "Load only one of them.\n",
+           reason(error));
+    }
+    return made.release();
+  }();
+}
+
+std::shared_ptr<Chain> extend_chain(const Chain* outer, Interceptor& interceptor) {
+  register_fallback();
+  auto chain = outer != nullptr ? std::make_shared<Chain>(*outer) : std::make_shared<Chain>();
+  chain->interceptors.push_back(&interceptor);
+  return chain;
+}
+
+}  // namespace
+
+const c10::FunctionSchema& OperatorCall::schema() const {
+  return op_.schema();
+}
+
+std::span<c10::IValue> OperatorCall::arguments() const {
+  const size_t count = schema().arguments().size();
+  return {stack_.data() + (stack_.size() - count), count};
+}
+
+void OperatorCall::proceed() {
+  if (!chain_.empty()) {
+    Interceptor* next = chain_.front();
+    chain_ = chain_.slice(1);
+    next->intercept(*this);
+    return;
+  }
+  const auto below = keys_ & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kInterceptKey);
+  if (watcher_ == nullptr) {
+    op_.redispatchBoxed(below, &stack_);
+    return;
+  }
+  const c10::DebugInfoGuard chain(chain_kind(), extend_chain(nullptr, *watcher_));
+  const auto local = c10::impl::tls_local_dispatch_key_set();
+  const c10::impl::ForceDispatchKeyGuard visible(local.included_,
+                                                 local.excluded_.remove(kInterceptKey));
+  op_.redispatchBoxed(below, &stack_);
+}
+
+void OperatorCall::proceed_watched_by(Interceptor& watcher) {
+  watcher_ = &watcher;
+  proceed();
+}
+
+void OperatorCall::finish(c10::IValue result) {
+  stack_.resize(stack_.size() - schema().arguments().size());
+  stack_.push_back(std::move(result));
+}
+
+void mark_point_of_no_return() {
+  ++no_return_count;
+}
+
+uint64_t points_of_no_return() {
+  return no_return_count;
+}
+
+InterceptScope::InterceptScope(Interceptor& interceptor)
+    : chain_(chain_kind(), extend_chain(current_chain(), interceptor)), key_(kInterceptKey) {}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include <ATen/core/ivalue.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include "torchrig/core/scope.h"
+
+namespace c10 {
+class OperatorHandle;
+struct FunctionSchema;
+}  // namespace c10
+
+namespace torchrig::detail {
+
+class Interceptor;
+
+/// One operator call, seen before autograd and autocast.
+class OperatorCall {
+ public:
+  OperatorCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+               std::vector<c10::IValue>& stack, c10::ArrayRef<Interceptor*> chain)
+      : op_(op), keys_(keys), stack_(stack), chain_(chain) {}
+
+  const c10::OperatorHandle& op() const { return op_; }
+  const c10::FunctionSchema& schema() const;
+
+  /// Valid until the call has run.
+  std::span<c10::IValue> arguments() const;
+
+  /// Runs the operator. The operators that it calls itself are not intercepted.
+  void proceed();
+
+  /// Runs the operator, and shows `watcher` the operators that it calls itself.
+  void proceed_watched_by(Interceptor& watcher);
+
+  /// Ends the call with this result, in place of running it.
+  void finish(c10::IValue result);
+
+ private:
+  const c10::OperatorHandle& op_;
+  c10::DispatchKeySet keys_;
+  std::vector<c10::IValue>& stack_;
+  c10::ArrayRef<Interceptor*> chain_;
+  Interceptor* watcher_ = nullptr;
+};
+
+/// Stands in for the forward hooks that C++ modules lack.
+class Interceptor {
+ public:
+  virtual ~Interceptor() = default;
+  /// Must proceed with the call, finish it, or throw. Operators used in here are not intercepted.
+  virtual void intercept(OperatorCall& call) = 0;
+};
+
+/// Shows `interceptor` every operator of this thread, and of the autograd and TorchScript threads
+/// that work for it, until the scope ends. Outer scopes see a call first.
+class InterceptScope : Immovable {
+ public:
+  [[nodiscard]] explicit InterceptScope(Interceptor& interceptor);
+
+ private:
+  c10::DebugInfoGuard chain_;
+  c10::impl::IncludeDispatchKeyGuard key_;
+};
+
+/// Marks that this thread starts work which cannot be redone, such as an optimizer's step.
+void mark_point_of_no_return();
+
+/// How often this thread has done so.
+uint64_t points_of_no_return();
+
+/// Hides this thread's operators from all interceptors until the scope ends.
+class NoInterception : Immovable {
+ public:
+  [[nodiscard]] NoInterception() : key_(c10::DispatchKey::DeferredInit) {}
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard key_;
+};
+
+}  // namespace torchrig::detail

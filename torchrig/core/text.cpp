@@ -1,0 +1,88 @@
+#include "torchrig/core/text.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cerrno>
+#include <iomanip>
+#include <system_error>
+
+namespace torchrig::detail {
+namespace {
+
+// The length of the printable character that starts `text`, or 0 if there is none.
+size_t printable_length(std::string_view text) {
+  const auto first = static_cast<unsigned char>(text[0]);
+  if (first < 0x80) return first >= 0x20 && first != 0x7f ? 1 : 0;
+  const auto length = static_cast<size_t>(std::countl_one(first));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  uint32_t code = first & (0x7fU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<unsigned char>(text[i]);
+    if ((next & 0xc0U) != 0x80) return 0;
+    code = code << 6U | (next & 0x3fU);
+  }
+  constexpr std::array<uint32_t, 5> kSmallest{0, 0, 0xa0, 0x800, 0x10000};
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  const bool reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+  return code < kSmallest[length] || code > 0x10ffff || surrogate || reorders ? 0 : length;
+}
+
+}  // namespace
+
+std::string escape(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const size_t length = printable_length(text);
+    if (text[0] == '\\' || text[0] == '"') out += '\\';
+    if (length > 0) {
+      out += text.substr(0, length);
+    } else if (text[0] == '\n') {
+      out += "\\n";
+    } else {
+      constexpr std::string_view kHex = "0123456789abcdef";
+      const auto byte = static_cast<unsigned char>(text[0]);
+      out += {'\\', 'x', kHex[byte >> 4U], kHex[byte & 15U]};
+    }
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return out;
+}
+
+std::string quote(std::string_view text) {
+  constexpr size_t kLongest = 400;
+  return '"' + escape(text.substr(0, kLongest)) + (text.size() > kLongest ? "\"..." : "\"");
+}
+
+std::string join(const std::vector<std::string>& items, size_t most) {
+  std::string out;
+  for (size_t i = 0; i < std::min(items.size(), most); ++i) out += (i > 0 ? ", " : "") + items[i];
+  if (items.size() > most) out += concat(" and ", items.size() - most, " more");
+  return out;
+}
+
+std::string format_bytes(int64_t bytes) {
+  if (bytes < 1024) return concat(bytes, " B");
+  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  return concat(std::fixed, std::setprecision(1), value, ' ', kUnits[unit]);
+}
+
+std::string format_count(int64_t count) {
+  std::string digits = std::to_string(count);
+  for (size_t at = digits.size(); at > (count < 0 ? 4U : 3U); at -= 3) digits.insert(at - 3, ",");
+  return digits;
+}
+
+std::string reason(const std::exception& error) {
+  const std::string_view text = error.what();
+  return std::string(text.substr(0, text.find("\nException raised from")));
+}
+
+std::string errno_text() {
+  return std::generic_category().message(errno);
+}
+
+}  // namespace torchrig::detail
