@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "torchrig/core/posix.h"
+#include "torchrig/core/text.h"
+
+namespace torchrig::detail {
+
+/// Limits on what a file may ask of us, whatever its format.
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+constexpr size_t kMaxNesting = 256;
+constexpr size_t kMaxDimensions = 64;
+
+template <typename... Parts>
+[[noreturn]] void fail_on(const std::filesystem::path& path, const Parts&... parts) {
+  fail(escape(path.string()), ": ", parts...);
+}
+
+/// A regular file that any thread may read. It stays the same file if its name is given to another.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+  uint64_t size() const { return size_; }
+  int descriptor() const { return fd_.get(); }
+
+  /// Throws unless the file holds `size` bytes from `offset` on.
+  void require(uint64_t offset, uint64_t size) const;
+
+  void read(uint64_t offset, std::span<std::byte> out) const;
+  std::string read(uint64_t offset, uint64_t size) const;
+
+  /// Like read(), but where the range is large and not in the page cache, it goes around the cache.
+  void read_once(uint64_t offset, std::span<std::byte> out) const;
+
+  /// A new private mapping of the whole file.
+  std::shared_ptr<Mapping> map() const;
+
+ private:
+  bool is_cached(uint64_t offset, uint64_t size) const;
+  size_t read_direct(uint64_t offset, std::span<std::byte> out) const;
+
+  std::filesystem::path path_;
+  Descriptor fd_;
+  uint64_t size_ = 0;
+  mutable std::once_flag direct_opened_;
+  mutable Descriptor direct_;
+  mutable std::shared_ptr<Mapping> residency_;
+};
+
+/// A file that appears under its name, whole and synced, at commit(), or else not at all.
+class AtomicFile : Immovable {
+ public:
+  explicit AtomicFile(std::filesystem::path path);
+  ~AtomicFile();
+
+  const std::filesystem::path& path() const { return path_; }
+  void write(std::span<const std::byte> bytes);
+  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void commit();
+
+  uint64_t size() const { return size_; }
+
+ private:
+  [[noreturn]] void fail_to(const char* verb) const;
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  Descriptor fd_;
+  bool named_ = false;
+  uint64_t size_ = 0;
+  uint64_t flushed_ = 0;
+};
+
+/// Makes the folder's list of names durable.
+void sync_folder(const std::filesystem::path& folder);
+
+}  // namespace torchrig::detail

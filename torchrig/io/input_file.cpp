@@ -1,0 +1,105 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "torchrig/io/file.h"
+
+namespace torchrig::detail {
+namespace {
+
+constexpr uint64_t kDirectAlignment = 4096;
+constexpr uint64_t kSmallestDirectRead = 256 << 10;
+constexpr uint64_t kBounceBytes = 4 << 20;
+
+}  // namespace
+
+// O_NONBLOCK keeps the open of a pipe from hanging.
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), fd_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  struct stat info {};
+  if (!fd_ || ::fstat(fd_.get(), &info) != 0) fail_on(path_, "cannot open it: ", errno_text(), '.');
+  if (!S_ISREG(info.st_mode)) fail_on(path_, "not a regular file. Copy its contents into one.");
+  size_ = info.st_size;
+}
+
+void InputFile::require(uint64_t offset, uint64_t size) const {
+  if (offset > size_ || size > size_ - offset) {
+    fail_on(path_, "the file is truncated: it has ", size_, " bytes, but should hold ", size,
+            " from byte ", offset, " on. If it is a download or a copy, repeat that.");
+  }
+}
+
+void InputFile::read(uint64_t offset, std::span<std::byte> out) const {
+  require(offset, out.size());
+  while (!out.empty()) {
+    const ssize_t got = ::pread(fd_.get(), out.data(), out.size(), static_cast<off_t>(offset));
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) fail_on(path_, "cannot read at byte ", offset, ": ", errno_text(), '.');
+    if (got == 0) fail_on(path_, "the file was truncated while open. Restore it and try again.");
+    out = out.subspan(got);
+    offset += got;
+  }
+}
+
+std::string InputFile::read(uint64_t offset, uint64_t size) const {
+  require(offset, size);
+  std::string text(size, '\0');
+  read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+void InputFile::read_once(uint64_t offset, std::span<std::byte> out) const {
+  require(offset, out.size());
+  size_t done = 0;
+  if (out.size() >= kSmallestDirectRead) {
+    std::call_once(direct_opened_, [&] {
+      const std::string self = concat("/proc/self/fd/", fd_.get());
+      direct_ = Descriptor(::open(self.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
+      residency_ = map();
+    });
+    if (direct_ && !is_cached(offset, out.size())) done = read_direct(offset, out);
+  }
+  read(offset + done, out.subspan(done));
+}
+
+// Samples pages away from the ends, which the reads of neighbours may have brought in.
+bool InputFile::is_cached(uint64_t offset, uint64_t size) const {
+  const auto page = static_cast<uint64_t>(::sysconf(_SC_PAGESIZE));
+  for (const uint64_t quarter : {1, 2, 3}) {
+    unsigned char resident = 0;
+    const uint64_t at = (offset + size / 4 * quarter) / page * page;
+    if (::mincore(residency_->data() + at, 1, &resident) == 0 && (resident & 1U) == 0) return false;
+  }
+  return true;
+}
+
+// Returns how far it got. The caller reads the rest, and so reports any error.
+size_t InputFile::read_direct(uint64_t offset, std::span<std::byte> out) const {
+  size_t done = 0;
+  // Disks commonly take any multiple of 512 bytes; one that does not refuses the read.
+  if (offset % 512 == 0 && reinterpret_cast<uintptr_t>(out.data()) % 512 == 0) {
+    const ssize_t got =
+        ::pread(direct_.get(), out.data(), out.size() / 512 * 512, static_cast<off_t>(offset));
+    if (got > 0) return got;
+  }
+  thread_local const Mapping bounce(kBounceBytes, MAP_PRIVATE | MAP_ANONYMOUS);
+  while (done < out.size()) {
+    const uint64_t lead = (offset + done) % kDirectAlignment;
+    const uint64_t want = std::min(kBounceBytes, round_up(lead + out.size() - done, kDirectAlignment));
+    const ssize_t got =
+        ::pread(direct_.get(), bounce.data(), want, static_cast<off_t>(offset + done - lead));
+    if (std::cmp_less_equal(got, lead)) break;
+    const size_t useful = std::min<size_t>(got - lead, out.size() - done);
+    std::memcpy(out.data() + done, bounce.data() + lead, useful);
+    done += useful;
+  }
+  return done;
+}
+
+std::shared_ptr<Mapping> InputFile::map() const {
+  return std::make_shared<Mapping>(size_, MAP_PRIVATE | MAP_NORESERVE, fd_.get());
+}
+
+}  // namespace torchrig::detail

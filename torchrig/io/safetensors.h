@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+
+#include "torchrig/io/stored_tensor.h"
+#include "torchrig/io/tensor_file.h"
+
+namespace torchrig::detail {
+
+Contents read_safetensors(const std::shared_ptr<const InputFile>& file);
+
+/// Reads the shards that a `*.index.json` lists, each with `read_shard`.
+Contents read_shards(const InputFile& index,
+                     const std::function<Contents(const std::filesystem::path&)>& read_shard);
+
+/// The start of a file whose tensors follow in the given order, padded to a multiple of `alignment`.
+std::string safetensors_header(const std::vector<TensorInfo>& tensors, const Metadata& metadata,
+                               size_t alignment = 64);
+
+void write_safetensors(const NamedTensors& tensors, Metadata metadata, AtomicFile& file);
+
+/// The dtype with this Python name, such as "float32", among those that files may hold.
+std::optional<at::ScalarType> dtype_from_name(std::string_view name);
+
+}  // namespace torchrig::detail

@@ -1,0 +1,199 @@
+#include "torchrig/io/tensor_file.h"
+
+#include <set>
+#include <unordered_map>
+
+#include <ATen/ATen.h>
+
+#include "torchrig/core/tensors.h"
+#include "torchrig/io/formats.h"
+#include "torchrig/io/safetensors.h"
+#include "torchrig/io/torch_archive.h"
+
+namespace torchrig {
+
+struct TensorFile::State {
+  explicit State(detail::Contents listed) : contents(std::move(listed)) {
+    for (const auto& tensor : contents.tensors) by_name.emplace(tensor.name, &tensor);
+  }
+  detail::Contents contents;
+  std::unordered_map<std::string_view, const detail::StoredTensor*> by_name;
+};
+
+namespace {
+
+std::string default_section(const TensorFile& file) {
+  std::vector<std::string> found;
+  for (const std::string& name : contents_of(file).sections) {
+    if (name == "state_dict" || name == "model" || name == "model_state_dict") found.push_back(name);
+  }
+  if (found.size() > 1) {
+    detail::fail_on(file.path(), "it is ambiguous which entry holds the weights: ",
+                    detail::join(found), ". Choose one with LoadOptions::key, or --key.");
+  }
+  return found.empty() ? "" : found[0];
+}
+
+[[noreturn]] void reject_key(const TensorFile& file, const std::string& key) {
+  std::set<std::string> choices;
+  for (const auto& tensor : contents_of(file).tensors) {
+    choices.insert(detail::quote(tensor.name.substr(0, tensor.name.find('.'))));
+  }
+  detail::fail_on(file.path(), "it has no tensors under the key ", detail::quote(key),
+                  ". The choices are: ", detail::join({choices.begin(), choices.end()}, 20), '.');
+}
+
+bool is_torch_extension(const std::filesystem::path& path) {
+  std::string extension = path.extension();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  if (extension == ".safetensors") return false;
+  if (std::set<std::string>{".pt", ".pth", ".bin", ".ckpt"}.contains(extension)) return true;
+  detail::fail_on(path, "its extension names no format. Use .safetensors, .pt, .pth, .bin or .ckpt.");
+}
+
+}  // namespace
+
+int64_t TensorInfo::numel() const {
+  return c10::multiply_integers(shape);
+}
+
+int64_t TensorInfo::bytes() const {
+  return numel() * static_cast<int64_t>(at::elementSize(dtype));
+}
+
+TensorFile::TensorFile(const std::filesystem::path& path)
+    : path_(path), state_(std::make_shared<State>(detail::read_contents(path))) {}
+
+const detail::Contents& contents_of(const TensorFile& file) {
+  return file.state_->contents;
+}
+
+TensorFile TensorFile::select(const std::string& key) const {
+  const std::string section = key.empty() ? default_section(*this) : key;
+  if (section.empty()) return *this;
+  detail::Contents part{.format = format(), .metadata = metadata(), .notes = notes()};
+  for (const auto& tensor : state_->contents.tensors) {
+    if (!tensor.name.starts_with(section + '.')) continue;
+    part.tensors.push_back(tensor);
+    part.tensors.back().name.erase(0, section.size() + 1);
+  }
+  if (part.tensors.empty()) reject_key(*this, section);
+  if (const size_t rest = state_->contents.tensors.size() - part.tensors.size(); rest > 0) {
+    part.notes.push_back(detail::concat("left out ", rest, " tensors outside ", detail::quote(section)));
+  }
+  TensorFile result = *this;
+  result.state_ = std::make_shared<State>(std::move(part));
+  return result;
+}
+
+const std::string& TensorFile::format() const {
+  return state_->contents.format;
+}
+
+const Metadata& TensorFile::metadata() const {
+  return state_->contents.metadata;
+}
+
+const std::vector<std::string>& TensorFile::notes() const {
+  return state_->contents.notes;
+}
+
+std::vector<TensorInfo> TensorFile::tensors() const {
+  const auto& stored = state_->contents.tensors;
+  const std::vector<size_t> first = detail::first_of_same(stored);
+  std::vector<TensorInfo> infos;
+  infos.reserve(stored.size());
+  for (size_t i = 0; i < stored.size(); ++i) {
+    infos.push_back({stored[i].name, stored[i].dtype, stored[i].sizes,
+                     first[i] == i ? "" : stored[first[i]].name});
+  }
+  return infos;
+}
+
+at::Tensor TensorFile::read(const std::string& name) const {
+  const auto found = state_->by_name.find(name);
+  if (found == state_->by_name.end()) {
+    detail::fail_on(path_, "it has no tensor ", detail::quote(name),
+                    ". `torchrig inspect` lists those that it has.");
+  }
+  found->second->verify();
+  return found->second->read();
+}
+
+NamedTensors TensorFile::read_all(bool map) const {
+  const auto& stored = state_->contents.tensors;
+  const std::vector<size_t> first = detail::first_of_same(stored);
+  std::unordered_map<const detail::InputFile*, std::shared_ptr<detail::Mapping>> mappings;
+  std::vector<std::pair<const detail::StoredTensor*, at::Tensor>> to_read;
+  NamedTensors tensors("Tensor");
+  for (size_t i = 0; i < stored.size(); ++i) {
+    const detail::StoredTensor& entry = stored[i];
+    const uint64_t offset = entry.blob->offset + entry.start;
+    if (first[i] == i) entry.verify();
+    at::Tensor tensor;
+    if (first[i] != i) {
+      tensor = tensors[first[i]].value();
+    } else if (map && !entry.blob->inflate && entry.numel() > 0 &&
+               offset % at::elementSize(entry.dtype) == 0) {
+      auto& mapping = mappings[entry.blob->file.get()];
+      if (!mapping) mapping = entry.blob->file->map();
+      tensor = entry.view_in(at::from_blob(
+          mapping->data() + offset, {static_cast<int64_t>(entry.extent())},
+          [mapping](void* /*data*/) {}, at::kByte));
+    } else {
+      tensor = to_read.emplace_back(&entry, at::empty(entry.sizes, entry.dtype)).second;
+    }
+    tensors.insert(entry.name, std::move(tensor));
+  }
+  detail::read_all_into(to_read);
+  return tensors;
+}
+
+NamedTensors load_tensors(const std::filesystem::path& path, const std::string& key) {
+  return TensorFile(path).select(key).read_all();
+}
+
+void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
+                  const Metadata& metadata) {
+  for (const auto& item : tensors) detail::require_saveable(*item, detail::quote(item.key()));
+  if (is_torch_extension(path)) {
+    if (!metadata.empty()) detail::fail_on(path, "this format has no metadata. Use .safetensors.");
+    c10::Dict<std::string, at::Tensor> dict;
+    for (const auto& item : tensors) dict.insert(item.key(), *item);
+    save_object(dict, path);
+    return;
+  }
+  detail::AtomicFile file(path);
+  detail::write_safetensors(tensors, metadata, file);
+  file.commit();
+}
+
+c10::IValue load_object(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const detail::InputFile>(path);
+  const detail::Format format = detail::sniff(*file);
+  if (format != detail::Format::Zip && format != detail::Format::Pickle) {
+    detail::fail_on(path, "not a file from torch.save. Read it with load_tensors().");
+  }
+  detail::TorchArchive archive(file, format == detail::Format::Zip);
+  return detail::read_object(archive);
+}
+
+void save_object(const c10::IValue& value, const std::filesystem::path& path) {
+  if (path.extension() == ".safetensors") {
+    detail::fail_on(path, "safetensors holds only named tensors. Use .pt, or save_tensors().");
+  }
+  detail::AtomicFile file(path);
+  detail::write_torch_archive(value, file);
+  file.commit();
+}
+
+void detail::require_saveable(const at::Tensor& tensor, const std::string& what) {
+  if (!tensor.defined() || tensor.is_meta()) {
+    fail(what, " has no values to save: it is undefined or on the meta device.");
+  }
+  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
+    fail(what, " is sparse, quantized or nested. Convert it to a plain dense tensor to save it.");
+  }
+}
+
+}  // namespace torchrig

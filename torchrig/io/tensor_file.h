@@ -1,0 +1,79 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <torch/ordered_dict.h>
+
+namespace torchrig {
+
+namespace detail {
+struct Contents;
+}
+
+using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
+using Metadata = std::map<std::string, std::string>;
+
+struct TensorInfo {
+  std::string name;
+  at::ScalarType dtype = at::kFloat;
+  std::vector<int64_t> shape = {};
+  /// The earlier name that has the same elements; empty if there is none.
+  std::string tied_to = {};
+
+  int64_t numel() const;
+  int64_t bytes() const;
+};
+
+/// An open file of tensors, whose data is read on demand. The format is told by content:
+/// safetensors, torch.save, TorchScript, torch::save, a pack, an index of shards, or a model's
+/// folder. Nothing in a file is executed. In a nested checkpoint, names are paths with dots.
+class TensorFile {
+ public:
+  explicit TensorFile(const std::filesystem::path& path);
+
+  /// The tensors below `key`, without that prefix. With no key: those of a lone "state_dict",
+  /// "model" or "model_state_dict" entry if there is one, and otherwise all.
+  TensorFile select(const std::string& key = "") const;
+
+  const std::filesystem::path& path() const { return path_; }
+  const std::string& format() const;
+  const Metadata& metadata() const;
+  /// What was passed over, such as Python objects beside the weights.
+  const std::vector<std::string>& notes() const;
+  std::vector<TensorInfo> tensors() const;
+
+  /// One tensor, in memory of its own.
+  at::Tensor read(const std::string& name) const;
+
+  /// All tensors, on the CPU, with their ties. With `map` they are private mappings of the file,
+  /// read as they are touched; the file may then be replaced or deleted, but not rewritten in place.
+  NamedTensors read_all(bool map = true) const;
+
+ private:
+  friend const detail::Contents& contents_of(const TensorFile& file);
+  struct State;
+
+  std::filesystem::path path_;
+  std::shared_ptr<const State> state_;
+};
+
+/// TensorFile(path).select(key).read_all()
+NamedTensors load_tensors(const std::filesystem::path& path, const std::string& key = "");
+
+/// Writes a file atomically, in the format that its extension names: .safetensors, or .pt, .pth,
+/// .bin or .ckpt for torch.save's. Tied tensors are stored once. Only safetensors has metadata.
+void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
+                  const Metadata& metadata = {});
+
+/// Python's torch.load and torch.save, for nests of dicts, lists, tuples, tensors, numbers and text.
+/// Other Python objects are read as None, with a warning.
+c10::IValue load_object(const std::filesystem::path& path);
+void save_object(const c10::IValue& value, const std::filesystem::path& path);
+
+}  // namespace torchrig

@@ -1,0 +1,167 @@
+#include <bit>
+
+#include <caffe2/serialize/inline_container.h>
+
+#include "torchrig/core/tensors.h"
+#include "torchrig/io/json.h"
+#include "torchrig/io/pickle_opcodes.h"
+#include "torchrig/io/safetensors.h"
+#include "torchrig/io/torch_archive.h"
+
+namespace torchrig::detail {
+namespace {
+
+// Writes protocol 2, with only the calls that torch.load(weights_only=True) allows.
+class PickleWriter {
+ public:
+  explicit PickleWriter(const c10::IValue& root) {
+    put(opcode::kProto, uint8_t{2});
+    write(root, 0);
+    put(opcode::kStop);
+    // Tied tensors refer to one storage. Keys have a fixed width, so they can be filled in now.
+    first_ = first_of_same(tensors_);
+    for (size_t i = 0; i < tensors_.size(); ++i) bytes_.replace(key_at_[i], kKeyWidth, key(first_[i]));
+  }
+
+  void write_records(caffe2::serialize::PyTorchStreamWriter& zip) const {
+    zip.writeRecord("data.pkl", bytes_.data(), bytes_.size());
+    zip.writeRecord("byteorder", "little", 6);
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      if (first_[i] != i) continue;
+      const at::Tensor plain = plain_cpu(tensors_[i]);
+      zip.writeRecord("data/" + key(i), plain.data_ptr(), plain.nbytes());
+    }
+  }
+
+ private:
+  static constexpr size_t kKeyWidth = 8;
+
+  static std::string key(size_t index) {
+    const std::string digits = std::to_string(index);
+    return std::string(kKeyWidth - digits.size(), '0') + digits;
+  }
+
+  template <typename... Operands>
+  void put(opcode::Code code, Operands... operands) {
+    bytes_ += static_cast<char>(code);
+    (bytes_.append(reinterpret_cast<const char*>(&operands), sizeof operands), ...);
+  }
+
+  void put_integer(int64_t value) { put(opcode::kLong1, uint8_t{8}, value); }
+
+  void put_string(std::string_view text) {
+    put(opcode::kBinUnicode, static_cast<uint32_t>(text.size()));
+    bytes_ += text;
+  }
+
+  void put_global(std::string_view module, std::string_view name) {
+    put(opcode::kGlobal);
+    bytes_ += concat(module, '\n', name, '\n');
+  }
+
+  void put_integers(at::IntArrayRef values) {
+    put(opcode::kMark);
+    for (const int64_t value : values) put_integer(value);
+    put(opcode::kTuple);
+  }
+
+  void write(const c10::IValue& value, size_t depth) {
+    if (depth >= kMaxNesting) fail("The value nests past the limit of ", kMaxNesting, '.');
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
+      put(opcode::kNone);
+    } else if (value.isBool()) {
+      put(value.toBool() ? opcode::kNewTrue : opcode::kNewFalse);
+    } else if (value.isInt()) {
+      put_integer(value.toInt());
+    } else if (value.isDouble()) {
+      put(opcode::kBinFloat, __builtin_bswap64(std::bit_cast<uint64_t>(value.toDouble())));
+    } else if (value.isString()) {
+      static_cast<void>(dump_json(value.toStringRef()));  // Rejects what is not UTF-8.
+      put_string(value.toStringRef());
+    } else if (value.isTensor()) {
+      write_tensor(value.toTensor());
+    } else {
+      write_container(value, depth);
+    }
+  }
+
+  void write_container(const c10::IValue& value, size_t depth) {
+    if (value.isTuple()) {
+      put(opcode::kMark);
+      for (const c10::IValue& item : value.toTupleRef().elements()) write(item, depth + 1);
+      put(opcode::kTuple);
+    } else if (value.isList()) {
+      put(opcode::kEmptyList);
+      put(opcode::kMark);
+      for (const c10::IValue& item : value.toListRef()) write(item, depth + 1);
+      put(opcode::kAppends);
+    } else if (value.isGenericDict()) {
+      put(opcode::kEmptyDict);
+      put(opcode::kMark);
+      for (const auto& entry : value.toGenericDict()) {
+        write(entry.key(), depth + 1);
+        write(entry.value(), depth + 1);
+      }
+      put(opcode::kSetItems);
+    } else {
+      fail("Cannot save a value of kind ", value.tagKind(),
+           ". Use tensors, numbers, text, lists, tuples and dicts.");
+    }
+  }
+
+  void write_tensor(const at::Tensor& tensor) {
+    require_saveable(tensor, "A tensor");
+    const std::string_view storage = storage_class(tensor.scalar_type());
+    const bool typed = !storage.empty();
+    put_global("torch._utils", typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3");
+    put(opcode::kMark);
+    put(opcode::kMark);
+    put_string("storage");
+    put_global(typed ? "torch" : "torch.storage", typed ? storage : "UntypedStorage");
+    put_string(key(0));
+    key_at_.push_back(bytes_.size() - kKeyWidth);
+    tensors_.push_back(tensor);
+    put_string("cpu");
+    put_integer(tensor.numel() * (typed ? 1 : tensor.element_size()));
+    put(opcode::kTuple);
+    put(opcode::kBinPersId);
+    put_integer(0);
+    put_integers(tensor.sizes());
+    put_integers(contiguous_strides(tensor.sizes().vec()));
+    put(opcode::kNewFalse);
+    put_global("collections", "OrderedDict");
+    put(opcode::kEmptyTuple);
+    put(opcode::kReduce);
+    if (!typed) put_global("torch", dtype_name(tensor.scalar_type()));
+    put(opcode::kTuple);
+    put(opcode::kReduce);
+  }
+
+  std::string bytes_;
+  std::vector<at::Tensor> tensors_;
+  std::vector<size_t> key_at_;
+  std::vector<size_t> first_;
+};
+
+}  // namespace
+
+void write_torch_archive(const c10::IValue& value, AtomicFile& file) {
+  const PickleWriter pickle(value);
+  // The zip writer calls back from C code and from its destructor, so errors wait until it is gone.
+  std::exception_ptr error;
+  {
+    caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, size_t size) {
+      try {
+        if (!error) file.write({static_cast<const std::byte*>(data), size});
+      } catch (const Error&) {
+        error = std::current_exception();
+      }
+      return size;
+    });
+    pickle.write_records(zip);
+    zip.writeEndOfFile();
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace torchrig::detail
