@@ -1,0 +1,76 @@
+#pragma once
+
+#include <concepts>
+#include <coroutine>
+#include <functional>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include <ATen/core/grad_mode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "torchrig/core/scope.h"
+#include "torchrig/module/module_view.h"
+
+namespace torchrig {
+namespace detail {
+
+class EvalFlags : Immovable {
+ public:
+  explicit EvalFlags(const std::vector<ModuleView>& modules);
+  ~EvalFlags();
+
+ private:
+  struct Saved {
+    ModuleView module;
+    std::shared_ptr<torch::nn::Module> keep_alive;
+    bool training;
+  };
+  std::vector<Saved> saved_;
+};
+
+template <typename Guard>
+class EvaluationScope {
+ public:
+  template <std::convertible_to<ModuleView>... Rest>
+  [[nodiscard]] explicit EvaluationScope(const ModuleView& first, const Rest&... rest)
+      : flags_({first, ModuleView(rest)...}) {}
+
+ private:
+  EvalFlags flags_;
+  Guard guard_;
+};
+
+template <typename Result>
+concept CoroutineResult = requires { typename std::coroutine_traits<Result>::promise_type; };
+
+}  // namespace detail
+
+/// Puts one or more modules in eval mode, and this thread in inference mode, until the scope ends.
+/// Then each submodule gets its own flag back, so a frozen BatchNorm stays frozen.
+using Evaluation = detail::EvaluationScope<c10::InferenceMode>;
+
+/// The same with no-grad mode, for modules that cache tensors which training uses later.
+using NoGradEvaluation = detail::EvaluationScope<at::NoGradGuard>;
+
+/// Wraps `function` so that each call runs in an Evaluation of the modules. A coroutine is refused:
+/// its body would run after the scope has ended.
+template <typename Function, typename... Modules>
+  requires(sizeof...(Modules) > 0)
+auto evaluating(Function function, Modules&&... modules) {
+  if constexpr (std::invocable<Function&>) {
+    static_assert(!detail::CoroutineResult<std::invoke_result_t<Function&>>,
+                  "evaluating() cannot wrap a coroutine. Put an Evaluation between its awaits.");
+  }
+  return [function = std::move(function),
+          held = std::tuple(detail::share_module(std::forward<Modules>(modules))...)]<typename... Args>(
+             Args&&... args) mutable -> std::invoke_result_t<Function&, Args...>
+           requires(!detail::CoroutineResult<std::invoke_result_t<Function&, Args...>>)
+  {
+    const auto scope = std::apply([](const auto&... m) { return Evaluation(*m...); }, held);
+    return std::invoke(function, std::forward<Args>(args)...);
+  };
+}
+
+}  // namespace torchrig

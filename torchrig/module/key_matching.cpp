@@ -1,0 +1,190 @@
+#include "torchrig/module/key_matching.h"
+
+#include <fnmatch.h>
+
+#include <unordered_map>
+
+#include <torch/csrc/jit/frontend/edit_distance.h>
+
+#include "torchrig/core/text.h"
+
+namespace torchrig::detail {
+namespace {
+
+constexpr size_t kMostKeysWithHints = 50;
+
+// The candidate that differs from `name` by a prefix or by a few letters, if any.
+const std::string* near_match(const std::string& name, const std::vector<std::string>& candidates) {
+  const std::string* best = nullptr;
+  size_t best_distance = (name.size() / 4) + 2;
+  for (size_t i = 0; i < std::min<size_t>(candidates.size(), 2000); ++i) {
+    const std::string& other = candidates[i];
+    if (other.ends_with('.' + name) || name.ends_with('.' + other)) return &other;
+    if (other.size() > name.size() + best_distance) continue;
+    const size_t distance = torch::jit::ComputeEditDistance(name.c_str(), other.c_str(), best_distance);
+    if (distance < best_distance) {
+      best = &other;
+      best_distance = distance;
+    }
+  }
+  return best;
+}
+
+class KeyMatcher {
+ public:
+  KeyMatcher(const ModuleTree& tree, const Offer& offer, const LoadOptions& options)
+      : tree_(tree), offer_(offer), options_(options), source_of_(tree.slots.size()) {
+    for (const auto& slot : tree.slots) slots_.emplace(slot.name, &slot);
+    for (const TensorInfo& tensor : offer.tensors) names_.push_back(tensor.name);
+  }
+
+  KeyMatch match() && {
+    while (strip_prefix("module.") || strip_prefix("_orig_mod.")) {
+    }
+    for (size_t i = 0; i < names_.size(); ++i) place(i);
+    find_missing();
+    const LoadReport& report = match_.report;
+    if (match_.pairs.empty() && !offer_.sections.empty() && !tree_.slots.empty()) {
+      fail(offer_.origin, ": it is ambiguous which entry holds the weights: ",
+           escape(join(offer_.sections, 20)), ". Choose one with LoadOptions::key.");
+    }
+    if (options_.strict &&
+        !(report.missing.empty() && report.unexpected.empty() && report.misshapen.empty())) {
+      fail(describe_mismatch());
+    }
+    return std::move(match_);
+  }
+
+ private:
+  // The wrappers of DDP and torch.compile put a prefix on every key.
+  bool strip_prefix(const std::string& prefix) {
+    size_t fit_now = 0;
+    size_t fit_stripped = 0;
+    for (const std::string& name : names_) {
+      if (!name.starts_with(prefix)) return false;
+      fit_now += slots_.count(renamed(name));
+      fit_stripped += slots_.count(renamed(name.substr(prefix.size())));
+    }
+    if (names_.empty() || fit_now > fit_stripped || fit_now == names_.size()) return false;
+    for (std::string& name : names_) name.erase(0, prefix.size());
+    match_.report.notes.push_back("removed the prefix " + quote(prefix) + " from every key");
+    return true;
+  }
+
+  std::string renamed(const std::string& name) const {
+    return options_.rename ? options_.rename(name) : name;
+  }
+
+  void place(size_t source) {
+    const std::string name = renamed(names_[source]);
+    if ((name.empty() && options_.rename) || is_listed(options_.skip, name) ||
+        is_listed(options_.skip, names_[source])) {
+      return;
+    }
+    const auto found = slots_.find(name);
+    if (found == slots_.end()) {
+      match_.report.unexpected.push_back(name);
+      return;
+    }
+    const ModuleTree::Slot& slot = *found->second;
+    const TensorInfo& tensor = offer_.tensors[source];
+    const bool transposed = tensor.shape.size() == 2 && is_listed(options_.transpose, name);
+    const auto shape = transposed ? std::vector{tensor.shape[1], tensor.shape[0]} : tensor.shape;
+    auto& earlier = source_of_[slot.first];
+    if (slot.tensor.sizes() != at::IntArrayRef(shape)) {
+      match_.report.misshapen.push_back(name);
+      shape_lines_ += concat("\n  ", quote(name), " has shape ", at::IntArrayRef(shape),
+                             ", but the module's is ", slot.tensor.sizes(), '.');
+      misshapen_.insert(slot.first);
+    } else if (at::isComplexType(tensor.dtype) && !slot.tensor.is_complex()) {
+      fail(offer_.origin, ": ", quote(name), " is complex, but the module's is not.");
+    } else if (!earlier) {
+      earlier = source;
+      match_.pairs.push_back({&tree_.slots[slot.first], source, transposed});
+    } else if (!offer_.same_values(*earlier, source)) {
+      fail(offer_.origin, ": ", quote(names_[*earlier]), " and ", quote(names_[source]),
+           " have different values, but are one tied tensor in the module. Untie them, or list one "
+           "in LoadOptions::skip.");
+    }
+  }
+
+  void find_missing() {
+    std::unordered_set<size_t> skipped;
+    for (const auto& slot : tree_.slots) {
+      if (is_listed(options_.skip, slot.name)) skipped.insert(slot.first);
+    }
+    for (const auto& slot : tree_.slots) {
+      if (source_of_[slot.first] || misshapen_.contains(slot.first) || skipped.contains(slot.first) ||
+          slot.key == "num_batches_tracked") {
+        continue;
+      }
+      match_.report.missing.push_back(slot.name);
+    }
+  }
+
+  std::string describe_mismatch() const {
+    const LoadReport& report = match_.report;
+    std::string text = offer_.origin + " does not fit the module, which is unchanged." + shape_lines_;
+    for (size_t i = 0; i < report.missing.size(); ++i) {
+      text += "\n  " + quote(report.missing[i]) + " is missing";
+      const std::string* near =
+          i < kMostKeysWithHints ? near_match(report.missing[i], report.unexpected) : nullptr;
+      text += near != nullptr ? "; the nearest is " + quote(*near) + '.' : ".";
+    }
+    for (const std::string& name : report.unexpected) text += "\n  " + quote(name) + " is unexpected.";
+    return text +
+           "\nTo leave a key out, list it in LoadOptions::skip. To map names, use "
+           "LoadOptions::rename. To load only what fits, set LoadOptions::strict to false.";
+  }
+
+  const ModuleTree& tree_;
+  const Offer& offer_;
+  const LoadOptions& options_;
+  std::unordered_map<std::string, const ModuleTree::Slot*> slots_;
+  std::vector<std::string> names_;
+  std::vector<std::optional<size_t>> source_of_;
+  std::unordered_set<size_t> misshapen_;
+  std::string shape_lines_;
+  KeyMatch match_;
+};
+
+}  // namespace
+
+KeyMatch match_keys(const ModuleTree& tree, const Offer& offer, const LoadOptions& options) {
+  return KeyMatcher(tree, offer, options).match();
+}
+
+std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> match_file(
+    const ModuleTree& tree, const std::filesystem::path& path, const LoadOptions& options,
+    LoadReport& report) {
+  const TensorFile file = TensorFile(path).select(options.key);
+  const Contents& contents = contents_of(file);
+  const auto& stored = contents.tensors;
+  KeyMatch match = match_keys(
+      tree,
+      {.origin = escape(path.string()),
+       .tensors = file.tensors(),
+       .same_values = [&](size_t a, size_t b) { return same_values(stored[a], stored[b]); },
+       .sections = contents.sections},
+      options);
+  report = std::move(match.report);
+  report.notes.insert(report.notes.begin(), contents.notes.begin(), contents.notes.end());
+  std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> result;
+  for (const auto& pair : match.pairs) {
+    StoredTensor& values = result.emplace_back(pair.slot, stored[pair.source]).second;
+    if (pair.transposed) {
+      std::ranges::reverse(values.sizes);
+      std::ranges::reverse(values.strides);
+    }
+  }
+  return result;
+}
+
+bool is_listed(const std::vector<std::string>& patterns, const std::string& name) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) {
+    return name == pattern || name.starts_with(pattern.ends_with('.') ? pattern : pattern + '.') ||
+           ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  });
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "torchrig/core/scope.h"
+
+namespace torchrig {
+
+/// Until the scope ends, this thread's random fills of tensors that require a gradient do nothing.
+/// Modules built in it take no time and touch no memory for their weights, which are left
+/// unset until you load them. Constants, buffers and torch::randn() are as usual.
+class SkipInit : detail::Immovable {
+ public:
+  [[nodiscard]] SkipInit();
+  ~SkipInit();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace torchrig

@@ -1,0 +1,100 @@
+#include "torchrig/module/state_dict.h"
+
+#include "torchrig/core/tensors.h"
+#include "torchrig/core/text.h"
+#include "torchrig/module/key_matching.h"
+
+namespace torchrig {
+namespace {
+
+// Gives the meta tensors among `targets` memory on the CPU, and their ties with them.
+void materialize(const detail::ModuleTree& tree,
+                 const std::vector<const detail::ModuleTree::Slot*>& targets) {
+  const c10::InferenceMode trainable(false);
+  std::vector<at::Tensor> memory(tree.slots.size());
+  for (const auto* slot : targets) {
+    if (slot->tensor.is_meta()) memory[slot->first] = at::empty_like(slot->tensor, at::kCPU);
+  }
+  for (const auto& slot : tree.slots) {
+    if (memory[slot.first].defined()) {
+      detail::replace_data(slot.tensor, memory[slot.first]);
+    } else if (slot.tensor.is_meta() && slot.key == "num_batches_tracked") {
+      detail::replace_data(slot.tensor, at::zeros_like(slot.tensor, at::kCPU));
+    }
+  }
+}
+
+}  // namespace
+
+NamedTensors state_dict(const ModuleView& module) {
+  NamedTensors tensors("Tensor");
+  for (auto& slot : detail::ModuleTree(module).slots) {
+    tensors.insert(std::move(slot.name), slot.tensor.detach());
+  }
+  return tensors;
+}
+
+LoadReport load_state_dict(const ModuleView& module, const NamedTensors& tensors,
+                           const LoadOptions& options) {
+  const std::string prefix = options.key.empty() ? "" : options.key + '.';
+  std::vector<at::Tensor> values;
+  detail::Offer offer{.origin = "The state dict", .tensors = {}, .same_values = [&](size_t a, size_t b) {
+                        return detail::same_elements(values[a], values[b]) ||
+                               at::allclose(values[a], values[b].to(values[a]), 0, 0, true);
+                      }};
+  for (const auto& item : tensors) {
+    if (!item.key().starts_with(prefix)) continue;
+    if (!item->defined() || item->is_meta()) {
+      detail::fail(detail::quote(item.key()), " in the state dict has no values.");
+    }
+    values.push_back(*item);
+    offer.tensors.push_back({item.key().substr(prefix.size()), item->scalar_type(), item->sizes().vec()});
+  }
+  const detail::ModuleTree tree(module);
+  detail::KeyMatch match = detail::match_keys(tree, offer, options);
+  std::vector<const detail::ModuleTree::Slot*> targets;
+  targets.reserve(match.pairs.size());
+  for (const auto& pair : match.pairs) targets.push_back(pair.slot);
+  materialize(tree, targets);
+  const c10::InferenceMode any_target;
+  for (const auto& [slot, source, transposed] : match.pairs) {
+    slot->tensor.copy_(transposed ? values[source].t() : values[source]);
+  }
+  return std::move(match.report);
+}
+
+LoadReport load(const ModuleView& module, const std::filesystem::path& path,
+                const LoadOptions& options) {
+  const detail::ModuleTree tree(module);
+  LoadReport report;
+  const auto matched = detail::match_file(tree, path, options, report);
+  std::vector<const detail::ModuleTree::Slot*> targets;
+  std::vector<std::pair<const detail::StoredTensor*, at::Tensor>> jobs;
+  for (const auto& [slot, stored] : matched) {
+    stored.verify();
+    targets.push_back(slot);
+    jobs.emplace_back(&stored, slot->tensor);
+  }
+  materialize(tree, targets);
+  for (const auto* slot : targets) {
+    if (!slot->tensor.is_inference()) slot->tensor.unsafeGetTensorImpl()->bump_version();
+  }
+  detail::read_all_into(jobs);
+  return report;
+}
+
+void save(const ModuleView& module, const std::filesystem::path& path, const SaveOptions& options) {
+  NamedTensors tensors("Tensor");
+  for (const auto& item : state_dict(module)) {
+    std::string name = options.rename ? options.rename(item.key()) : item.key();
+    if (name.empty()) continue;
+    if (tensors.contains(name)) {
+      detail::fail("SaveOptions::rename gives two tensors the name ", detail::quote(name), '.');
+    }
+    const bool transposed = item->dim() == 2 && detail::is_listed(options.transpose, item.key());
+    tensors.insert(std::move(name), transposed ? item->t() : *item);
+  }
+  save_tensors(tensors, path, options.metadata);
+}
+
+}  // namespace torchrig
