@@ -1,0 +1,74 @@
+#include "torchrig/distributed/ddp.h"
+
+#include "torchrig/core/text.h"
+#include "torchrig/core/warnings.h"
+#include "torchrig/distributed/replica.h"
+#include "torchrig/distributed/sync_batch_norm.h"
+#include "torchrig/module/ties.h"
+
+namespace torchrig {
+
+std::shared_ptr<detail::Replica> detail::make_replica(const ModuleView& module, const DdpOptions& options) {
+  for (const std::string& name : find_orphans(module)) {
+    rank_zero_warn(concat("The parameter ", quote(name),
+                          " is an orphan: its layer's member was assigned another tensor, so it is "
+                          "counted and saved, but never trained. To tie weights, use tie()."));
+  }
+  auto job = Job::for_call("make_ddp");
+  if (!job) return nullptr;
+  auto replica = std::make_shared<Replica>(std::move(job), module, options);
+  replica->attach();
+  return replica;
+}
+
+struct detail::ReplicaScope::State {
+  explicit State(BatchNormInterceptor& batch_norm) : interceptor(batch_norm), scope(batch_norm) {}
+  BatchNormInterceptor& interceptor;
+  InterceptScope scope;
+};
+
+detail::ReplicaScope::ReplicaScope(Replica* replica) {
+  if (replica != nullptr && replica->interceptor() != nullptr && !c10::InferenceMode::is_enabled()) {
+    state_ = std::make_unique<State>(*replica->interceptor());
+  }
+}
+
+detail::ReplicaScope::~ReplicaScope() {
+  if (state_) state_->interceptor.restore_flag();
+}
+
+NoSync::NoSync(std::shared_ptr<detail::Replica> replica) : replica_(std::move(replica)) {
+  if (replica_) ++replica_->no_sync_depth;
+}
+
+NoSync::~NoSync() {
+  if (replica_) --replica_->no_sync_depth;
+}
+
+void join(const std::function<void()>& loop, const std::function<void()>& step) {
+  using detail::Announcement;
+  const auto job = detail::Job::for_call("join");
+  if (!job) {
+    loop();
+    return;
+  }
+  if (job->joining) detail::fail("join() cannot be nested. One call serves all wrapped models.");
+  job->joining = true;
+  const detail::AtExit done([&] { job->joining = false; });
+  loop();
+  int64_t shadowed = 0;
+  for (Announcement next; (next = job->announce(Announcement::kNothing)).kind != Announcement::kNothing; ++shadowed) {
+    if (next.kind != Announcement::kGradients) {
+      detail::shadow_batch_norm(*job, next);
+    } else if (const auto replica = job->replicas.at(next.subject).lock()) {
+      replica->shadow_pass(next.first_active_rank);
+      if (step) step();
+    }
+  }
+  const auto last = static_cast<int>(job->all_gather("join", at::tensor(shadowed)).argmin().item<int64_t>());
+  for (const auto& weak : job->replicas) {
+    if (const auto replica = weak.lock()) replica->broadcast_state(last);
+  }
+}
+
+}  // namespace torchrig

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+namespace torchrig::detail {
+
+/// What the launcher's variables say.
+struct LaunchInfo {
+  std::string launcher = "none";
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  std::string address = {};  ///< Of the store where the ranks meet.
+  int port = 0;
+  bool launcher_hosts_store = false;
+};
+
+/// Reads torchrun's variables, or else Open MPI's, or else SLURM's: an inner launcher comes first.
+LaunchInfo read_launch_info();
+
+/// The first host of a SLURM host list such as "node[01-04,07],gpu3".
+std::string first_slurm_host(const std::string& list, const char* variable);
+
+bool is_loopback(const std::string& address);
+
+}  // namespace torchrig::detail

@@ -1,0 +1,166 @@
+#include "torchrig/distributed/rendezvous.h"
+
+#include <map>
+#include <random>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "torchrig/distributed/sockets.h"
+
+namespace torchrig::detail {
+namespace {
+
+// torchrun keeps one store through restarts, so keys of dead attempts may be in it. Each rank says
+// hello with a random word; rank 0 answers that word with the prefix for this attempt.
+class Rendezvous {
+ public:
+  Rendezvous(LaunchInfo info, std::chrono::milliseconds timeout)
+      : info_(std::move(info)), timeout_(timeout), deadline_(Clock::now() + timeout) {}
+
+  Meeting meet() {
+    root_ = open_store();
+    const std::string prefix = info_.rank == 0 ? random_word() : ask_for_prefix();
+    store_ = c10::make_intrusive<c10d::PrefixStore>("torchrig/" + prefix, root_);
+    if (store_->add(concat("claim/", info_.rank), 1) > 1) {
+      fail_everywhere(concat("Two processes have RANK=", info_.rank, ". Give each its own."));
+    }
+    Meeting meeting{store_, {}, own_address_towards(info_.address)};
+    store_->set(card(info_.rank), concat(info_.size, ' ', host_identity(), ' ', meeting.own_address));
+    for (const std::string& text : wait_for_cards(prefix)) {
+      std::string size;
+      std::string address;
+      std::istringstream(text) >> size >> meeting.hosts.emplace_back() >> address;
+      // A host's own name often resolves to loopback, which the other hosts cannot use.
+      if (is_loopback(meeting.own_address) && !is_loopback(address)) {
+        meeting.own_address = own_address_towards(address);
+      }
+    }
+    return meeting;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static std::string card(int rank) { return concat("card/", rank); }
+  static std::string hello(int rank) { return concat("torchrig/hello/", rank); }
+  static std::string random_word() {
+    std::random_device entropy;
+    return concat(entropy(), '-', entropy());
+  }
+
+  // False once the time is up.
+  bool pause() {
+    std::this_thread::sleep_for(pause_);
+    pause_ = std::min(pause_ * 5 / 4, std::chrono::microseconds(200'000));
+    return Clock::now() < deadline_;
+  }
+
+  std::string waited() const {
+    return concat(" within ", std::chrono::duration<double>(timeout_).count(), " s");
+  }
+
+  StorePtr open_store() {
+    // Kept for the life of the process, so that a later World does not race for the port.
+    static auto& stores = *new std::map<std::pair<std::string, int>, StorePtr>;
+    StorePtr& store = stores[{info_.address, info_.port}];
+    if (store) return store;
+    c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(info_.port),
+                                  .isServer = info_.rank == 0 && !info_.launcher_hosts_store,
+                                  .waitWorkers = false,
+                                  .timeout = timeout_};
+    if (options.isServer) {
+      options.masterListenFd = listen_for_ranks(info_.address, info_.port).release();
+    }
+    // TCPStore's own retries are slow, and print a backtrace each.
+    for (std::string why; !(why = try_connect(info_.address, info_.port, std::chrono::seconds(1))).empty();) {
+      if (!pause()) {
+        fail("Rank ", info_.rank, " could not reach rank 0 at ", info_.address, ':', info_.port,
+             waited(), " (", why, "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
+      }
+    }
+    store = c10::make_intrusive<c10d::TCPStore>(info_.address, options);
+    return store;
+  }
+
+  std::string ask_for_prefix() {
+    const std::string word = random_word();
+    while (!root_->check({"torchrig/answer/" + word})) {
+      root_->set(hello(info_.rank), word);
+      if (!pause()) {
+        fail("Rank 0 did not admit rank ", info_.rank, waited(),
+             ". Check that it has started, and that WORLD_SIZE is the same on all ranks.");
+      }
+    }
+    return root_->get_to_str("torchrig/answer/" + word);
+  }
+
+  std::vector<std::string> wait_for_cards(const std::string& prefix) {
+    std::vector<std::string> cards(info_.size);
+    while (true) {
+      if (store_->check({"error"})) fail(store_->get_to_str("error"));
+      std::vector<int> missing;
+      for (int rank = 0; rank < info_.size; ++rank) {
+        if (info_.rank == 0 && root_->check({hello(rank)})) {
+          root_->set("torchrig/answer/" + root_->get_to_str(hello(rank)), prefix);
+        }
+        if (cards[rank].empty() && !read_card(rank, cards[rank])) missing.push_back(rank);
+      }
+      if (missing.empty()) return cards;
+      if (!pause()) {
+        fail_everywhere(concat("The job of ", info_.size, " ranks did not start: ", name_ranks(missing),
+                               " did not join", waited(),
+                               ". Check that all ranks start, or raise TORCHRIG_TIMEOUT."));
+      }
+    }
+  }
+
+  bool read_card(int rank, std::string& text) {
+    if (!store_->check({card(rank)})) return false;
+    text = store_->get_to_str(card(rank));
+    if (const int size = std::stoi(text); size != info_.size) {
+      fail_everywhere(concat("WORLD_SIZE is ", info_.size, " on rank ", info_.rank, ", but ", size,
+                             " on rank ", rank, ". Make it the same everywhere."));
+    }
+    return true;
+  }
+
+  [[noreturn]] void fail_everywhere(const std::string& message) {
+    store_->set("error", message);
+    // The others must read it before the store goes down with rank 0.
+    if (info_.rank == 0) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    fail(message);
+  }
+
+  LaunchInfo info_;
+  std::chrono::milliseconds timeout_;
+  Clock::time_point deadline_;
+  std::chrono::microseconds pause_{1000};
+  StorePtr root_;
+  StorePtr store_;
+};
+
+}  // namespace
+
+Meeting meet(const LaunchInfo& info, std::chrono::milliseconds timeout) {
+  auto meeting = start_abandonable([info, timeout] { return Rendezvous(info, timeout).meet(); });
+  std::string why = "no answer";
+  try {
+    if (meeting.wait_for(timeout + std::chrono::seconds(3)) == std::future_status::ready) {
+      return meeting.get();
+    }
+  } catch (const c10::Error& error) {
+    why = reason(error);
+  }
+  fail("Rank ", info.rank, " failed to join the job at ", info.address, ':', info.port, " (", why,
+       "). Rank 0 has ended or is stopped, or another program uses that MASTER_PORT.");
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  std::vector<std::string> names;
+  names.reserve(ranks.size());
+  for (const int rank : ranks) names.push_back(std::to_string(rank));
+  return (ranks.size() == 1 ? "rank " : "ranks ") + join(names, 16);
+}
+
+}  // namespace torchrig::detail

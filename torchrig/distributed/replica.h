@@ -1,0 +1,58 @@
+#pragma once
+
+#include <mutex>
+
+#include "torchrig/distributed/batch_norm_interceptor.h"
+#include "torchrig/distributed/buckets.h"
+#include "torchrig/distributed/ddp.h"
+
+namespace torchrig::detail {
+
+/// One rank's copy of a wrapped module. Hooks on its parameters start a pass when backward first
+/// reaches one, and the pass ends with backward, so no forward call needs to be tracked.
+class Replica : public std::enable_shared_from_this<Replica>, Immovable {
+ public:
+  Replica(std::shared_ptr<Job> job, const ModuleView& module, const DdpOptions& options);
+
+  /// Installs the hooks, once a shared_ptr owns this.
+  void attach();
+
+  /// Gives all ranks the parameters and buffers of one.
+  void broadcast_state(int root);
+
+  /// Takes part in the other ranks' pass with no gradients of its own.
+  void shadow_pass(int first_active_rank);
+
+  bool reduces(const at::Tensor& parameter) const;
+  BatchNormInterceptor* interceptor() { return interceptor_.get(); }
+  int no_sync_depth = 0;
+
+ private:
+  void on_gradient(size_t index);
+  void begin_pass();
+  void finish_pass();
+  void reduce(int first_active_rank);
+  at::Tensor local_flags() const;
+  std::vector<at::Tensor> reduce_dense(const at::Tensor& flags);
+  void reduce_sparse(const at::Tensor& parameter);
+
+  std::shared_ptr<Job> job_;
+  DdpOptions options_;
+  int64_t number_;
+  std::vector<at::Tensor> state_;
+  std::vector<at::Tensor> parameters_;
+  std::vector<bool> expects_sparse_;
+  std::vector<at::Tensor> drifting_buffers_;
+  std::unique_ptr<BatchNormInterceptor> interceptor_;
+  std::array<std::unique_ptr<Transport>, 2> channels_;
+
+  std::mutex mutex_;
+  std::vector<bool> takes_part_;
+  std::vector<at::TensorOptions> planned_for_;
+  std::optional<Buckets> buckets_;
+  /// Lives as long as the backward call that will end the pass.
+  std::weak_ptr<void> pass_;
+  bool in_pass_ = false;
+};
+
+}  // namespace torchrig::detail

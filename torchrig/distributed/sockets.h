@@ -1,0 +1,22 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "torchrig/core/posix.h"
+
+namespace torchrig::detail {
+
+/// Listens on `address` if that is loopback, and otherwise on all interfaces.
+Descriptor listen_for_ranks(const std::string& address, int port);
+
+/// Tries to connect once. Returns an empty string, or why it could not.
+std::string try_connect(const std::string& address, int port, std::chrono::milliseconds patience);
+
+/// This host's numeric address on the way to `address`. Sends nothing.
+std::string own_address_towards(const std::string& address);
+
+/// The same for processes that share a kernel, a host name and a network namespace.
+std::string host_identity();
+
+}  // namespace torchrig::detail
