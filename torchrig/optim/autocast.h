@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include <c10/core/DeviceType.h>
+#include <c10/core/ScalarType.h>
+
+#include "torchrig/core/scope.h"
+
+namespace torchrig {
+
+enum class Precision : uint8_t { Float32, BFloat16, Float16 };
+
+/// Reads "fp32", "bf16" or "fp16".
+Precision parse_precision(std::string_view name);
+
+/// Python's torch.autocast, for the CPU and the accelerator at once, on this thread. Scopes nest,
+/// and Float32 turns it off. Casts of weights are not cached, so none can go stale.
+class Autocast : detail::Immovable {
+ public:
+  [[nodiscard]] explicit Autocast(Precision precision);
+  ~Autocast();
+
+ private:
+  struct Setting {
+    c10::DeviceType device;
+    bool enabled;
+    c10::ScalarType dtype;
+  };
+  std::vector<Setting> previous_;
+  bool cache_was_enabled_;
+};
+
+}  // namespace torchrig

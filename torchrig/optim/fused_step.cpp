@@ -1,0 +1,166 @@
+#include "torchrig/optim/fused_step.h"
+
+#include <torch/optim.h>
+
+#include "torchrig/core/tensors.h"
+
+namespace torchrig::detail {
+namespace {
+
+// The fused kernels walk memory and never look at strides, so other layouts give wrong values.
+const at::Tensor& laid_out_like(const at::Tensor& values, at::Tensor& state, double initial = 0) {
+  if (!state.defined()) {
+    state = at::full_like(values, initial);
+  } else if (state.dtype() != values.dtype() || state.device() != values.device() ||
+             state.sizes() != values.sizes() || !same_dense_layout(state, values)) {
+    state = at::empty_like(values).copy_(state);
+  }
+  return state;
+}
+
+template <typename Options, typename State>
+class FusedStepOf : public FusedStep {
+ public:
+  explicit FusedStepOf(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {}
+
+ protected:
+  const Options& options(size_t group) const {
+    return static_cast<const Options&>(optimizer_.param_groups()[group].options());
+  }
+  State& state_of(const at::Tensor& parameter) const {
+    auto& state = optimizer_.state()[parameter.unsafeGetTensorImpl()];
+    if (!state) state = std::make_unique<State>();
+    return static_cast<State&>(*state);
+  }
+
+ private:
+  torch::optim::Optimizer& optimizer_;
+};
+
+template <typename Options, typename State>
+class FusedAdam : public FusedStepOf<Options, State> {
+ public:
+  using FusedStepOf<Options, State>::FusedStepOf;
+
+  void advance(const at::Tensor& parameter, StepItem& item) const override {
+    State& state = this->state_of(parameter);
+    item.state[0] = laid_out_like(item.values, state.exp_avg());
+    item.state[1] = laid_out_like(item.values, state.exp_avg_sq());
+    if (this->options(item.group).amsgrad()) item.state[2] = laid_out_like(item.values, state.max_exp_avg_sq());
+    item.step = ++state.step();
+  }
+
+  void run(const FusedStep::Batch& b) const override {
+    const Options& o = this->options(b.group);
+    const auto [beta1, beta2] = o.betas();
+    if constexpr (std::is_same_v<Options, torch::optim::AdamWOptions>) {
+      at::_fused_adamw_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(), beta1, beta2,
+                        o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
+    } else {
+      at::_fused_adam_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(), beta1, beta2,
+                       o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
+    }
+  }
+};
+
+class FusedSgd : public FusedStepOf<torch::optim::SGDOptions, torch::optim::SGDParamState> {
+ public:
+  using FusedStepOf::FusedStepOf;
+
+  void advance(const at::Tensor& parameter, StepItem& item) const override {
+    if (options(item.group).momentum() == 0) return;
+    at::Tensor& buffer = state_of(parameter).momentum_buffer();
+    item.step = buffer.defined() ? 2 : 1;
+    item.state[0] = laid_out_like(item.values, buffer);
+  }
+
+  void run(const Batch& b) const override {
+    const auto& o = options(b.group);
+    at::_fused_sgd_(b.values, b.gradients, b.state[0], o.weight_decay(), o.momentum(), o.lr(), o.dampening(),
+                    o.nesterov(), /*maximize=*/false, b.is_first_step);
+  }
+};
+
+class FusedAdagrad : public FusedStepOf<torch::optim::AdagradOptions, torch::optim::AdagradParamState> {
+ public:
+  using FusedStepOf::FusedStepOf;
+
+  void advance(const at::Tensor& parameter, StepItem& item) const override {
+    auto& state = state_of(parameter);
+    item.state[0] = laid_out_like(item.values, state.sum(), options(item.group).initial_accumulator_value());
+    item.step = ++state.step();
+  }
+
+  void run(const Batch& b) const override {
+    const auto& o = options(b.group);
+    at::_fused_adagrad_(b.values, b.gradients, b.state[0], b.steps, o.lr(), o.lr_decay(), o.weight_decay(), o.eps(),
+                        /*maximize=*/false);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<FusedStep> FusedStep::for_optimizer(torch::optim::Optimizer& optimizer) {
+  namespace stock = torch::optim;
+  const std::type_info& type = typeid(optimizer);
+  if (type == typeid(stock::AdamW)) {
+    return std::make_unique<FusedAdam<stock::AdamWOptions, stock::AdamWParamState>>(optimizer);
+  }
+  if (type == typeid(stock::Adam)) {
+    return std::make_unique<FusedAdam<stock::AdamOptions, stock::AdamParamState>>(optimizer);
+  }
+  if (type == typeid(stock::SGD)) return std::make_unique<FusedSgd>(optimizer);
+  if (type == typeid(stock::Adagrad)) return std::make_unique<FusedAdagrad>(optimizer);
+  return nullptr;
+}
+
+bool FusedStep::supports(const at::Tensor& parameter) {
+  const at::ScalarType dtype = parameter.scalar_type();
+  return (parameter.is_cpu() || parameter.is_cuda()) && parameter.layout() == at::kStrided &&
+         parameter.is_non_overlapping_and_dense() &&
+         (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf);
+}
+
+void FusedStep::apply(const std::vector<StepItem>& items) const {
+  struct Keyed {
+    int64_t step;
+    at::Tensor step_tensor;
+    Batch batch;
+  };
+  std::vector<Keyed> batches;
+  for (const StepItem& item : items) {
+    if (item.values.numel() == 0) continue;
+    auto found = std::find_if(batches.rbegin(), batches.rend(), [&](const Keyed& keyed) {
+      const at::Tensor& first = keyed.batch.values[0];
+      return keyed.batch.group == item.group && keyed.step == item.step &&
+             first.dtype() == item.values.dtype() && first.device() == item.values.device();
+    });
+    if (found == batches.rend()) {
+      batches.push_back({item.step, at::scalar_tensor(item.step, at::dtype(at::kFloat).device(item.values.device())),
+                         {.group = item.group, .is_first_step = item.step == 1}});
+      found = batches.rbegin();
+    }
+    Batch& batch = found->batch;
+    batch.values.push_back(item.values);
+    batch.gradients.push_back(item.gradient);
+    batch.steps.push_back(found->step_tensor);
+    for (size_t k = 0; k < item.state.size() && item.state[k].defined(); ++k) batch.state[k].push_back(item.state[k]);
+  }
+  for (const Keyed& keyed : batches) run(keyed.batch);
+}
+
+void complete_adagrad_state(torch::optim::Optimizer& optimizer) {
+  if (dynamic_cast<torch::optim::Adagrad*>(&optimizer) == nullptr) return;
+  for (const auto& group : optimizer.param_groups()) {
+    const auto& options = static_cast<const torch::optim::AdagradOptions&>(group.options());
+    for (const at::Tensor& parameter : group.params()) {
+      auto& state = optimizer.state()[parameter.unsafeGetTensorImpl()];
+      if (state) continue;
+      auto made = std::make_unique<torch::optim::AdagradParamState>();
+      made->sum(at::full_like(parameter.detach(), options.initial_accumulator_value()));
+      state = std::move(made);
+    }
+  }
+}
+
+}  // namespace torchrig::detail

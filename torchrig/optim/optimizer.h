@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <iosfwd>
+#include <memory>
+#include <vector>
+
+#include <ATen/core/ivalue.h>
+#include <torch/optim/optimizer.h>
+
+#include "torchrig/core/scope.h"
+#include "torchrig/optim/autocast.h"
+
+namespace torchrig {
+
+class Optimizer;
+
+/// As in torch.amp.GradScaler.
+struct LossScaleOptions {
+  double initial = 65536;
+  double growth_factor = 2;
+  double backoff_factor = 0.5;
+  int64_t growth_interval = 2000;
+};
+
+struct OptimizerOptions {
+  /// What autocast() gives. Float16 also turns dynamic loss scaling on.
+  Precision precision = Precision::Float32;
+  LossScaleOptions loss_scale = {};
+  /// Another wrapper, whose precision and loss scale this one shares.
+  Optimizer* share_scale_with = nullptr;
+  /// Whether SGD, Adam, AdamW and Adagrad use ATen's fused kernels.
+  bool fused = true;
+  /// Whether each rank reduces, steps and keeps state for only its own share of the parameters.
+  /// After backward(), p.grad() then holds this rank's own gradient, not the mean; after clipping
+  /// or step() it is scratch until zero_grad(). Clip through this wrapper. Needs a fused optimizer.
+  bool sharded = false;
+};
+
+/// Wraps any torch::optim::Optimizer, which must outlive it and keeps the options and the state.
+/// It removes repeated parameters from the groups, so that a tied one is stepped once.
+class Optimizer : detail::Immovable {
+ public:
+  using Closure = std::function<at::Tensor()>;
+
+  explicit Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions& options = {});
+  ~Optimizer();
+
+  /// The scope for the forward pass and the loss.
+  [[nodiscard]] Autocast autocast() const;
+
+  /// What to call backward() on: the loss itself unless loss scaling is on.
+  at::Tensor scale_loss(const at::Tensor& loss);
+
+  /// Removes the loss scale from the gradients. Clipping and step() do this themselves, and it
+  /// happens once a step however often it is asked for.
+  void unscale();
+
+  /// Returns the norm before clipping.
+  at::Tensor clip_grad_norm(double max_norm, double norm_type = 2);
+  void clip_grad_value(double max_value);
+
+  /// With loss scaling, a step whose gradients overflowed is skipped, on all ranks or on none.
+  void step();
+  /// The closure clears the gradients, calls scale_loss(loss).backward() and returns the loss.
+  /// Where LBFGS or a user's optimizer calls it, an overflow lowers the scale and calls it again.
+  at::Tensor step(const Closure& closure);
+
+  void zero_grad(bool set_to_none = true);
+
+  bool step_was_skipped() const;
+  double loss_scale() const;
+
+  void add_param_group(const torch::optim::OptimizerParamGroup& group);
+  std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
+
+  /// In the layout of Python's optimizer.state_dict(), with the loss scale. Its tensors are the
+  /// optimizer's own, not copies. When sharded it is collective, and holds the whole state.
+  c10::IValue state_dict() const;
+  void load_state_dict(const c10::IValue& state);
+
+  torch::optim::Optimizer& operator*() const;
+  torch::optim::Optimizer* operator->() const { return &**this; }
+
+  friend std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace torchrig

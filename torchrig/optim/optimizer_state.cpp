@@ -1,0 +1,249 @@
+#include "torchrig/optim/optimizer_state.h"
+
+#include <torch/optim.h>
+#include <torch/serialize.h>
+
+#include "torchrig/core/tensors.h"
+
+namespace torchrig::detail {
+namespace {
+
+namespace stock = torch::optim;
+
+// Calls `visit(name, field)` for each field of a stock options or state class, by Python's name.
+template <typename Holder, typename Visit>
+void for_each_field(Holder& holder, const Visit& visit) {
+#define TORCHRIG_FIELD(name) \
+  if constexpr (requires { holder.name(); }) visit(#name, holder.name())
+  TORCHRIG_FIELD(lr);
+  TORCHRIG_FIELD(betas);
+  TORCHRIG_FIELD(momentum);
+  TORCHRIG_FIELD(dampening);
+  TORCHRIG_FIELD(alpha);
+  TORCHRIG_FIELD(lr_decay);
+  TORCHRIG_FIELD(eps);
+  TORCHRIG_FIELD(weight_decay);
+  TORCHRIG_FIELD(initial_accumulator_value);
+  TORCHRIG_FIELD(amsgrad);
+  TORCHRIG_FIELD(nesterov);
+  TORCHRIG_FIELD(centered);
+  TORCHRIG_FIELD(step);
+  TORCHRIG_FIELD(exp_avg);
+  TORCHRIG_FIELD(exp_avg_sq);
+  TORCHRIG_FIELD(max_exp_avg_sq);
+  TORCHRIG_FIELD(square_avg);
+  TORCHRIG_FIELD(momentum_buffer);
+  TORCHRIG_FIELD(grad_avg);
+  TORCHRIG_FIELD(sum);
+#undef TORCHRIG_FIELD
+}
+
+template <typename Options, typename State>
+struct StockKind {
+  static Dict export_options(stock::OptimizerParamGroup& group) {
+    Dict dict = make_dict();
+    for_each_field(static_cast<Options&>(group.options()), [&](const char* name, auto& value) { dict.insert(name, value); });
+    return dict;
+  }
+
+  static Dict export_state(stock::OptimizerParamState& state, const at::Tensor& parameter, const StateMap& map) {
+    Dict dict = make_dict();
+    for_each_field(static_cast<State&>(state), [&]<typename Field>(const char* name, Field& value) {
+      if constexpr (std::is_same_v<Field, at::Tensor>) {
+        if (value.defined()) dict.insert(name, map(parameter, value));
+      } else {
+        // Python keeps the count in a float32 tensor, which is exact only this far.
+        dict.insert(name, at::scalar_tensor(value, value <= (1 << 24) ? at::kFloat : at::kDouble));
+      }
+    });
+    return dict;
+  }
+
+  static std::unique_ptr<stock::OptimizerOptions> import_options(const stock::OptimizerParamGroup& group,
+                                                                 const c10::IValue& saved) {
+    auto options = std::make_unique<Options>(static_cast<const Options&>(group.options()));
+    for_each_field(*options, [&]<typename Field>(const char* name, Field& value) {
+      if constexpr (std::is_arithmetic_v<Field>) {
+        value = static_cast<Field>(number_at(saved, name));
+      } else {
+        const auto pair = items_of(lookup(saved, name), name);
+        if (pair.size() != 2) fail("The saved state's ", quote(name), " is not a pair.");
+        value = {number_of(pair[0], name), number_of(pair[1], name)};
+      }
+    });
+    if (lookup(saved, "maximize") == c10::IValue(true)) {
+      fail("The state was saved with maximize=True, which LibTorch lacks. Negate the loss instead.");
+    }
+    const bool decoupled = std::is_same_v<Options, stock::AdamWOptions>;
+    if (lookup(saved, "decoupled_weight_decay") == c10::IValue(!decoupled) && options->weight_decay() != 0) {
+      fail("The state is that of ", decoupled ? "Adam" : "AdamW", ". Load it into that optimizer.");
+    }
+    return options;
+  }
+
+  static std::unique_ptr<stock::OptimizerParamState> import_state(const c10::IValue& saved, const at::Tensor& parameter,
+                                                                  const StateMap& map) {
+    auto state = std::make_unique<State>();
+    bool has_tensor = false;
+    for_each_field(*state, [&]<typename Field>(const char* name, Field& value) {
+      if constexpr (!std::is_same_v<Field, at::Tensor>) {
+        value = std::llround(number_at(saved, name));
+      } else if (const c10::IValue entry = lookup(saved, name); entry.isTensor()) {
+        const at::Tensor tensor = entry.toTensor().is_sparse() ? entry.toTensor().to_dense() : entry.toTensor();
+        if (tensor.sizes() != parameter.sizes()) {
+          fail("A saved ", quote(name), " has shape ", tensor.sizes(), ", but its parameter's is ", parameter.sizes(),
+               ". Give the optimizer the same parameters, in the same order.");
+        }
+        value = map(parameter, at::empty_like(parameter).detach().copy_(tensor));
+        has_tensor = true;
+      }
+    });
+    return has_tensor ? std::move(state) : nullptr;
+  }
+};
+
+// Calls `use` with the StockKind of the optimizer, and returns whether it has one.
+template <typename Use>
+bool with_stock_kind(const stock::Optimizer& optimizer, const Use& use) {
+  const std::type_info& type = typeid(optimizer);
+  const auto attempt = [&](const std::type_info& candidate, auto kind) {
+    if (type == candidate) use(kind);
+    return type == candidate;
+  };
+  return attempt(typeid(stock::AdamW), StockKind<stock::AdamWOptions, stock::AdamWParamState>()) ||
+         attempt(typeid(stock::Adam), StockKind<stock::AdamOptions, stock::AdamParamState>()) ||
+         attempt(typeid(stock::SGD), StockKind<stock::SGDOptions, stock::SGDParamState>()) ||
+         attempt(typeid(stock::Adagrad), StockKind<stock::AdagradOptions, stock::AdagradParamState>()) ||
+         attempt(typeid(stock::RMSprop), StockKind<stock::RMSpropOptions, stock::RMSpropParamState>());
+}
+
+std::string class_of(const stock::Optimizer& optimizer) {
+  const std::string name = c10::demangle(typeid(optimizer).name());
+  return name.substr(name.rfind(':') + 1);
+}
+
+// A user's options class need not have a learning rate.
+c10::IValue learning_rate(const stock::OptimizerParamGroup& group) {
+  try {
+    return group.options().get_lr();
+  } catch (const c10::Error&) {
+    return {};
+  }
+}
+
+Dict export_opaque(const stock::Optimizer& optimizer) {
+  torch::serialize::OutputArchive archive;
+  optimizer.save(archive);
+  std::ostringstream out;
+  archive.save_to(out);
+  std::string bytes = std::move(out).str();
+  torch::serialize::InputArchive written;
+  written.load_from(bytes.data(), bytes.size());
+  if (!optimizer.state().empty() && written.keys().empty()) {
+    fail(class_of(optimizer), " has state, but saves none. Override its save() and load().");
+  }
+  List rates = make_list();
+  for (const auto& group : optimizer.param_groups()) rates.push_back(learning_rate(group));
+  return make_dict({{"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()}, {"lr", rates}});
+}
+
+void import_opaque(stock::Optimizer& optimizer, const c10::IValue& state) {
+  const auto rates = items_of(lookup(state, "lr"), "lr");
+  if (!lookup(state, "archive").isTensor() || rates.size() != optimizer.param_groups().size()) {
+    fail("The saved state is not that of this ", class_of(optimizer), '.');
+  }
+  const at::Tensor bytes = plain_cpu(lookup(state, "archive").toTensor());
+  torch::serialize::InputArchive archive;
+  archive.load_from(static_cast<const char*>(bytes.data_ptr()), bytes.nbytes());
+  optimizer.load(archive);
+  for (size_t g = 0; g < rates.size(); ++g) {
+    if (rates[g].isDouble()) optimizer.param_groups()[g].options().set_lr(rates[g].toDouble());
+  }
+}
+
+template <typename Kind>
+void import_stock(stock::Optimizer& optimizer, const c10::IValue& state, const StateMap& map) {
+  auto& groups = optimizer.param_groups();
+  const auto saved_groups = items_of(lookup(state, "param_groups"), "param_groups");
+  if (saved_groups.size() != groups.size()) {
+    fail("The saved state has ", saved_groups.size(), " parameter groups, but the optimizer has ", groups.size(),
+         ". Build it with the same groups.");
+  }
+  std::vector<std::unique_ptr<stock::OptimizerOptions>> options;
+  std::remove_reference_t<decltype(optimizer.state())> states;
+  for (size_t g = 0; g < groups.size(); ++g) {
+    const auto ids = items_of(lookup(saved_groups[g], "params"), "params");
+    const auto& parameters = groups[g].params();
+    if (ids.size() != parameters.size()) {
+      fail("Group ", g, " of the saved state has ", ids.size(), " parameters, but the optimizer's has ",
+           parameters.size(), ". Give it the same parameters.");
+    }
+    options.push_back(Kind::import_options(groups[g], saved_groups[g]));
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const c10::IValue saved = lookup(lookup(state, "state"), ids[i]);
+      if (!saved.isGenericDict() || saved.toGenericDict().empty()) continue;
+      if (auto made = Kind::import_state(saved, parameters[i], map)) {
+        states[parameters[i].unsafeGetTensorImpl()] = std::move(made);
+      }
+    }
+  }
+  for (size_t g = 0; g < groups.size(); ++g) groups[g].set_options(std::move(options[g]));
+  optimizer.state() = std::move(states);
+}
+
+}  // namespace
+
+Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map) {
+  const Dict states = make_dict();
+  const List groups = make_list();
+  const bool is_stock = with_stock_kind(optimizer, [&]<typename Kind>(Kind) {
+    int64_t id = 0;
+    for (auto& group : optimizer.param_groups()) {
+      const List ids = make_list();
+      for (const at::Tensor& parameter : group.params()) {
+        const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+        if (found != optimizer.state().end()) states.insert(id, Kind::export_state(*found->second, parameter, map));
+        ids.push_back(id++);
+      }
+      const Dict options = Kind::export_options(group);
+      options.insert("params", ids);
+      groups.push_back(options);
+    }
+  });
+  const Dict result = is_stock ? make_dict({{"state", states}, {"param_groups", groups}}) : export_opaque(optimizer);
+  result.insert("class", class_of(optimizer));
+  return result;
+}
+
+void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state, const StateMap& map) {
+  if (const auto saved = lookup(state, "class"); saved.isString() && saved.toStringRef() != class_of(optimizer)) {
+    fail("The saved state is that of ", quote(saved.toStringRef()), ", but the optimizer is ", class_of(optimizer), '.');
+  }
+  const at::NoGradGuard no_grad;
+  if (!with_stock_kind(optimizer, [&]<typename Kind>(Kind) { import_stock<Kind>(optimizer, state, map); })) {
+    import_opaque(optimizer, state);
+  }
+}
+
+std::string describe_optimizer(torch::optim::Optimizer& optimizer) {
+  std::string text = class_of(optimizer);
+  size_t index = 0;
+  for (auto& group : optimizer.param_groups()) {
+    Dict options = make_dict({{"lr", learning_rate(group)}});
+    with_stock_kind(optimizer, [&]<typename Kind>(Kind) { options = Kind::export_options(group); });
+    text += concat("\n  group ", index++, ": ", group.params().size(), " tensors");
+    for (const auto& entry : options) {
+      const c10::IValue& value = entry.value();
+      text += concat(", ", entry.key().toStringRef(), '=');
+      if (value.isTuple()) {
+        const auto& pair = value.toTupleRef().elements();
+        text += concat('(', pair[0].toDouble(), ", ", pair[1].toDouble(), ')');
+      } else {
+        text += value.isDouble() ? concat(value.toDouble()) : concat(value);
+      }
+    }
+  }
+  return text;
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include <torch/optim/optimizer.h>
+
+#include "torchrig/core/values.h"
+
+// A stock optimizer's state, to and from the layout of Python's optimizer.state_dict().
+// LBFGS and users' own classes go through their save() and load() instead, as bytes.
+namespace torchrig::detail {
+
+/// Is given a parameter and a tensor of its state, and returns the tensor to use.
+using StateMap = std::function<at::Tensor(const at::Tensor& parameter, const at::Tensor& state)>;
+
+Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map);
+
+/// If it throws about the contents of `state`, the optimizer is unchanged.
+void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state, const StateMap& map);
+
+/// The class's name, and each group's size and options.
+std::string describe_optimizer(torch::optim::Optimizer& optimizer);
+
+}  // namespace torchrig::detail
