@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include <ATen/core/ivalue.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+
+#include "torchrig/module/module_view.h"
+#include "torchrig/optim/optimizer.h"
+#include "torchrig/train/loader_core.h"
+
+namespace torchrig::detail {
+
+/// Something that is the same on all ranks, and that a checkpoint saves and restores.
+struct CheckpointPart {
+  std::string kind;
+  /// A module has a file of its own. All else goes through get and set.
+  std::optional<ModuleView> module = {};
+  std::function<c10::IValue()> get = {};
+  std::function<void(const c10::IValue&)> set = {};
+};
+
+CheckpointPart checkpoint_part(const ModuleView& module);
+CheckpointPart checkpoint_part(Optimizer& optimizer);
+CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer);
+CheckpointPart checkpoint_part(LoaderCore& loader);
+CheckpointPart checkpoint_part(torch::optim::LRScheduler& scheduler);
+CheckpointPart checkpoint_part(torch::optim::ReduceLROnPlateauScheduler& scheduler);
+
+/// This rank's generators, as a value.
+c10::IValue random_state_value();
+void set_random_state_value(const c10::IValue& value);
+
+}  // namespace torchrig::detail
