@@ -1,0 +1,76 @@
+#include "cli/processes.h"
+
+#include <sched.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <thread>
+
+#include "torchrig/core/text.h"
+
+namespace torchrig::cli {
+namespace {
+
+// Until we reap a child its id cannot go to another process, so these are safe to signal.
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> children;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    const pid_t pid = std::atoi(entry.path().filename().c_str());
+    siginfo_t info{};
+    if (pid > 0 && ::waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0) children.push_back(pid);
+  }
+  return children;
+}
+
+}  // namespace
+
+void execute(const std::vector<std::string>& command) {
+  std::vector<char*> words;
+  words.reserve(command.size() + 1);
+  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
+  words.push_back(nullptr);
+  ::execvp(words[0], words.data());
+}
+
+std::string cannot_run_message(const std::vector<std::string>& command, int error) {
+  std::error_code ignored;
+  const bool is_here = error == ENOENT && command[0].find('/') == std::string::npos && std::filesystem::exists(command[0], ignored);
+  return detail::concat("torchrig: cannot run ", detail::quote(command[0]), ": ", std::strerror(error),
+                        is_here ? ". Put ./ before its name.\n" : ". Check its path and its permissions.\n");
+}
+
+void kill_descendants() {
+  for (auto children = own_children(); !children.empty(); children = own_children()) {
+    for (const pid_t child : children) ::kill(child, SIGKILL);
+    for (const pid_t child : children) ::waitpid(child, nullptr, 0);
+  }
+}
+
+int exit_code(int status) {
+  return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+std::string describe_exit(int status) {
+  if (!WIFSIGNALED(status)) return detail::concat("exited with status ", WEXITSTATUS(status));
+  return detail::concat("was ended by signal ", WTERMSIG(status), " (", ::strsignal(WTERMSIG(status)), ')');
+}
+
+int usable_cores() {
+  cpu_set_t allowed;
+  int64_t cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                      ? CPU_COUNT(&allowed)
+                      : static_cast<int>(std::thread::hardware_concurrency());
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
+    cores = std::min(cores, (quota + period - 1) / period);
+  }
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+}  // namespace torchrig::cli
