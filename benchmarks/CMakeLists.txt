@@ -1,0 +1,5 @@
+foreach(name train)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL bench_${name}.cpp)
+  target_link_libraries(bench_${name} PRIVATE torchrig torchrig_json)
+  target_compile_options(bench_${name} PRIVATE -O1)
+endforeach()

@@ -1,0 +1,98 @@
+// One side of bench_train.py: bench_train WORK MODE STEPS. peers/train.py does the same work.
+
+#include <iostream>
+
+#include <nlohmann/json.hpp>
+#include <torch/torch.h>
+#include <torchrig/torchrig.h>
+
+#include "benchmarks/measure.h"
+#include "examples/digits/net.h"
+
+namespace {
+
+namespace rig = torchrig;
+namespace nn = torch::nn;
+
+struct BlockImpl : nn::Module {
+  torch::Tensor forward(torch::Tensor x) {
+    const auto heads = qkv(norm1(x)).unflatten(2, {3, 4, 64}).permute({2, 0, 3, 1, 4}).unbind();
+    x = x + proj(torch::scaled_dot_product_attention(heads[0], heads[1], heads[2]).transpose(1, 2).flatten(2));
+    return x + down(torch::gelu(up(norm2(x))));
+  }
+  nn::LayerNorm norm1 = register_module("norm1", nn::LayerNorm(nn::LayerNormOptions({256})));
+  nn::Linear qkv = register_module("qkv", nn::Linear(256, 768));
+  nn::Linear proj = register_module("proj", nn::Linear(256, 256));
+  nn::LayerNorm norm2 = register_module("norm2", nn::LayerNorm(nn::LayerNormOptions({256})));
+  nn::Linear up = register_module("up", nn::Linear(256, 1024));
+  nn::Linear down = register_module("down", nn::Linear(1024, 256));
+};
+TORCH_MODULE(Block);
+
+struct Work {
+  nn::Sequential net;
+  std::vector<int64_t> input;
+  int64_t classes;
+};
+
+nn::Sequential mlp(int64_t in, int64_t hidden, int64_t out) {
+  return nn::Sequential(nn::Linear(in, hidden), nn::ReLU(), nn::Linear(hidden, hidden), nn::ReLU(), nn::Linear(hidden, out));
+}
+
+Work make_work(const std::string& name) {
+  if (name == "mlp") return {mlp(784, 256, 10), {64, 784}, 10};
+  if (name == "wide") return {mlp(1024, 2048, 1024), {32, 1024}, 1024};
+  if (name == "cnn") return {nn::Sequential(DigitNet(8, 8, 10)), {32, 1, 8, 8}, 10};
+  if (name == "cnn28") return {nn::Sequential(DigitNet(28, 28, 10)), {32, 1, 28, 28}, 10};
+  return {nn::Sequential(Block(), Block(), Block(), Block(), nn::Flatten(), nn::Linear(32 * 256, 10)), {4, 32, 256}, 10};
+}
+
+}  // namespace
+
+int main(int /*argc*/, char** argv) try {
+  const rig::World world({.device_type = torch::kCPU});
+  const std::string mode = argv[2];
+  const int64_t steps = std::stoll(argv[3]);
+  Work work = make_work(argv[1]);
+  torch::manual_seed(0);
+  for (const auto& p : work.net->parameters()) p.detach().normal_(0, 0.02);
+  // Fresh labels at each step keep the loss, and so the gradients, far from zero.
+  torch::manual_seed(1 + world.rank());
+  const auto inputs = torch::randn(work.input);
+  const auto labels = torch::randint(work.classes, {1009, work.input[0]}, torch::kLong).unbind();
+
+  std::optional<rig::Ddp<nn::SequentialImpl>> model;
+  if (mode != "alone") model = rig::make_ddp(work.net, {.sync_batch_norm = mode != "local-bn"});
+  torch::optim::AdamW adamw(work.net->parameters(), 1e-4);
+  rig::Optimizer optimizer(adamw, {.sharded = mode == "sharded"});
+  size_t done = 0;
+  double early_loss = 0;
+  const auto step = [&] {
+    optimizer.zero_grad();
+    const auto logits = model ? (*model)(inputs) : work.net->forward(inputs);
+    const auto loss = torch::cross_entropy_loss(logits, labels[done % labels.size()]);
+    loss.backward();
+    optimizer.step();
+    if (++done == 10) early_loss = loss.item<double>();
+  };
+  for (int64_t i = 0; i < std::max<int64_t>(10, steps / 5); ++i) step();
+  world.barrier();
+  const double warm_memory = memory_mib("VmRSS");
+  const double total = milliseconds([&] {
+    for (int64_t i = 0; i < steps; ++i) step();
+  });
+  int64_t state_bytes = 0;
+  for (const auto& entry : adamw.state()) {
+    state_bytes += 8 * static_cast<const torch::optim::AdamWParamState&>(*entry.second).exp_avg().numel();
+  }
+  rig::rank_zero_print(nlohmann::json{{"ms", total / static_cast<double>(steps)},
+                                      {"loss", early_loss},
+                                      {"peak_mib", memory_mib("VmHWM")},
+                                      {"growth_mib", memory_mib("VmRSS") - warm_memory},
+                                      {"state_mib", static_cast<double>(state_bytes) / (1 << 20)}});
+  world.barrier();
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,104 @@
+"""Tuned Python DDP, on the work of bench_train.cpp: train.py WORK ddp|zero STEPS."""
+
+import json
+import resource
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(256)
+        self.qkv = nn.Linear(256, 768)
+        self.proj = nn.Linear(256, 256)
+        self.norm2 = nn.LayerNorm(256)
+        self.up = nn.Linear(256, 1024)
+        self.down = nn.Linear(1024, 256)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.qkv(self.norm1(x)).unflatten(2, (3, 4, 64)).permute(2, 0, 3, 1, 4).unbind()
+        x = x + self.proj(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> list[nn.Module]:
+    first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
+    return [first, nn.ReLU(), second, nn.ReLU(), nn.Linear(hidden, outputs)]
+
+
+def cnn(side: int) -> list[nn.Module]:
+    layers = []
+    for inputs, outputs in ((1, 16), (16, 32)):
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+    hidden = nn.Linear(32 * (side // 4) ** 2, 128)
+    return [*layers, nn.Flatten(), hidden, nn.ReLU(), nn.Linear(128, 10)]
+
+
+def make_work(name: str) -> tuple[list[nn.Module], tuple[int, ...], int]:
+    if name == "mlp":
+        return mlp(784, 256, 10), (64, 784), 10
+    if name == "wide":
+        return mlp(1024, 2048, 1024), (32, 1024), 1024
+    if name.startswith("cnn"):
+        side = 28 if name == "cnn28" else 8
+        return cnn(side), (32, 1, side, side), 10
+    return [*(Block() for _ in range(4)), nn.Flatten(), nn.Linear(32 * 256, 10)], (4, 32, 256), 10
+
+
+def main(work: str, mode: str, steps: int) -> None:
+    dist.init_process_group("gloo")
+    layers, shape, classes = make_work(work)
+    net = nn.Sequential(*layers)
+    torch.manual_seed(0)
+    for parameter in net.parameters():
+        parameter.detach().normal_(0, 0.02)
+    torch.manual_seed(1 + dist.get_rank())
+    inputs = torch.randn(shape)
+    labels = torch.randint(classes, (1009, shape[0])).unbind()
+
+    model = nn.parallel.DistributedDataParallel(
+        net, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+    )
+    if mode == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(
+            net.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-4, fused=True
+        )
+    else:
+        optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
+
+    def step(index: int) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(inputs), labels[index % len(labels)])
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    losses = [step(index) for index in range(max(10, steps // 5))]
+    dist.barrier()
+    start = time.perf_counter()
+    for index in range(steps):
+        step(len(losses) + index)
+    elapsed = time.perf_counter() - start
+    states = getattr(optimizer, "optim", optimizer).state.values()
+    result = {
+        "ms": 1000 * elapsed / steps,
+        "loss": losses[9].item(),
+        "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "state_mib": sum(2 * state["exp_avg"].nbytes for state in states) / 2**20,
+    }
+    if dist.get_rank() == 0:
+        print(json.dumps(result))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,121 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "tests/scenario/scenario.h"
+
+namespace {
+
+namespace nn = torch::nn;
+
+// The target's last column is the sample's index.
+struct NoisyPoints : torch::data::datasets::Dataset<NoisyPoints> {
+  torch::data::Example<> get(size_t index) override {
+    const auto place = static_cast<double>(index);
+    const torch::Tensor x = torch::arange(6.0).mul(place).sin();
+    const double shift = std::normal_distribution<double>(0, 0.01)(rig::random_engine());
+    return {x + 0.05 * torch::randn(6) + shift, torch::stack({x.sum(), torch::tensor(place)})};
+  }
+  std::optional<size_t> size() const override { return 101; }
+};
+
+}  // namespace
+
+// Prints "ready rank=R pid=P", and trains for steps=N (5) with delay_ms=D between steps. At step 2,
+// rank=R does kind=K: die (SIGKILL), stop (SIGSTOP), stuck (sleeps), throw, early (leaves the loop),
+// barrier or all_reduce (an extra call), or size (all ranks reduce, it with another size). With
+// kind=model its second layer is wider. With bn=1 the model has a BatchNorm.
+void fault(const Args& args) {
+  const rig::World world({.device_type = torch::kCPU});
+  const std::string kind = args.text("kind");
+  const bool faulty = world.rank() == args.integer("rank", -1);
+  nn::Sequential net(nn::Linear(4, 4), nn::Linear(4, faulty && kind == "model" ? 5 : 4));
+  if (args.flag("bn")) net->push_back(nn::BatchNorm1d(4));
+  const auto model = rig::make_ddp(net);
+  std::cout << c10::str("ready rank=", world.rank(), " pid=", ::getpid(), '\n') << std::flush;
+  for (int64_t step = 0; step < args.integer("steps", 5); ++step) {
+    if (step == 2 && kind == "size") world.all_reduce(torch::ones(faulty ? 7 : 3));
+    if (step == 2 && faulty) {
+      if (kind == "die") std::raise(SIGKILL);
+      if (kind == "stop") std::raise(SIGSTOP);
+      if (kind == "stuck") std::this_thread::sleep_for(std::chrono::seconds(120));
+      if (kind == "throw") throw std::runtime_error("the user's own failure");
+      if (kind == "early") return;
+      if (kind == "barrier") world.barrier();
+      if (kind == "all_reduce") world.all_reduce(torch::ones(3));
+    }
+    net->zero_grad();
+    model(torch::randn({3, 4})).square().sum().backward();
+    std::this_thread::sleep_for(std::chrono::milliseconds(args.integer("delay_ms")));
+  }
+  world.barrier();
+  rig::rank_zero_print("finished");
+}
+
+// A run with dropout, BatchNorm, augmentation and a scheduler, on 101 samples in batches of 4. It
+// resumes from dir=FOLDER, saves there after every=N steps (1), and after epochs=N (2) writes
+// out=FILE. Rank 0 prints "started step=S" and "finished step=S", or "terminated step=S" after a
+// SIGTERM. With verbose=1 each rank prints "seen epoch=E samples=I J ...". It exits after
+// stop_after=S steps, and its last rank dies at crash_at=S unless the job was restarted.
+// Other options: background, sharded, precision, keep, workers, delay_ms, width.
+void resumable_job(const Args& args) {
+  const rig::World world({.device_type = torch::kCPU});
+  rig::improve_reproducibility(7, {.per_rank = true});
+  const int64_t width = args.integer("width", 32);
+  nn::Sequential net(nn::Linear(6, width), nn::BatchNorm1d(width), nn::ReLU(), nn::Dropout(0.2), nn::Linear(width, 1));
+  const auto model = rig::make_ddp(net);
+  torch::optim::AdamW adamw(net->parameters(), 0.01);
+  rig::Optimizer optimizer(adamw, {.precision = rig::parse_precision(args.text("precision", "fp32")),
+                                   .loss_scale = {.growth_interval = 5},
+                                   .sharded = args.flag("sharded")});
+  torch::optim::StepLR schedule(adamw, 7, 0.97);
+  auto loader = rig::make_loader(NoisyPoints(), {.batch_size = 4, .shuffle = true, .workers = static_cast<int>(args.integer("workers", 1))});
+  rig::Checkpoints checkpoints(
+      args.text("dir"),
+      {.keep = static_cast<int>(args.integer("keep", 2)), .background = args.flag("background"), .save_on_sigterm = true},
+      net, optimizer, schedule, loader);
+  int64_t step = 0;
+  double loss_sum = 0;
+  checkpoints.track("step", step);
+  checkpoints.track("loss_sum", loss_sum);
+  checkpoints.resume();
+  rig::rank_zero_print("started step=", step);
+  const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
+  const bool may_crash = world.rank() + 1 == world.size() && (restarts == nullptr || restarts == std::string("0"));
+
+  while (loader.epoch() < args.integer("epochs", 2)) {
+    for (auto& batch : loader) {
+      optimizer.zero_grad();
+      torch::Tensor loss;
+      {
+        const auto scope = optimizer.autocast();
+        loss = torch::mse_loss(model(batch.data).squeeze(1), batch.target.select(1, 0));
+      }
+      optimizer.scale_loss(loss).backward();
+      optimizer.clip_grad_norm(1);
+      optimizer.step();
+      schedule.step();
+      loss_sum += loss.item<double>() + (std::rand() % 3) + static_cast<double>(rig::random_engine()() % 3);
+      if (args.flag("verbose")) {
+        std::string line = c10::str("seen epoch=", loader.epoch(), " samples=");
+        for (const auto& row : batch.target.unbind()) line += c10::str(row[1].item<int64_t>(), ' ');
+        std::cout << line + '\n' << std::flush;
+      }
+      if (++step == args.integer("crash_at") && may_crash) std::raise(SIGKILL);
+      if (checkpoints.save_if_terminated()) {
+        rig::rank_zero_print("terminated step=", step);
+        return;
+      }
+      if (step % args.integer("every", 1) == 0) checkpoints.save();
+      if (step == args.integer("stop_after")) return;
+      std::this_thread::sleep_for(std::chrono::milliseconds(args.integer("delay_ms")));
+    }
+  }
+  checkpoints.wait();
+  auto result = rig::state_dict(net);
+  result.insert("loss_sums", world.concatenate(torch::tensor(loss_sum, torch::kDouble)));
+  if (world.rank() == 0) rig::save_tensors(result, args.text("out"));
+  rig::rank_zero_print("finished step=", step);
+}
