@@ -2,7 +2,7 @@ add_library(torchrig SHARED)
 add_library(torchrig::torchrig ALIAS torchrig)
 
 torchrig_unit(torchrig core
-  core/debug.cpp core/environment.cpp core/intercept.cpp core/tensors.cpp core/text.cpp
+  core/debug.cpp core/environment.cpp core/intercept.cpp core/storage.cpp core/tensors.cpp core/text.cpp
   core/warnings.cpp)
 torchrig_unit(torchrig io
   io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp
@@ -30,7 +30,10 @@ torchrig_unit(torchrig train
   train/loader.cpp train/loader_core.cpp train/metrics.cpp train/prefetcher.cpp
   train/private_random.cpp train/progress.cpp train/seeds.cpp train/value_codec.cpp)
 torchrig_unit(torchrig serve
-  serve/pack.cpp serve/plan.cpp)
+  serve/arena.cpp serve/copy_route.cpp serve/groups.cpp serve/model_handle.cpp
+  serve/model_pool.cpp serve/pack.cpp serve/pipeline.cpp serve/plan.cpp serve/residency.cpp
+  serve/timeline.cpp serve/training_task.cpp serve/transfers.cpp serve/weights.cpp
+  serve/workers.cpp)
 
 target_sources(torchrig PRIVATE distributed/backends/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)

@@ -17,8 +17,6 @@ c10::DebugInfoKind chain_kind() {
   return c10::DebugInfoKind::TEST_INFO_2;
 }
 
-thread_local uint64_t no_return_count = 0;
-
 struct Chain : c10::DebugInfoBase {
   std::vector<Interceptor*> interceptors;
 };
@@ -98,14 +96,6 @@ void OperatorCall::proceed_watched_by(Interceptor& watcher) {
 void OperatorCall::finish(c10::IValue result) {
   stack_.resize(stack_.size() - schema().arguments().size());
   stack_.push_back(std::move(result));
-}
-
-void mark_point_of_no_return() {
-  ++no_return_count;
-}
-
-uint64_t points_of_no_return() {
-  return no_return_count;
 }
 
 InterceptScope::InterceptScope(Interceptor& interceptor)

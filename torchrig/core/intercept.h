@@ -67,12 +67,6 @@ class InterceptScope : Immovable {
   c10::impl::IncludeDispatchKeyGuard key_;
 };
 
-/// Marks that this thread starts work which cannot be redone, such as an optimizer's step.
-void mark_point_of_no_return();
-
-/// How often this thread has done so.
-uint64_t points_of_no_return();
-
 /// Hides this thread's operators from all interceptors until the scope ends.
 class NoInterception : Immovable {
  public:

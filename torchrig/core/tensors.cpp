@@ -6,6 +6,8 @@
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "torchrig/core/storage.h"
+
 namespace torchrig::detail {
 namespace {
 
@@ -72,7 +74,7 @@ void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
 Address address_of(const at::Tensor& tensor) {
   if (!tensor.has_storage() || tensor.numel() == 0) return {.space = tensor.unsafeGetTensorImpl()};
   const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
-  const auto base = reinterpret_cast<uintptr_t>(storage->data());
+  const auto base = is_absent(tensor.storage()) ? 0 : reinterpret_cast<uintptr_t>(storage->data());
   return {.space = base == 0 ? storage : nullptr,
           .byte = base + tensor.storage_offset() * tensor.element_size()};
 }

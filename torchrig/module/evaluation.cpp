@@ -3,9 +3,7 @@
 #include "torchrig/module/tree.h"
 
 namespace torchrig::detail {
-namespace {
 
-// A native module passes the flag on to its children, so parents must be set before them.
 void set_training(const ModuleView& module, bool training) {
   if (module.is_training() == training) return;
   if (const auto* script = module.script()) {
@@ -14,8 +12,6 @@ void set_training(const ModuleView& module, bool training) {
     module.native()->train(training);
   }
 }
-
-}  // namespace
 
 EvalFlags::EvalFlags(const std::vector<ModuleView>& modules) {
   for (const ModuleView& root : modules) {

@@ -16,6 +16,9 @@
 namespace torchrig {
 namespace detail {
 
+/// A native module passes the flag on to its children, so parents must be set before them.
+void set_training(const ModuleView& module, bool training);
+
 class EvalFlags : Immovable {
  public:
   explicit EvalFlags(const std::vector<ModuleView>& modules);

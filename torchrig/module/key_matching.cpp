@@ -39,6 +39,7 @@ class KeyMatcher {
   }
 
   KeyMatch match() && {
+    match_.report.notes = offer_.notes;
     while (strip_prefix("module.") || strip_prefix("_orig_mod.")) {
     }
     for (size_t i = 0; i < names_.size(); ++i) place(i);
@@ -132,6 +133,7 @@ class KeyMatcher {
       text += near != nullptr ? "; the nearest is " + quote(*near) + '.' : ".";
     }
     for (const std::string& name : report.unexpected) text += "\n  " + quote(name) + " is unexpected.";
+    if (!report.notes.empty()) text += "\nNote: " + join(report.notes, 10) + '.';
     return text +
            "\nTo leave a key out, list it in LoadOptions::skip. To map names, use "
            "LoadOptions::rename. To load only what fits, set LoadOptions::strict to false.";
@@ -165,10 +167,10 @@ std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> match_file(
       {.origin = escape(path.string()),
        .tensors = file.tensors(),
        .same_values = [&](size_t a, size_t b) { return same_values(stored[a], stored[b]); },
-       .sections = contents.sections},
+       .sections = contents.sections, .notes = contents.notes},
       options);
   report = std::move(match.report);
-  report.notes.insert(report.notes.begin(), contents.notes.begin(), contents.notes.end());
+  
   std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> result;
   for (const auto& pair : match.pairs) {
     StoredTensor& values = result.emplace_back(pair.slot, stored[pair.source]).second;

@@ -12,6 +12,7 @@ struct Offer {
   std::vector<TensorInfo> tensors;
   std::function<bool(size_t, size_t)> same_values;
   std::vector<std::string> sections = {};
+  std::vector<std::string> notes = {};
 };
 
 struct KeyMatch {

@@ -1,5 +1,6 @@
 #include "torchrig/module/state_dict.h"
 
+#include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/module/key_matching.h"
@@ -7,12 +8,16 @@
 namespace torchrig {
 namespace {
 
-// Gives the meta tensors among `targets` memory on the CPU, and their ties with them.
+// Gives memory to the targets that have none: released ones on their device, meta ones on the CPU.
 void materialize(const detail::ModuleTree& tree,
                  const std::vector<const detail::ModuleTree::Slot*>& targets) {
   const c10::InferenceMode trainable(false);
   std::vector<at::Tensor> memory(tree.slots.size());
   for (const auto* slot : targets) {
+    if (slot->tensor.has_storage() && detail::is_absent(slot->tensor.storage())) {
+      const auto bytes = static_cast<int64_t>(slot->tensor.storage().nbytes());
+      detail::make_present(slot->tensor.storage(), at::empty({bytes}, slot->tensor.options().dtype(at::kByte)));
+    }
     if (slot->tensor.is_meta()) memory[slot->first] = at::empty_like(slot->tensor, at::kCPU);
   }
   for (const auto& slot : tree.slots) {

@@ -25,6 +25,11 @@ uint64_t derive_seed(uint64_t seed, uint64_t index) {
 
 PrivateRandom::PrivateRandom(uint64_t seed) : seed_(seed), outer_(std::exchange(innermost_private_random, this)) {}
 
+PrivateRandom::PrivateRandom(at::Generator generator, const std::mt19937_64& engine) : PrivateRandom(0) {
+  generator_ = std::move(generator);
+  engine_ = engine;
+}
+
 PrivateRandom::~PrivateRandom() {
   innermost_private_random = outer_;
 }

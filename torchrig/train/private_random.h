@@ -21,6 +21,8 @@ uint64_t job_seed();
 class PrivateRandom : Interceptor {
  public:
   [[nodiscard]] explicit PrivateRandom(uint64_t seed);
+  /// Goes on from the given states.
+  [[nodiscard]] PrivateRandom(at::Generator generator, const std::mt19937_64& engine);
   ~PrivateRandom() override;
 
   /// This thread's innermost scope, or null.
