@@ -62,7 +62,7 @@ int main(int /*argc*/, char** argv) try {
   const auto labels = torch::randint(work.classes, {1009, work.input[0]}, torch::kLong).unbind();
 
   std::optional<rig::Ddp<nn::SequentialImpl>> model;
-  if (mode != "alone") model = rig::make_ddp(work.net, {.sync_batch_norm = mode != "local-bn"});
+  if (mode != "alone") model = rig::make_ddp(work.net, {.sync_batch_norm = mode != "local-bn", .broadcast_buffers = false});
   torch::optim::AdamW adamw(work.net->parameters(), 1e-4);
   rig::Optimizer optimizer(adamw, {.sharded = mode == "sharded"});
   size_t done = 0;

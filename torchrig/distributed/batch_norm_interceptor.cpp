@@ -29,6 +29,11 @@ void BatchNormInterceptor::intercept(OperatorCall& call) {
   auto& dispatcher = c10::Dispatcher::singleton();
   static const auto batch_norm = dispatcher.findSchemaOrThrow("aten::batch_norm", "");
   static const auto increment = dispatcher.findSchemaOrThrow("aten::add_", "Scalar");
+  static const auto optimised = dispatcher.findSchemaOrThrow("aten::_batch_norm_impl_index", "");
+  if (call.op() == optimised && call.arguments()[5].toBool() && root_.is_training()) {
+    fail("TorchScript optimised this module's BatchNorm in calls outside the wrapper, so it cannot be "
+         "synchronised. Call the module only through the wrapper, or load it again.");
+  }
   if (call.op() == batch_norm && take_over(call)) return;
   const at::Tensor counter = call.op() == increment ? call.arguments()[0].toTensor() : at::Tensor();
   call.proceed();

@@ -9,8 +9,8 @@
 namespace torchrig::detail {
 namespace {
 
-// From this size on, a message of its own costs a gradient less than two copies.
-constexpr size_t kLoneGradientBytes = 2 << 20;
+// From this size on, a message of its own costs a gradient less than a copy.
+constexpr size_t kLoneGradientBytes = 4 << 20;
 
 }  // namespace
 
@@ -25,8 +25,8 @@ at::Tensor dense_gradient(const at::Tensor& parameter) {
 }
 
 Buckets::Buckets(std::vector<at::Tensor> parameters, std::array<Transport*, 2> channels,
-                 size_t bucket_bytes, bool compress)
-    : parameters_(std::move(parameters)), channels_(channels), compress_(compress), bucket_of_(parameters_.size()) {
+                 int ranks, size_t bucket_bytes, bool compress)
+    : parameters_(std::move(parameters)), channels_(channels), ranks_(at::scalar_tensor(ranks)), compress_(compress), bucket_of_(parameters_.size()) {
   // Backward reaches the parameters roughly in reverse. A bucket takes its turn when it closes.
   std::map<std::pair<bool, at::ScalarType>, Bucket> open;
   for (size_t i = parameters_.size(); i-- > 0;) {
@@ -71,30 +71,26 @@ void Buckets::ready(size_t parameter) {
 // A gradient leaves its parameter while it travels. If backward adds another, as a tie or a nested
 // backward can, that one lands in the parameter, and not in memory that is being sent.
 void Buckets::send(Bucket& bucket, const at::Tensor& flags) {
-  std::vector<at::Tensor> parts;
+  const at::TensorOptions options = flags.defined() ? flags.options() : parameters_[bucket.members[0]].options();
+  const bool is_lone = bucket.members.size() == 1 && !flags.defined();
+  const int64_t length = static_cast<int64_t>(bucket.bytes / options.dtype().itemsize());
+  at::Tensor flat = is_lone ? at::Tensor() : at::empty({length + (flags.defined() ? flags.numel() : 0)}, options);
+  int64_t offset = 0;
   for (const size_t member : bucket.members) {
     const at::Tensor& parameter = parameters_[member];
     const at::Tensor gradient = dense_gradient(parameter);
     had_gradient_[member] = parameter.grad().defined() && !parameter.grad().is_sparse();
     if (had_gradient_[member]) parameter.mutable_grad().reset();
-    taken_[member] = gradient;
-    parts.push_back(flat_view(as_real(gradient)));
+    // The mean stays in the bucket. It shares that memory but is no view, which zero_grad() refuses.
+    taken_[member] = is_lone ? gradient : at::empty({0}, options).set_(flat.storage(), offset, gradient.sizes(), gradient.strides());
+    at::div_out(taken_[member], gradient, ranks_);
+    offset += gradient.numel();
   }
-  if (flags.defined()) parts.push_back(flags);
-  if (parts.size() > 1 && !bucket.flat.defined()) {
-    bucket.flat = at::cat(parts);
-  } else if (parts.size() > 1) {
-    at::cat_out(bucket.flat, parts);
-  }
-  const at::Tensor& wire = bucket.flat.defined() ? bucket.flat : parts[0];
-  bucket.completion = [parts, flat = bucket.flat,
-                       sent = channels_[wire.is_cpu() ? 0 : 1]->start_mean(wire, compress_)](Waiter& waiter) {
+  if (is_lone) flat = flat_view(taken_[bucket.members[0]]);
+  if (flags.defined()) flat.slice(0, length).copy_(flags);
+  bucket.completion = [flat, flags, length, sent = channels_[flat.is_cpu() ? 0 : 1]->start_sum(as_real(flat), compress_)](Waiter& waiter) {
     sent(waiter);
-    if (!flat.defined()) return;
-    std::vector<int64_t> sizes;
-    sizes.reserve(parts.size());
-    for (const at::Tensor& part : parts) sizes.push_back(part.numel());
-    at::_foreach_copy_(parts, flat.split_with_sizes(sizes));
+    if (flags.defined()) flags.copy_(flat.slice(0, length));
   };
 }
 

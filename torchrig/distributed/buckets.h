@@ -13,7 +13,7 @@ class Buckets {
   /// `parameters[i]` is undefined for one that takes no part. `channels` serves the CPU, and then
   /// the job's accelerator.
   Buckets(std::vector<at::Tensor> parameters, std::array<Transport*, 2> channels,
-          size_t bucket_bytes, bool compress);
+          int ranks, size_t bucket_bytes, bool compress);
 
   /// Notes that a gradient is complete, and sends the buckets that were waiting for it.
   void ready(size_t parameter);
@@ -24,7 +24,7 @@ class Buckets {
   bool had_gradient(size_t parameter) const { return had_gradient_[parameter]; }
 
   /// Sends what is left, with `flags`, and waits. Returns the mean gradient of each parameter that
-  /// takes part, where a missing one counts as zero. `flags` become their means too.
+  /// takes part, where a missing one counts as zero. `flags` become their sums.
   std::vector<at::Tensor> finish(const at::Tensor& flags, Waiter& waiter);
 
   /// Ends a pass that an exception cut short.
@@ -35,7 +35,6 @@ class Buckets {
     std::vector<size_t> members;
     size_t bytes = 0;
     size_t waiting = 0;
-    at::Tensor flat;  // Undefined for a lone large gradient, which is reduced where it is.
     Transport::Completion completion;
   };
 
@@ -44,6 +43,7 @@ class Buckets {
 
   std::vector<at::Tensor> parameters_;
   std::array<Transport*, 2> channels_;
+  at::Tensor ranks_;
   bool compress_;
   std::vector<Bucket> buckets_;
   std::vector<size_t> bucket_of_;

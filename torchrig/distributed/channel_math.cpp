@@ -122,6 +122,11 @@ at::ScalarType working_dtype(const at::Tensor& x) {
   return x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
+// What rounding to the working dtype adds to a centre. Callers make up for it elsewhere.
+double rounding_of(double centre, at::ScalarType dtype) {
+  return dtype == at::kDouble ? 0 : static_cast<float>(centre) - centre;
+}
+
 template <typename T>
 const T* data_or_null(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.const_data_ptr<T>() : nullptr;
@@ -141,44 +146,57 @@ at::DimVector batch_dimensions(const at::Tensor& x) {
   return dimensions;
 }
 
-at::Tensor channel_sums(const at::Tensor& x, const at::Tensor& centre, const at::Tensor& weights) {
+Channels to_channels(const at::Tensor& vector) {
+  const bool is_plain = vector.is_cpu() && vector.scalar_type() == working_dtype(vector);
+  const at::Tensor host = is_plain ? vector : vector.to(at::kCPU, at::kDouble);
+  Channels values(host.numel());
+  AT_DISPATCH_FLOATING_TYPES(host.scalar_type(), "to_channels", [&] {
+    const auto items = host.accessor<const scalar_t, 1>();
+    for (int64_t c = 0; c < host.numel(); ++c) values[c] = items[c];
+  });
+  return values;
+}
+
+at::Tensor from_channels(std::span<const double> values, const at::TensorOptions& options) {
+  const at::Tensor host = at::empty({std::ssize(values)}, options.dtype() == at::kDouble ? at::kDouble : at::kFloat);
+  AT_DISPATCH_FLOATING_TYPES(host.scalar_type(), "from_channels", [&] { std::ranges::copy(values, host.data_ptr<scalar_t>()); });
+  return host.options().type_equal(options) ? host : host.to(options.device(), options.dtype().toScalarType());
+}
+
+Channels channel_sums(const at::Tensor& x, const Channels& centre, const at::Tensor& weights) {
   const at::ScalarType dtype = working_dtype(x);
   if (!x.is_cpu()) {
-    const at::Tensor rounded = centre.to(dtype);
-    const at::Tensor d = x - per_channel(rounded, x);
+    const at::Tensor d = x - per_channel(from_channels(centre, x.options().dtype(dtype)), x);
     const at::Tensor w = weights.defined() ? weights : d;
-    const at::Tensor first = w.sum(batch_dimensions(x), false, at::kDouble);
-    return at::stack({first, (w * d).sum(batch_dimensions(x), false, at::kDouble) - (first * (centre - rounded))});
+    const at::DimVector dims = batch_dimensions(x);
+    Channels sums = to_channels(at::cat({w.sum(dims, false, at::kDouble), (w * d).sum(dims, false, at::kDouble)}));
+    for (size_t c = 0; c < centre.size(); ++c) sums[centre.size() + c] += sums[c] * rounding_of(centre[c], dtype);
+    return sums;
   }
   const ChannelLayout layout(x);
   const at::Tensor values = layout.arrange(x, dtype);
   const at::Tensor factors = layout.arrange(weights, dtype);
-  at::Tensor sums = at::zeros({2, layout.channels}, at::kDouble);
+  Channels sums(2 * layout.channels);
   const int64_t grain = std::max<int64_t>(layout.inner == 1 ? 16 : 1,
                                           kElementsPerTask / std::max<int64_t>(layout.outer * layout.inner, 1));
   AT_DISPATCH_FLOATING_TYPES(dtype, "channel_sums", [&] {
-    const SumsPass<scalar_t> pass{values.const_data_ptr<scalar_t>(), data_or_null<scalar_t>(factors),
-                                  centre.const_data_ptr<double>(), sums.data_ptr<double>(),
-                                  sums.data_ptr<double>() + layout.channels};
+    const SumsPass<scalar_t> pass{values.const_data_ptr<scalar_t>(), data_or_null<scalar_t>(factors), centre.data(),
+                                  sums.data(), sums.data() + layout.channels};
     at::parallel_for(0, layout.channels, grain, [&](int64_t begin, int64_t end) {
-      (factors.defined() ? sum_channels<true>(pass, layout, begin, end)
-                         : sum_channels<false>(pass, layout, begin, end));
+      (factors.defined() ? sum_channels<true>(pass, layout, begin, end) : sum_channels<false>(pass, layout, begin, end));
     });
   });
   return sums;
 }
 
-at::Tensor channel_affine(const at::Tensor& x, const at::Tensor& centre, const at::Tensor& scale,
-                          const at::Tensor& shift, const at::Tensor& other, const at::Tensor& other_scale) {
+at::Tensor channel_affine(const at::Tensor& x, const Channels& centre, const Channels& scale, Channels shift,
+                          const at::Tensor& other, const Channels& other_scale) {
   const at::ScalarType dtype = working_dtype(x);
-  // What rounding takes from the centre goes into the shift.
-  const at::Tensor rounded = centre.to(dtype);
-  const at::Tensor offset = at::addcmul(shift, rounded - centre, scale).to(dtype);
-  const at::Tensor factor = scale.to(dtype);
-  const at::Tensor other_factor = other.defined() ? other_scale.to(dtype) : at::Tensor();
+  for (size_t c = 0; c < centre.size(); ++c) shift[c] += rounding_of(centre[c], dtype) * scale[c];
   if (!x.is_cpu()) {
-    const at::Tensor out = at::addcmul(per_channel(offset, x), x - per_channel(rounded, x), per_channel(factor, x));
-    if (other.defined()) out.addcmul_(other, per_channel(other_factor, x));
+    const auto spread = [&](const Channels& values) { return per_channel(from_channels(values, x.options().dtype(dtype)), x); };
+    const at::Tensor out = at::addcmul(spread(shift), x - spread(centre), spread(scale));
+    if (other.defined()) out.addcmul_(other, spread(other_scale));
     return out.to(x.scalar_type());
   }
   const ChannelLayout layout(x);
@@ -187,10 +205,10 @@ at::Tensor channel_affine(const at::Tensor& x, const at::Tensor& centre, const a
   const at::Tensor out = at::empty(x.sizes(), values.options(), layout.format);
   const int64_t grain = std::max<int64_t>(1, kElementsPerTask / std::max<int64_t>(layout.channels * layout.inner, 1));
   AT_DISPATCH_FLOATING_TYPES(dtype, "channel_affine", [&] {
-    const AffinePass<scalar_t> pass{values.const_data_ptr<scalar_t>(),  data_or_null<scalar_t>(others),
-                                    rounded.const_data_ptr<scalar_t>(), factor.const_data_ptr<scalar_t>(),
-                                    offset.const_data_ptr<scalar_t>(),  data_or_null<scalar_t>(other_factor),
-                                    out.data_ptr<scalar_t>()};
+    const auto narrow = [](const Channels& wide) { return std::vector<scalar_t>(wide.begin(), wide.end()); };
+    const std::array vectors{narrow(centre), narrow(scale), narrow(shift), narrow(other_scale)};
+    const AffinePass<scalar_t> pass{values.const_data_ptr<scalar_t>(), data_or_null<scalar_t>(others), vectors[0].data(),
+                                    vectors[1].data(), vectors[2].data(), vectors[3].data(), out.data_ptr<scalar_t>()};
     at::parallel_for(0, layout.outer, grain, [&](int64_t begin, int64_t end) {
       (others.defined() ? map_rows<true>(pass, layout, begin, end) : map_rows<false>(pass, layout, begin, end));
     });

@@ -1,5 +1,7 @@
 #include "torchrig/distributed/ddp.h"
 
+#include <torch/csrc/jit/runtime/graph_executor.h>
+
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/distributed/replica.h"
@@ -25,6 +27,8 @@ struct detail::ReplicaScope::State {
   explicit State(BatchNormInterceptor& batch_norm) : interceptor(batch_norm), scope(batch_norm) {}
   BatchNormInterceptor& interceptor;
   InterceptScope scope;
+  // TorchScript's optimiser would replace BatchNorm with a local one that has its own backward.
+  torch::jit::GraphOptimizerEnabledGuard plain_graphs{false};
 };
 
 detail::ReplicaScope::ReplicaScope(Replica* replica) {

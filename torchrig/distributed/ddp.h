@@ -18,7 +18,7 @@ struct DdpOptions {
   /// Whether float32 gradients cross the network as bfloat16. Shared memory is always exact.
   bool compress_gradients = false;
   /// How many bytes of small gradients travel together over a network.
-  size_t bucket_bytes = 4 << 20;
+  size_t bucket_bytes = 25 << 20;
 };
 
 namespace detail {

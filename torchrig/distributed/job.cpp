@@ -1,5 +1,7 @@
 #include "torchrig/distributed/job.h"
 
+#include <malloc.h>
+
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/DeviceAccelerator.h>
@@ -49,6 +51,14 @@ at::Device pick_device(const LaunchInfo& info, const WorldOptions& options) {
   return {*accelerator, static_cast<at::DeviceIndex>(index)};
 }
 
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  if (env_text("GLIBC_TUNABLES") || env_text("MALLOC_TRIM_THRESHOLD_")) return;
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
+}
+
 bool wants_shared_memory(const WorldOptions& options) {
   const std::string choice = env_text("TORCHRIG_TRANSPORT").value_or("auto");
   if (choice != "auto" && choice != "gloo") {
@@ -88,6 +98,7 @@ at::Device Job::current_device() {
 Job::Job(const WorldOptions& options)
     : info_(read_launch_info()), device_(pick_device(info_, options)) {
   set_process_rank(info_.rank);
+  if (options.keep_freed_memory) keep_freed_memory();
   if (info_.size > 1) connect(options);
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr const char* kGradientCall = "the gradient reduction";
 
-// Each parameter has these flags, whose means tell all ranks what any rank has.
+// Each parameter has these flags, whose sums tell all ranks what any rank has.
 enum GradientFlag : uint8_t { kInBucket, kDense, kSparse, kFlagsPerParameter };
 
 // One line for each parameter, and then for each buffer.
@@ -162,7 +162,7 @@ void Replica::begin_pass() {
   }
   // Without a channel of its own, the CPU's buckets are reduced when the pass ends.
   Transport* cpu = channels_[0] ? channels_[0].get() : &job_->transport(at::kCPU);
-  buckets_.emplace(std::move(members), std::array{cpu, channels_[1].get()}, options_.bucket_bytes,
+  buckets_.emplace(std::move(members), std::array{cpu, channels_[1].get()}, job_->size(), options_.bucket_bytes,
                    options_.compress_gradients);
 }
 

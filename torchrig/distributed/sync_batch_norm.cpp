@@ -12,58 +12,74 @@ namespace {
 constexpr const char* kForwardCall = "BatchNorm's forward pass";
 constexpr const char* kBackwardCall = "BatchNorm's backward pass";
 
-// An announcement's subject: the channels, and whether the layer is on the job's accelerator.
-int64_t subject_of(const at::Tensor& x) {
-  return (2 * x.size(1)) + (x.is_cpu() ? 0 : 1);
+at::Tensor as_tensor(Channels& values) {
+  return at::from_blob(values.data(), {std::ssize(values)}, at::kDouble);
+}
+
+Channels channels_or(const at::Tensor& vector, size_t channels, double otherwise) {
+  return vector.defined() ? to_channels(vector) : Channels(channels, otherwise);
 }
 
 struct JointStatistics {
-  at::Tensor count;
-  at::Tensor mean;
-  at::Tensor squares;  // The sum of squared distances from the mean.
+  double count = 0;
+  Channels mean;
+  Channels squares;  // The sums of squared distances from the mean.
 };
+
+// A rank's message is its means, its sums of squares around them, and its count.
+at::Tensor gather_statistics(Job& job, Channels own) {
+  return job.all_gather(kForwardCall, as_tensor(own));
+}
 
 // Each rank measures around a value of its own, and the ranks' results are joined through their
 // means, so that no large squares cancel.
 JointStatistics joint_statistics(Job& job, const at::Tensor& x) {
   const int64_t channels = x.size(1);
-  const int64_t count = x.numel() / channels;
-  const at::Tensor own = at::zeros({3, channels}, x.options().dtype(at::kDouble));
+  const double count = static_cast<double>(x.numel()) / static_cast<double>(channels);
+  Channels own(2 * channels);
   if (count > 0) {
-    const at::Tensor centre = x.as_strided({channels}, {x.stride(1)}).to(at::kDouble).contiguous();
-    const auto sums = channel_sums(x, centre, {}).unbind();
-    const at::Tensor offset = sums[0] / count;
-    auto rows = own.unbind();
-    rows[0].fill_(count);
-    at::add_out(rows[1], centre, offset);
-    at::addcmul_out(rows[2], sums[1], sums[0], offset, -1);
+    const Channels centre = to_channels(x.as_strided({channels}, {x.stride(1)}));
+    own = channel_sums(x, centre, {});
+    for (int64_t c = 0; c < channels; ++c) {
+      own[channels + c] = std::max(0.0, own[channels + c] - (own[c] * own[c] / count));
+      own[c] = centre[c] + (own[c] / count);
+    }
   }
-  job.announce(Announcement::kBatchNormForward, subject_of(x));
-  const auto all = job.all_gather(kForwardCall, own).unbind(1);
-  const at::Tensor total = all[0].sum(0);
-  const at::Tensor mean = (all[0] * all[1]).sum(0).div_(total.clamp_min(1));
-  return {total, mean, at::addcmul(all[2], all[0], (all[1] - mean).square_()).sum(0).clamp_min_(0)};
+  own.push_back(count);
+  job.announce(Announcement::kBatchNormForward, channels);
+  const at::Tensor all = gather_statistics(job, std::move(own));
+  JointStatistics joint{0, Channels(channels), Channels(channels)};
+  for (int rank = 0; rank < job.size(); ++rank) {
+    const double* row = all.const_data_ptr<double>() + (rank * all.size(1));
+    const double added = row[2 * channels];
+    if (added == 0) continue;
+    const double share = added / (joint.count + added);
+    for (int64_t c = 0; c < channels; ++c) {
+      const double gap = row[c] - joint.mean[c];
+      joint.mean[c] += gap * share;
+      joint.squares[c] += row[channels + c] + (gap * gap * joint.count * share);
+    }
+    joint.count += added;
+  }
+  return joint;
 }
 
-void update_running(const BatchNormArguments& arguments, const JointStatistics& joint) {
-  if (!arguments.running_mean.defined() && !arguments.running_var.defined()) return;
-  const at::Tensor momentum = joint.count.clamp_max(1).mul_(arguments.momentum);  // 0 if all are empty.
-  const auto update = [&](const at::Tensor& running, const at::Tensor& value) {
-    // Like the stock kernel, this leaves the version alone: an earlier graph may have saved it.
-    if (running.defined()) running.variable_data().copy_(at::lerp(running.to(at::kDouble), value, momentum));
-  };
-  update(arguments.running_mean, joint.mean);
-  update(arguments.running_var, joint.squares / (joint.count - 1).clamp_min_(1));
+void update_running(const at::Tensor& running, const Channels& values, double divisor, double momentum) {
+  if (!running.defined()) return;
+  Channels mixed = to_channels(running);
+  for (size_t c = 0; c < mixed.size(); ++c) mixed[c] = ((1 - momentum) * mixed[c]) + (momentum * values[c] / divisor);
+  // Like the stock kernel, this leaves the version alone: an earlier graph may have saved it.
+  running.variable_data().copy_(from_channels(mixed, running.options()));
 }
 
 // The same gradients from differentiable operations, for a backward pass that builds a graph.
 torch::autograd::variable_list gradients_with_graph(const at::Tensor& x, const at::Tensor& weight,
-                                                    const at::Tensor& count, double eps,
+                                                    double count, double eps,
                                                     const at::Tensor& dy) {
   const auto job = job_for_backward();
   const at::DimVector dims = batch_dimensions(x);
   const auto joint_mean = [&](const at::Tensor& t) {
-    return per_channel(differentiable_sum(job, t.sum(dims)) / count.to(t.dtype()), x);
+    return per_channel(differentiable_sum(job, t.sum(dims)) / count, x);
   };
   const at::Tensor centred = x - joint_mean(x);
   const at::Tensor inverse_std = (joint_mean(centred.square()) + eps).rsqrt();
@@ -80,39 +96,56 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   static at::Tensor forward(Context* context, const at::Tensor& x, const std::optional<at::Tensor>& weight,
                             const std::optional<at::Tensor>& bias, const BatchNormArguments* arguments, Job* job) {
     const JointStatistics joint = joint_statistics(*job, x);
-    update_running(*arguments, joint);
-    const at::Tensor count = joint.count.clamp_min(1);
-    const at::Tensor inverse_std = (joint.squares / count).add_(arguments->eps).rsqrt_();
-    context->save_for_backward({x, arguments->weight, joint.mean, inverse_std, count});
-    context->saved_data["eps"] = arguments->eps;
-    context->saved_data["has_bias"] = bias.has_value();
-    return channel_affine(x, joint.mean, weight ? inverse_std * *weight : inverse_std,
-                          bias ? bias->to(at::kDouble) : at::zeros_like(joint.mean));
+    if (joint.count > 0) {
+      update_running(arguments->running_mean, joint.mean, 1, arguments->momentum);
+      update_running(arguments->running_var, joint.squares, std::max(1.0, joint.count - 1), arguments->momentum);
+    }
+    const size_t channels = joint.mean.size();
+    const double count = std::max(1.0, joint.count);
+    Channels inverse_std(channels);
+    Channels scale = channels_or(arguments->weight, channels, 1);
+    for (size_t c = 0; c < channels; ++c) {
+      inverse_std[c] = 1 / std::sqrt((joint.squares[c] / count) + arguments->eps);
+      scale[c] *= inverse_std[c];
+    }
+    context->save_for_backward({x, weight.value_or(at::Tensor())});
+    context->saved_data["statistics"] = std::tuple(joint.mean, inverse_std, count);
+    context->saved_data["settings"] = std::tuple(arguments->eps, bias.has_value());
+    return channel_affine(x, joint.mean, scale, channels_or(arguments->bias, channels, 0));
   }
 
-  static torch::autograd::variable_list backward(Context* context,
-                                                 const torch::autograd::variable_list& outputs) {
+  static torch::autograd::variable_list backward(Context* context, const torch::autograd::variable_list& outputs) {
     const auto saved = context->get_saved_variables();
-    const auto& [x, weight, mean, inverse_std, count] = std::tie(saved[0], saved[1], saved[2], saved[3], saved[4]);
-    const at::Tensor& dy = outputs[0];
+    const auto& [x, weight, dy] = std::tie(saved[0], saved[1], outputs[0]);
+    const auto [mean, inverse_std, count] = context->saved_data["statistics"].to<std::tuple<Channels, Channels, double>>();
+    const auto [eps, has_bias] = context->saved_data["settings"].to<std::tuple<double, bool>>();
     torch::autograd::variable_list gradients(3);
     if (at::GradMode::is_enabled()) {
-      gradients = gradients_with_graph(x, weight, count, context->saved_data["eps"].toDouble(), dy);
+      gradients = gradients_with_graph(x, weight, count, eps, dy);
     } else {
-      const at::Tensor sums = channel_sums(x, mean, dy);
-      gradients[1] = sums[1] * inverse_std;
-      gradients[2] = sums[0].clone();
+      const size_t channels = mean.size();
+      Channels sums = channel_sums(x, mean, dy);
+      for (size_t c = 0; c < channels; ++c) sums[channels + c] *= inverse_std[c];
+      const at::TensorOptions options = (weight.defined() ? weight : x).options();
+      gradients[1] = from_channels(std::span(sums).last(channels), options);
+      gradients[2] = from_channels(std::span(sums).first(channels), options);
       if (context->needs_input_grad(0)) {
         const auto job = job_for_backward();
-        job->announce(Announcement::kBatchNormBackward, subject_of(x));
-        job->all_reduce(kBackwardCall, sums, Reduce::Sum);
-        const at::Tensor gain = weight.defined() ? inverse_std * weight : inverse_std;
-        const auto terms = sums.mul_(gain).div_(count).neg_().unbind();
-        gradients[0] = channel_affine(x, mean, terms[1] * inverse_std.square(), terms[0], dy, gain);
+        job->announce(Announcement::kBatchNormBackward, x.size(1));
+        job->all_reduce(kBackwardCall, as_tensor(sums), Reduce::Sum);
+        Channels gain = channels_or(weight, channels, 1);
+        Channels scale(channels);
+        Channels shift(channels);
+        for (size_t c = 0; c < channels; ++c) {
+          gain[c] *= inverse_std[c];
+          scale[c] = -gain[c] * inverse_std[c] * sums[channels + c] / count;
+          shift[c] = -gain[c] * sums[c] / count;
+        }
+        gradients[0] = channel_affine(x, mean, scale, std::move(shift), dy, gain);
       }
     }
     if (!weight.defined()) gradients[1].reset();
-    if (!context->saved_data["has_bias"].toBool()) gradients[2].reset();
+    if (!has_bias) gradients[2].reset();
     gradients.resize(5);
     return gradients;
   }
@@ -127,7 +160,7 @@ std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
 at::Tensor sync_batch_norm(Job& job, const BatchNormArguments& arguments) {
   const at::Tensor& x = arguments.input;
   for (const at::Tensor& vector : {arguments.weight, arguments.bias, arguments.running_mean, arguments.running_var}) {
-    if (vector.defined() && vector.numel() != x.size(1)) {
+    if (vector.defined() && vector.sizes() != at::IntArrayRef(x.size(1))) {
       fail("A BatchNorm of ", vector.numel(), " channels got an input of shape ", x.sizes(), '.');
     }
   }
@@ -135,12 +168,10 @@ at::Tensor sync_batch_norm(Job& job, const BatchNormArguments& arguments) {
 }
 
 void shadow_batch_norm(Job& job, const Announcement& announcement) {
-  const auto options = at::dtype(at::kDouble).device(announcement.subject % 2 == 0 ? at::kCPU : job.device());
-  const int64_t channels = announcement.subject / 2;
   if (announcement.kind == Announcement::kBatchNormForward) {
-    job.all_gather(kForwardCall, at::zeros({3, channels}, options));
+    gather_statistics(job, Channels((2 * announcement.subject) + 1));
   } else {
-    job.all_reduce(kBackwardCall, at::zeros({2, channels}, options), Reduce::Sum);
+    job.all_reduce(kBackwardCall, at::zeros({2 * announcement.subject}, at::kDouble), Reduce::Sum);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "torchrig/distributed/watch.h"
 
 #include "torchrig/core/text.h"
+#include "torchrig/distributed/sockets.h"
 
 namespace torchrig::detail {
 
@@ -9,6 +10,8 @@ using namespace std::chrono_literals;
 // No posts come back if the store is gone.
 std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
   return start_abandonable([store = store_, info = info_, own] {
+    // TCPStore prints a backtrace for each call that finds its server gone.
+    if (!try_connect(info.address, info.port, std::chrono::seconds(30)).empty()) return std::vector<Post>();
     std::vector<Post> posts(info.size);
     try {
       store->set(concat("post/", info.rank), concat(own.number, ' ', own.text));

@@ -128,10 +128,10 @@ void C10dTransport::all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter
   for_each_flat_batch(tensors, [&](const at::Tensor& flat) { wait(start_all_reduce(flat, op), waiter); });
 }
 
-Transport::Completion C10dTransport::start_mean(const at::Tensor& tensor, bool compress) {
+Transport::Completion C10dTransport::start_sum(const at::Tensor& tensor, bool compress) {
   const at::Tensor flat = flat_view(tensor);
   const at::Tensor wire = compress && flat.scalar_type() == at::kFloat ? flat.to(at::kBFloat16) : flat;
-  return [this, flat, wire, work = start_all_reduce(wire, Reduce::Mean)](Waiter& waiter) {
+  return [this, flat, wire, work = start_all_reduce(wire, Reduce::Sum)](Waiter& waiter) {
     wait(work, waiter);
     if (!wire.is_same(flat)) flat.copy_(wire);
   };
@@ -140,8 +140,10 @@ Transport::Completion C10dTransport::start_mean(const at::Tensor& tensor, bool c
 void C10dTransport::broadcast(at::TensorList tensors, int root, Waiter& waiter) {
   c10d::BroadcastOptions options;
   options.rootRank = root;
-  for_each_flat_batch(tensors, [&](const at::Tensor& flat) {
-    std::vector<at::Tensor> list{flat.view(at::kByte)};
+  std::vector<at::Tensor> bytes;
+  for (const at::Tensor& tensor : tensors) bytes.push_back(flat_view(tensor).view(at::kByte));
+  for_each_flat_batch(bytes, [&](const at::Tensor& flat) {
+    std::vector<at::Tensor> list{flat};
     ++unfinished_;
     wait(backend_->broadcast(list, options), waiter);
   });

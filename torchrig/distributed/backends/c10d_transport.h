@@ -24,7 +24,7 @@ class C10dTransport : public Transport {
                        Waiter& waiter) override;
   void agree(Waiter& waiter) override;
   std::unique_ptr<Transport> open_channel(Waiter& waiter) override;
-  Completion start_mean(const at::Tensor& tensor, bool compress) override;
+  Completion start_sum(const at::Tensor& tensor, bool compress) override;
 
  private:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;

@@ -26,6 +26,16 @@ TORCHRIG_WIDE_VECTORS void reduce_as(T* out, std::span<const std::byte* const> i
   constexpr size_t kTile = 512;
   const auto input = [&](size_t k) { return reinterpret_cast<const T*>(inputs[k]); };
   const auto ranks = static_cast<Wide>(inputs.size());
+  if (inputs.size() == 2) {
+    const T* first = input(0);
+    const T* second = input(1);
+#pragma omp simd
+    for (size_t i = 0; i < count; ++i) {
+      const Wide both = combine<Op, Wide>(first[i], second[i]);
+      out[i] = static_cast<T>(Op == Reduce::Mean ? both / 2 : both);
+    }
+    return;
+  }
   std::array<Wide, kTile> tile;  // NOLINT(*-member-init)
   for (size_t at = 0; at < count; at += kTile) {
     const size_t length = std::min(kTile, count - at);

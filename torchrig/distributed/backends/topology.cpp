@@ -67,11 +67,11 @@ class TwoLevelTransport : public Transport {
     return channel ? std::move(channel) : gloo_.open_channel(waiter);
   }
 
-  Completion start_mean(const at::Tensor& tensor, bool compress) override {
+  Completion start_sum(const at::Tensor& tensor, bool compress) override {
     last_ = std::async(std::launch::async, [this, flat = flat_view(tensor), compress, previous = last_]() mutable {
               if (previous.valid()) std::exchange(previous, {}).get();
               BackgroundWaiter waiter(Call("the gradient reduction", flat), cancelled_);
-              reduce(std::exchange(flat, {}), Reduce::Mean, compress, waiter);
+              reduce(std::exchange(flat, {}), Reduce::Sum, compress, waiter);
             }).share();
     return [done = last_](Waiter& waiter) {
       while (done.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready) {

@@ -41,8 +41,8 @@ Share Share::of(int64_t numel, int rank, int ranks) {
   return {std::min(numel, rank * step), std::min(numel, (rank + 1) * step)};
 }
 
-Transport::Completion Transport::start_mean(const at::Tensor& tensor, bool /*compress*/) {
-  return [this, tensor](Waiter& waiter) { all_reduce(tensor, Reduce::Mean, waiter); };
+Transport::Completion Transport::start_sum(const at::Tensor& tensor, bool /*compress*/) {
+  return [this, tensor](Waiter& waiter) { all_reduce(tensor, Reduce::Sum, waiter); };
 }
 
 }  // namespace torchrig::detail

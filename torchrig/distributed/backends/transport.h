@@ -88,11 +88,11 @@ class Transport {
   virtual bool always_agrees() const { return false; }
 
   /// A transport to the same ranks whose calls are ordered apart from this one's, and that has
-  /// start_mean(). Null where working in the background gains nothing. Collective.
+  /// start_sum(). Null where working in the background gains nothing. Collective.
   virtual std::unique_ptr<Transport> open_channel(Waiter& waiter) = 0;
 
-  /// Starts to average a tensor. With `compress`, float32 crosses the network as bfloat16.
-  virtual Completion start_mean(const at::Tensor& tensor, bool compress);
+  /// Starts to sum a tensor over the ranks. With `compress`, float32 crosses the network as bfloat16.
+  virtual Completion start_sum(const at::Tensor& tensor, bool compress);
 };
 
 }  // namespace torchrig::detail
