@@ -110,6 +110,7 @@ int convert(const std::string& from, const std::string& to, const std::string& k
 }
 
 int diff(const std::string& first, const std::string& second, const std::string& key, double tolerance) {
+  if (!(tolerance >= 0)) detail::fail("--tolerance must be a number, 0 or more.");
   // A key is for the nested one of the two files; the other may hold just the weights.
   const auto has_key = [&](const TensorFile& file) {
     return std::ranges::any_of(file.tensors(), [&](const TensorInfo& t) { return t.name.starts_with(key + '.'); });

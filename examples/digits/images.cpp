@@ -27,13 +27,14 @@ std::string read_bytes(const fs::path& path) {
   if (!file) reject(path, "cannot open it. Give a folder of MNIST-format files, or a CSV file.");
   std::string bytes;
   std::array<char, 65536> buffer{};
-  for (int got = 0; (got = gzread(file.get(), buffer.data(), buffer.size())) > 0;) {
+  for (int got = 1; got > 0;) {
+    got = gzread(file.get(), buffer.data(), buffer.size());
+    int error = Z_OK;
+    gzerror(file.get(), &error);
+    if (error != Z_OK) reject(path, "it is truncated or damaged. Download it again.");
     bytes.append(buffer.data(), got);
     if (bytes.size() > kLargestFile) reject(path, "it is past the limit of 2 GiB.");
   }
-  int error = Z_OK;
-  gzerror(file.get(), &error);
-  if (error != Z_OK) reject(path, "it is truncated or damaged. Download it again.");
   return bytes;
 }
 
@@ -73,14 +74,24 @@ Images read_mnist_part(const fs::path& folder, const std::string& part) {
   return {pixels.unsqueeze(1).to(at::kFloat).div_(255), labels.to(at::kLong)};
 }
 
-// The numbers of a row, whatever separates and quotes them. None if it has other text.
-std::vector<float> parse_row(std::string line) {
+// The numbers of a row, whatever separates and quotes them. None if it has other text, unless
+// that is to be passed over.
+std::vector<float> parse_row(std::string line, bool pass_over_text = false) {
   for (char& c : line) {
     if (std::string_view(",;\"\t\r").find(c) != std::string_view::npos) c = ' ';
   }
   std::istringstream words(line);
-  std::vector<float> numbers{std::istream_iterator<float>(words), std::istream_iterator<float>()};
-  return words.eof() ? numbers : std::vector<float>();
+  std::vector<float> numbers;
+  for (std::string word; words >> word;) {
+    float number = 0;
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+    if (error == std::errc() && *end == '\0') {
+      numbers.push_back(number);
+    } else if (!pass_over_text) {
+      return {};
+    }
+  }
+  return numbers;
 }
 
 Split read_csv(const fs::path& path) {
@@ -95,8 +106,11 @@ Split read_csv(const fs::path& path) {
     ++number;
     const std::vector<float> row = parse_row(line);
     const bool is_blank = line.find_first_not_of(",;\" \t\r\x1a") == std::string::npos;
-    if (is_blank || line.starts_with('#') || (row.empty() && values.empty())) continue;  // A title or header.
-    if (row.size() != 65 || !std::ranges::all_of(row, [](float v) { return v >= 0 && v <= 16; })) {
+    // A title or a header has few numbers; a row with one bad cell has many.
+    const bool is_heading = values.empty() && row.empty() && parse_row(line, true).size() < 32;
+    if (is_blank || line.starts_with('#') || is_heading) continue;
+    if (row.size() != 65 || row.back() != std::floor(row.back()) ||
+        !std::ranges::all_of(row, [](float v) { return v >= 0 && v <= 16; })) {
       reject(path, "line " + std::to_string(number) + " should be 64 pixels from 0 to 16, and a label.");
     }
     values.insert(values.end(), row.begin(), row.end());

@@ -33,4 +33,15 @@ std::string checksum(const InputFile& file, uint64_t offset, uint64_t size) {
   return hex_digits(XXH3_64bits_digest(&state));
 }
 
+uint32_t crc32(std::string_view bytes, uint32_t polynomial) {
+  std::array<uint32_t, 256> table{};
+  for (uint32_t byte = 0; byte < table.size(); ++byte) {
+    uint32_t& entry = table[byte] = byte;
+    for (int bit = 0; bit < 8; ++bit) entry = (entry >> 1U) ^ ((entry & 1U) * polynomial);
+  }
+  uint32_t crc = ~0U;
+  for (const char byte : bytes) crc = (crc >> 8U) ^ table[(crc ^ static_cast<unsigned char>(byte)) & 255U];
+  return ~crc;
+}
+
 }  // namespace torchrig::detail

@@ -44,13 +44,20 @@ class InputFile {
   /// A new private mapping of the whole file.
   std::shared_ptr<Mapping> map() const;
 
- private:
+  /// Whether the range seems to be in the page cache.
   bool is_cached(uint64_t offset, uint64_t size) const;
+
+  /// Whether the file has been written to since it was opened.
+  bool has_changed() const;
+
+ private:
+  void open_direct() const;
   size_t read_direct(uint64_t offset, std::span<std::byte> out) const;
 
   std::filesystem::path path_;
   Descriptor fd_;
   uint64_t size_ = 0;
+  timespec modified_{};
   mutable std::once_flag direct_opened_;
   mutable Descriptor direct_;
   mutable std::shared_ptr<Mapping> residency_;

@@ -63,9 +63,13 @@ Format sniff(const InputFile& file) {
 
   std::string text = head;
   std::erase(text, '\0');  // UTF-16
-  text.erase(0, text.find_first_not_of("\xef\xbb\xbf\xff\xfe \t\r\n"));
+  for (const std::string_view mark : {"\xef\xbb\xbf", "\xff\xfe", "\xfe\xff"}) {
+    if (head.starts_with(mark)) text.erase(0, mark.size());
+  }
+  text.erase(0, text.find_first_not_of(" \t\r\n"));
   if (text.starts_with('{')) return Format::Json;
-  if (opens_header) return Format::Safetensors;
+  const auto is_text = [](char c) { return std::isprint(static_cast<unsigned char>(c)) != 0 || c == '\n' || c == '\r'; };
+  if (opens_header && !std::ranges::all_of(head.substr(0, 8), is_text)) return Format::Safetensors;
   if (text.starts_with("version https://git-lfs")) {
     fail_on(path, "a Git LFS pointer, not the weights. Run `git lfs pull` to get them.");
   }

@@ -22,6 +22,21 @@ InputFile::InputFile(std::filesystem::path path)
   if (!fd_ || ::fstat(fd_.get(), &info) != 0) fail_on(path_, "cannot open it: ", errno_text(), '.');
   if (!S_ISREG(info.st_mode)) fail_on(path_, "not a regular file. Copy its contents into one.");
   size_ = info.st_size;
+  modified_ = info.st_mtim;
+}
+
+bool InputFile::has_changed() const {
+  struct stat info {};
+  return ::fstat(fd_.get(), &info) != 0 || std::cmp_not_equal(info.st_size, size_) ||
+         info.st_mtim.tv_sec != modified_.tv_sec || info.st_mtim.tv_nsec != modified_.tv_nsec;
+}
+
+void InputFile::open_direct() const {
+  std::call_once(direct_opened_, [&] {
+    const std::string self = concat("/proc/self/fd/", fd_.get());
+    direct_ = Descriptor(::open(self.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
+    residency_ = map();
+  });
 }
 
 void InputFile::require(uint64_t offset, uint64_t size) const {
@@ -52,20 +67,14 @@ std::string InputFile::read(uint64_t offset, uint64_t size) const {
 
 void InputFile::read_once(uint64_t offset, std::span<std::byte> out) const {
   require(offset, out.size());
-  size_t done = 0;
-  if (out.size() >= kSmallestDirectRead) {
-    std::call_once(direct_opened_, [&] {
-      const std::string self = concat("/proc/self/fd/", fd_.get());
-      direct_ = Descriptor(::open(self.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
-      residency_ = map();
-    });
-    if (direct_ && !is_cached(offset, out.size())) done = read_direct(offset, out);
-  }
+  const bool is_cold = out.size() >= kSmallestDirectRead && !is_cached(offset, out.size());
+  const size_t done = is_cold && direct_ ? read_direct(offset, out) : 0;
   read(offset + done, out.subspan(done));
 }
 
 // Samples pages away from the ends, which the reads of neighbours may have brought in.
 bool InputFile::is_cached(uint64_t offset, uint64_t size) const {
+  open_direct();
   const auto page = static_cast<uint64_t>(::sysconf(_SC_PAGESIZE));
   for (const uint64_t quarter : {1, 2, 3}) {
     unsigned char resident = 0;

@@ -4,6 +4,7 @@
 #include <caffe2/serialize/inline_container.h>
 
 #include "torchrig/core/tensors.h"
+#include "torchrig/io/checksum.h"
 #include "torchrig/io/safetensors.h"
 
 namespace torchrig::detail {
@@ -91,6 +92,20 @@ std::string read_record(const Blob& blob) {
   return text;
 }
 
+// LibTorch's reader checks no CRC. That of the pickle is cheap, and guards every name and shape.
+// It is in the record's header or, as PyTorch writes it, in a descriptor after the data.
+void check_crc(const Blob& blob, uint64_t header_offset, const std::string& bytes) {
+  const InputFile& file = *blob.file;
+  const uint64_t end = blob.offset + blob.size;
+  const bool has_descriptor = !blob.inflate && file.read(end, 4) == "PK\7\10";
+  uint32_t stored = 0;
+  file.read(has_descriptor ? end + 4 : header_offset + 14, std::as_writable_bytes(std::span(&stored, 1)));
+  // Zero is what torch.serialization.set_crc32_options(False) leaves.
+  if (stored != 0 && stored != crc32(bytes, kZipPolynomial)) {
+    fail_on(file.path(), "its pickle fails its checksum. The file is damaged; get a fresh copy.");
+  }
+}
+
 [[noreturn]] void reject_big_endian(const std::filesystem::path& path) {
   fail_on(path, "it was saved on a big-endian machine. Load and save it once with Python here.");
 }
@@ -149,7 +164,9 @@ void TorchArchive::open_zip() {
     reject_big_endian(path());
   }
   format_ = has("constants.pkl") ? "TorchScript" : "torch.save";
-  const auto bytes = std::make_shared<std::string>(read_record(zip_record(zip, file_, "data.pkl")));
+  const Blob pickle = zip_record(zip, file_, "data.pkl");
+  const auto bytes = std::make_shared<std::string>(read_record(pickle));
+  check_crc(pickle, zip->getRecordHeaderOffset("data.pkl"), *bytes);
   pickle_bytes_ = bytes;
   root_ = &reader_.emplace(*bytes, path()).next();
   find_blob_ = [zip, file = file_](const std::string& key) {

@@ -20,6 +20,7 @@ class TorchArchive : Immovable {
   const std::filesystem::path& path() const { return file_->path(); }
   const std::string& format() const { return format_; }
   const PickleValue& root() const { return *root_; }
+  size_t pickle_size() const { return reader_ ? reader_->position() : 0; }
 
   /// The tensor that a value describes, if it describes a dense one.
   std::optional<StoredTensor> tensor(const PickleValue& value, const std::string& name);

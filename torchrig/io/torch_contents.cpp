@@ -12,7 +12,9 @@ using ValueKind = PickleValue::Kind;
 // Keeps a walk of a pickle within bounds, however its values refer to each other.
 class WalkLimits {
  public:
-  explicit WalkLimits(const std::filesystem::path& source) : source_(source) {}
+  // A pickle can refer to a value twice, so a small one can unfold without bound.
+  explicit WalkLimits(const TorchArchive& archive)
+      : source_(archive.path()), budget_(std::min((8 << 20) + (400 * archive.pickle_size()), 64 * PickleReader::kMaxValues)) {}
 
   // False for a container that holds itself. Otherwise leave() must follow.
   bool enter(const PickleValue& value) {
@@ -28,15 +30,16 @@ class WalkLimits {
   // Charges for a visit, and for the text that it makes.
   void spend(size_t text_bytes) {
     spent_ += 64 + text_bytes;
-    if (spent_ > 64 * PickleReader::kMaxValues) {
-      fail_on(source_, "its contents unfold past the limit of ",
-              format_count(PickleReader::kMaxValues), " values.");
+    if (spent_ > budget_) {
+      fail_on(source_, "its contents unfold past the limit of ", format_count(static_cast<int64_t>(budget_ / 64)),
+              " values for a pickle of its size.");
     }
   }
 
  private:
   std::filesystem::path source_;
   std::vector<const PickleValue*> path_;
+  size_t budget_;
   size_t spent_ = 0;
 };
 
@@ -81,7 +84,7 @@ std::string skip_note(const std::string& name, const PickleValue& value) {
 
 class TensorLister {
  public:
-  explicit TensorLister(TorchArchive& archive) : archive_(archive), limits_(archive.path()) {}
+  explicit TensorLister(TorchArchive& archive) : archive_(archive), limits_(archive) {}
 
   Contents list() && {
     contents_.format = archive_.format();
@@ -167,7 +170,7 @@ class TensorLister {
 
 class ObjectReader {
  public:
-  explicit ObjectReader(TorchArchive& archive) : archive_(archive), limits_(archive.path()) {}
+  explicit ObjectReader(TorchArchive& archive) : archive_(archive), limits_(archive) {}
 
   c10::IValue read(const PickleValue& tagged, const std::string& name) {
     const PickleValue& value = without_type_tag(tagged);

@@ -2,7 +2,6 @@
 
 #include <unordered_set>
 
-#include "torchrig/core/intercept.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/distributed/replica.h"
 #include "torchrig/optim/clipping.h"
@@ -224,7 +223,6 @@ void Optimizer::clip_grad_value(double max_value) {
 
 void Optimizer::step() {
   State& s = *state_;
-  detail::mark_point_of_no_return();
   s.unscale();
   s.skipped = s.scaler && s.overflowed;
   if (!s.skipped) s.apply();
@@ -238,13 +236,12 @@ at::Tensor Optimizer::step(const Closure& closure) {
     step();
     return {};
   }
-  if (s.fused) {
+  if (detail::is_first_order(s.wrapped)) {
     const at::AutoGradMode with_grad(true);
     at::Tensor loss = closure();
     step();
     return loss;
   }
-  detail::mark_point_of_no_return();
   s.refresh();
   detail::complete_adagrad_state(s.wrapped);
   at::Tensor loss = s.wrapped.step([&] { return s.evaluate_until_finite(closure); });

@@ -225,6 +225,10 @@ void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& sta
   }
 }
 
+bool is_first_order(const torch::optim::Optimizer& optimizer) {
+  return with_stock_kind(optimizer, [](auto /*kind*/) {});
+}
+
 std::string describe_optimizer(torch::optim::Optimizer& optimizer) {
   std::string text = class_of(optimizer);
   size_t index = 0;

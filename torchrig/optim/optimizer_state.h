@@ -18,6 +18,9 @@ Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map);
 /// If it throws about the contents of `state`, the optimizer is unchanged.
 void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state, const StateMap& map);
 
+/// Whether it is a stock optimizer that evaluates a closure just once: any but LBFGS.
+bool is_first_order(const torch::optim::Optimizer& optimizer);
+
 /// The class's name, and each group's size and options.
 std::string describe_optimizer(torch::optim::Optimizer& optimizer);
 

@@ -90,7 +90,7 @@ struct Checkpoints::State {
     const auto packed = together("Checkpoints::save", [&] {
       finish_writing();
       if (rank() == 0) return std::string();
-      const std::vector<char> bytes = torch::jit::pickle(own_state());
+      const std::vector<char> bytes = torch::jit::pickle_save(own_state());
       return std::string(bytes.begin(), bytes.end());
     });
     detail::Snapshot snapshot{.state = {{"parts", detail::Json::object()}, {"ranks", detail::Json::array()}}, .files = {}};
@@ -102,7 +102,7 @@ struct Checkpoints::State {
       if (part.module) snapshot.files[value.toStringRef()] = state_dict(*part.module);
     }
     for (size_t r = 0; rank() == 0 && r < packed.size(); ++r) {
-      const c10::IValue value = r == 0 ? own_state() : torch::jit::unpickle(packed[r].data(), packed[r].size());
+      const c10::IValue value = r == 0 ? own_state() : torch::jit::pickle_load(std::vector(packed[r].begin(), packed[r].end()));
       snapshot.state["ranks"].push_back(detail::encode_value(value, detail::concat("ranks.", r), tensors));
     }
     return snapshot;

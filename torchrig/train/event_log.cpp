@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "torchrig/core/warnings.h"
+#include "torchrig/io/checksum.h"
 #include "torchrig/io/file.h"
 #include "torchrig/train/metrics.h"
 
@@ -17,12 +18,7 @@ std::string raw_bytes(Number number) {
 
 // CRC-32C, rotated and offset as TFRecord wants.
 std::string masked_crc(const std::string& bytes) {
-  uint32_t crc = ~0U;
-  for (const char byte : bytes) {
-    crc ^= static_cast<unsigned char>(byte);
-    for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1U) ^ ((crc & 1U) * 0x82f63b78U);
-  }
-  return raw_bytes<uint32_t>(std::rotr(~crc, 15) + 0xa282ead8U);
+  return raw_bytes<uint32_t>(std::rotr(detail::crc32(bytes, detail::kCastagnoli), 15) + 0xa282ead8U);
 }
 
 std::string varint(uint64_t value) {
