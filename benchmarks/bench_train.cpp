@@ -17,7 +17,9 @@ namespace nn = torch::nn;
 struct BlockImpl : nn::Module {
   torch::Tensor forward(torch::Tensor x) {
     const auto heads = qkv(norm1(x)).unflatten(2, {3, 4, 64}).permute({2, 0, 3, 1, 4}).unbind();
-    x = x + proj(torch::scaled_dot_product_attention(heads[0], heads[1], heads[2]).transpose(1, 2).flatten(2));
+    x = x + proj(torch::scaled_dot_product_attention(heads[0], heads[1], heads[2])
+                     .transpose(1, 2)
+                     .flatten(2));
     return x + down(torch::gelu(up(norm2(x))));
   }
   nn::LayerNorm norm1 = register_module("norm1", nn::LayerNorm(nn::LayerNormOptions({256})));
@@ -36,7 +38,8 @@ struct Work {
 };
 
 nn::Sequential mlp(int64_t in, int64_t hidden, int64_t out) {
-  return nn::Sequential(nn::Linear(in, hidden), nn::ReLU(), nn::Linear(hidden, hidden), nn::ReLU(), nn::Linear(hidden, out));
+  return nn::Sequential(nn::Linear(in, hidden), nn::ReLU(), nn::Linear(hidden, hidden), nn::ReLU(),
+                        nn::Linear(hidden, out));
 }
 
 Work make_work(const std::string& name) {
@@ -44,7 +47,10 @@ Work make_work(const std::string& name) {
   if (name == "wide") return {mlp(1024, 2048, 1024), {32, 1024}, 1024};
   if (name == "cnn") return {nn::Sequential(DigitNet(8, 8, 10)), {32, 1, 8, 8}, 10};
   if (name == "cnn28") return {nn::Sequential(DigitNet(28, 28, 10)), {32, 1, 28, 28}, 10};
-  return {nn::Sequential(Block(), Block(), Block(), Block(), nn::Flatten(), nn::Linear(32 * 256, 10)), {4, 32, 256}, 10};
+  return {
+      nn::Sequential(Block(), Block(), Block(), Block(), nn::Flatten(), nn::Linear(32 * 256, 10)),
+      {4, 32, 256},
+      10};
 }
 
 }  // namespace
@@ -62,7 +68,9 @@ int main(int /*argc*/, char** argv) try {
   const auto labels = torch::randint(work.classes, {1009, work.input[0]}, torch::kLong).unbind();
 
   std::optional<rig::Ddp<nn::SequentialImpl>> model;
-  if (mode != "alone") model = rig::make_ddp(work.net, {.sync_batch_norm = mode != "local-bn", .broadcast_buffers = false});
+  if (mode != "alone")
+    model = rig::make_ddp(work.net,
+                          {.sync_batch_norm = mode != "local-bn", .broadcast_buffers = false});
   torch::optim::AdamW adamw(work.net->parameters(), 1e-4);
   rig::Optimizer optimizer(adamw, {.sharded = mode == "sharded"});
   size_t done = 0;
@@ -83,7 +91,8 @@ int main(int /*argc*/, char** argv) try {
   });
   int64_t state_bytes = 0;
   for (const auto& entry : adamw.state()) {
-    state_bytes += 8 * static_cast<const torch::optim::AdamWParamState&>(*entry.second).exp_avg().numel();
+    state_bytes +=
+        8 * static_cast<const torch::optim::AdamWParamState&>(*entry.second).exp_avg().numel();
   }
   rig::rank_zero_print(nlohmann::json{{"ms", total / static_cast<double>(steps)},
                                       {"loss", early_loss},

@@ -1,10 +1,13 @@
 """Training steps on two ranks of one thread, against tuned Python DDP."""
 
 import argparse
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-from harness import Result, Rounds, peer, print_table, run
+from finetuning import finetune, make_tokens
+from harness import ROOT, Result, Rounds, peer, print_table, run
 
 WORKS = {
     "mlp": ("MLP 784-256-256-10, batch 64", 600),
@@ -21,7 +24,9 @@ def compare(work: str, rounds: int) -> None:
     title, steps = WORKS[work]
 
     def ours(mode: str, transport: str = "auto") -> Callable[[], Result]:
-        return partial(on_two_ranks, ["bench_train", work, mode, steps], TORCHRIG_TRANSPORT=transport)
+        return partial(
+            on_two_ranks, ["bench_train", work, mode, steps], TORCHRIG_TRANSPORT=transport
+        )
 
     # Python cannot synchronise BatchNorm on the CPU, so its equal is our run without that.
     has_batch_norm = work.startswith("cnn")
@@ -31,7 +36,9 @@ def compare(work: str, rounds: int) -> None:
         "torchrig, local BatchNorm": ours("local-bn"),
         "torchrig on Gloo": ours("local-bn", "gloo"),
         "torchrig, sharded": ours("sharded"),
-        "Python ZeroRedundancyOptimizer": partial(on_two_ranks, [*peer("train"), work, "zero", steps]),
+        "Python ZeroRedundancyOptimizer": partial(
+            on_two_ranks, [*peer("train"), work, "zero", steps]
+        ),
         "no communication": ours("alone"),
     }
     del sides["torchrig, sharded" if has_batch_norm else "torchrig, local BatchNorm"]
@@ -42,8 +49,12 @@ def compare(work: str, rounds: int) -> None:
     for side in sides:
         if side != "no communication" and not (has_batch_norm and side == "torchrig"):
             measured.require_agreement(side, PYTHON, "loss", 1e-4)
-        memory = (f"{measured.median(side, key):.{d}f}" for key, d in (("peak_mib", 0), ("state_mib", 1)))
-        rows.append([side, measured.spread(side), f"{measured.speedup(side, PYTHON):.2f}x", *memory])
+        memory = (
+            f"{measured.median(side, key):.{d}f}" for key, d in (("peak_mib", 0), ("state_mib", 1))
+        )
+        rows.append(
+            [side, measured.spread(side), f"{measured.speedup(side, PYTHON):.2f}x", *memory]
+        )
     print_table(title, rows)
     if has_batch_norm:
         cost = measured.speedup("torchrig, local BatchNorm", "torchrig") - 1
@@ -53,6 +64,19 @@ def compare(work: str, rounds: int) -> None:
 def memory() -> None:
     growth = on_two_ranks(["bench_train", "cnn", "ddp", 10_000])["growth_mib"]
     print(f"\nOver 10,000 steps of the CNN, rank 0's memory changes by {growth:+.1f} MiB.")
+
+
+def finetuning(rounds: int) -> None:
+    with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as folder:
+        tokens = make_tokens(Path(folder))
+        names = {"Accelerate": "python", "torchrig": "ours", "torchrig, sharded": "sharded"}
+        sides = {name: partial(finetune, side, tokens, 6, 64) for name, side in names.items()}
+        measured = Rounds(sides, rounds)
+    rows = [["", "ms a step", "speed"]]
+    for name in names:
+        measured.require_agreement(name, "Accelerate", "loss", 1e-3)
+        rows.append([name, measured.spread(name), f"{measured.speedup(name, 'Accelerate'):.2f}x"])
+    print_table("Fine-tuning distilgpt2 in fp32, 2 passes of 64 tokens a step", rows)
 
 
 def main() -> None:
@@ -68,6 +92,8 @@ def main() -> None:
             compare(part, args.rounds)
         elif part == "memory":
             memory()
+        else:
+            finetuning(args.rounds)
 
 
 if __name__ == "__main__":

@@ -24,10 +24,12 @@ namespace {
 using detail::Descriptor;
 using Clock = std::chrono::steady_clock;
 
-// After a failure the other ranks get this long to say what they saw, and as long again to obey SIGTERM.
+// After a failure the other ranks get this long to say what they saw, and as long again to obey
+// SIGTERM.
 constexpr std::chrono::milliseconds kTimeToReport{2500};
 
-// Binds a loopback port without listening. Nobody is then handed it by chance, but rank 0 can bind it.
+// Binds a loopback port without listening. Nobody is then handed it by chance, but rank 0 can bind
+// it.
 std::pair<Descriptor, int> reserve_port() {
   Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   sockaddr_in address{};
@@ -36,9 +38,11 @@ std::pair<Descriptor, int> reserve_port() {
   auto* name = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
   const int on = 1;
-  if (!socket || ::bind(socket.get(), name, length) != 0 || ::getsockname(socket.get(), name, &length) != 0 ||
+  if (!socket || ::bind(socket.get(), name, length) != 0 ||
+      ::getsockname(socket.get(), name, &length) != 0 ||
       ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0) {
-    detail::fail("Cannot get a port on loopback: ", detail::errno_text(), ". Check that the interface lo is up.");
+    detail::fail("Cannot get a port on loopback: ", detail::errno_text(),
+                 ". Check that the interface lo is up.");
   }
   return {std::move(socket), ntohs(address.sin_port)};
 }
@@ -80,7 +84,8 @@ class Attempt : detail::Immovable {
     const Descriptor err = relays_.emplace_back(STDERR_FILENO).take_writer();
     // This pipe closes at a successful exec, and otherwise carries errno.
     std::array<int, 2> ends{};
-    if (::pipe2(ends.data(), O_CLOEXEC) != 0) detail::fail("Cannot make a pipe: ", detail::errno_text(), '.');
+    if (::pipe2(ends.data(), O_CLOEXEC) != 0)
+      detail::fail("Cannot make a pipe: ", detail::errno_text(), '.');
     const Descriptor report(ends[0]);
     Descriptor reporter(ends[1]);
     set_variable("RANK", rank);
@@ -141,7 +146,8 @@ class Attempt : detail::Immovable {
       signal_ranks(SIGKILL);
     } else {
       if (std::exchange(outcome_.may_restart, false) && !deadline_) {
-        deadline_ = Clock::now() + std::chrono::milliseconds(static_cast<int64_t>(options_.grace_seconds * 1000));
+        deadline_ = Clock::now() +
+                    std::chrono::milliseconds(static_cast<int64_t>(options_.grace_seconds * 1000));
       }
       signal_ranks(signal);
       signal_ranks(SIGCONT);
@@ -153,7 +159,8 @@ class Attempt : detail::Immovable {
     const pid_t pid = ::waitpid(which, &status, WNOHANG);
     const auto rank = running_.extract(pid);
     if (rank && status != 0 && failure_.empty()) {
-      failure_ = detail::concat("rank ", rank.mapped(), " (pid ", pid, ") failed first: it ", describe_exit(status));
+      failure_ = detail::concat("rank ", rank.mapped(), " (pid ", pid, ") failed first: it ",
+                                describe_exit(status));
       outcome_.status = exit_code(status);
       if (!deadline_) {
         deadline_ = Clock::now() + kTimeToReport;

@@ -8,8 +8,10 @@ namespace torchrig::cli {
 
 int inspect(const std::string& path, bool as_json);
 int convert(const std::string& from, const std::string& to, const std::string& key);
-int diff(const std::string& first, const std::string& second, const std::string& key, double tolerance);
-int pack(const std::string& from, const std::string& to, const std::string& key, const std::string& plan);
+int diff(const std::string& first, const std::string& second, const std::string& key,
+         double tolerance);
+int pack(const std::string& from, const std::string& to, const std::string& key,
+         const std::string& plan);
 
 int doctor();
 /// One rank of the doctor's self-test.

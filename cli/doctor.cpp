@@ -1,7 +1,7 @@
+#include <dlfcn.h>
+
 #include <filesystem>
 #include <iostream>
-
-#include <dlfcn.h>
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Version.h>
@@ -29,7 +29,8 @@ std::string libtorch_path() {
 }
 
 std::string devices_text() {
-  std::string text = detail::concat("CPU (", usable_cores(), " cores, ", at::get_cpu_capability(), ')');
+  std::string text =
+      detail::concat("CPU (", usable_cores(), " cores, ", at::get_cpu_capability(), ')');
   if (const auto type = at::accelerator::getAccelerator()) {
     text += detail::concat(", ", int{at::accelerator::deviceCount()}, " of ", *type);
   }
@@ -41,15 +42,17 @@ std::string shared_memory_text() {
   std::error_code error;
   const auto space = std::filesystem::space(folder, error);
   if (error) return detail::concat(detail::escape(folder), ": ", error.message());
-  return detail::concat(detail::format_bytes(static_cast<int64_t>(space.available)), " free in ", detail::escape(folder),
-                        "; a rank needs about ", detail::format_bytes(2 * detail::SharedSegment::kBufferBytes));
+  return detail::concat(detail::format_bytes(static_cast<int64_t>(space.available)), " free in ",
+                        detail::escape(folder), "; a rank needs about ",
+                        detail::format_bytes(2 * detail::SharedSegment::kBufferBytes));
 }
 
 std::string job_text() {
   const detail::LaunchInfo info = detail::read_launch_info();
   if (info.launcher == "none") return "no launcher's variables, so a world of one";
-  return detail::concat("by the variables of ", info.launcher, ", rank ", info.rank, " of ", info.size, ", local rank ",
-                        info.local_rank, ", meeting at ", detail::escape(info.address), ':', info.port);
+  return detail::concat("by the variables of ", info.launcher, ", rank ", info.rank, " of ",
+                        info.size, ", local rank ", info.local_rank, ", meeting at ",
+                        detail::escape(info.address), ':', info.port);
 }
 
 }  // namespace
@@ -59,9 +62,10 @@ std::string version_text() {
 }
 
 int doctor() {
-  std::cout << version_text() << "\nLibTorch:      " << libtorch_path() << "\ndevices:       " << devices_text()
-            << "\nbackends:      shared memory, Gloo" << (detail::has_nccl() ? ", NCCL" : "")
-            << "\nshared memory: " << shared_memory_text() << "\njob:           ";
+  std::cout << version_text() << "\nLibTorch:      " << libtorch_path()
+            << "\ndevices:       " << devices_text() << "\nbackends:      shared memory, Gloo"
+            << (detail::has_nccl() ? ", NCCL" : "") << "\nshared memory: " << shared_memory_text()
+            << "\njob:           ";
   bool healthy = true;
   try {
     std::cout << job_text() << '\n';
@@ -70,21 +74,26 @@ int doctor() {
     healthy = false;
   }
   const DebugDisabled two_real_ranks;
-  const int status = run({.ranks = 2, .command = {std::filesystem::read_symlink("/proc/self/exe"), "doctor", "--self-test-rank"}});
+  const int status = run(
+      {.ranks = 2,
+       .command = {std::filesystem::read_symlink("/proc/self/exe"), "doctor", "--self-test-rank"}});
   if (status != 0) std::cout << "self-test:     failed\n";
   return healthy && status == 0 ? 0 : 1;
 }
 
 int self_test() {
   const bool two_gpus = at::accelerator::getAccelerator() && at::accelerator::deviceCount() >= 2;
-  const World world({.timeout = std::chrono::seconds(30), .device_type = two_gpus ? std::nullopt : std::optional(at::kCPU)});
+  const World world({.timeout = std::chrono::seconds(30),
+                     .device_type = two_gpus ? std::nullopt : std::optional(at::kCPU)});
   const torch::nn::Linear layer(4, 1);
   layer.ptr()->to(world.device());
   const auto model = make_ddp(layer);
   // The weight's gradient is the input: 1 on rank 0, and 2 on rank 1.
   model(at::full({1, 4}, world.rank() + 1.0, world.device())).sum().backward();
-  if (!layer->weight.grad().eq(1.5).all().item<bool>()) detail::fail("The ranks' gradients were not averaged.");
-  rank_zero_print("self-test:     passed, with 2 ranks on ", world.device().type(), " through ", world.transport());
+  if (!layer->weight.grad().eq(1.5).all().item<bool>())
+    detail::fail("The ranks' gradients were not averaged.");
+  rank_zero_print("self-test:     passed, with 2 ranks on ", world.device().type(), " through ",
+                  world.transport());
   return 0;
 }
 

@@ -34,17 +34,19 @@ std::string describe(const TensorInfo& tensor) {
 
 void print_json(const TensorFile& file, const std::vector<TensorInfo>& tensors) {
   const Totals totals(tensors);
-  detail::Json json = {{"format", file.format()},     {"tensors", detail::Json::array()},
-                       {"metadata", file.metadata()}, {"notes", file.notes()},
+  detail::Json json = {{"format", file.format()},           {"tensors", detail::Json::array()},
+                       {"metadata", file.metadata()},       {"notes", file.notes()},
                        {"total_elements", totals.elements}, {"total_bytes", totals.bytes}};
   for (const TensorInfo& tensor : tensors) {
-    json["tensors"].push_back({{"name", tensor.name},
-                               {"dtype", detail::dtype_name(tensor.dtype)},
-                               {"shape", tensor.shape},
-                               {"bytes", tensor.bytes()},
-                               {"tied_to", tensor.tied_to.empty() ? detail::Json() : detail::Json(tensor.tied_to)}});
+    json["tensors"].push_back(
+        {{"name", tensor.name},
+         {"dtype", detail::dtype_name(tensor.dtype)},
+         {"shape", tensor.shape},
+         {"bytes", tensor.bytes()},
+         {"tied_to", tensor.tied_to.empty() ? detail::Json() : detail::Json(tensor.tied_to)}});
   }
-  std::cout << json.dump(1, ' ', /*ensure_ascii=*/true, detail::Json::error_handler_t::replace) << '\n';
+  std::cout << json.dump(1, ' ', /*ensure_ascii=*/true, detail::Json::error_handler_t::replace)
+            << '\n';
 }
 
 void print_notes(const TensorFile& file) {
@@ -57,7 +59,8 @@ double largest_difference(const at::Tensor& a, const at::Tensor& b) {
   const at::Tensor second = detail::plain_cpu(b).view(-1);
   const bool same_dtype = a.dtype() == b.dtype();
   if (same_dtype && std::ranges::equal(detail::bytes_of(first), detail::bytes_of(second))) return 0;
-  if (a.scalar_type() == at::kFloat4_e2m1fn_x2 || b.scalar_type() == at::kFloat4_e2m1fn_x2) return INFINITY;
+  if (a.scalar_type() == at::kFloat4_e2m1fn_x2 || b.scalar_type() == at::kFloat4_e2m1fn_x2)
+    return INFINITY;
   const at::ScalarType wide = a.is_complex() || b.is_complex() ? at::kComplexDouble : at::kDouble;
   // Integers that differ do so by at least 1, even if they are too large for a double to show it.
   double largest = same_dtype && at::isIntegralType(a.scalar_type(), true) ? 1 : 0;
@@ -65,7 +68,10 @@ double largest_difference(const at::Tensor& a, const at::Tensor& b) {
   for (int64_t from = 0; from < first.numel(); from += kPiece) {
     const at::Tensor x = first.slice(0, from, from + kPiece).to(wide);
     const at::Tensor y = second.slice(0, from, from + kPiece).to(wide);
-    const at::Tensor gaps = (x - y).abs().nan_to_num(INFINITY, INFINITY).masked_fill((x == y) | (x.isnan() & y.isnan()), 0);
+    const at::Tensor gaps = (x - y)
+                                .abs()
+                                .nan_to_num(INFINITY, INFINITY)
+                                .masked_fill((x == y) | (x.isnan() & y.isnan()), 0);
     largest = std::max(largest, gaps.max().item<double>());
   }
   return largest;
@@ -81,9 +87,11 @@ int inspect(const std::string& path, bool as_json) {
     return 0;
   }
   size_t width = 0;
-  for (const TensorInfo& tensor : tensors) width = std::clamp<size_t>(escape(tensor.name).size(), width, 80);
+  for (const TensorInfo& tensor : tensors)
+    width = std::clamp<size_t>(escape(tensor.name).size(), width, 80);
   for (const TensorInfo& tensor : tensors) {
-    std::cout << std::left << std::setw(static_cast<int>(width)) << escape(tensor.name) << "  " << describe(tensor)
+    std::cout << std::left << std::setw(static_cast<int>(width)) << escape(tensor.name) << "  "
+              << describe(tensor)
               << (tensor.tied_to.empty() ? "" : "  tied to " + escape(tensor.tied_to)) << '\n';
   }
   for (const auto& [key, value] : file.metadata()) {
@@ -91,8 +99,9 @@ int inspect(const std::string& path, bool as_json) {
   }
   for (const std::string& note : file.notes()) std::cout << "note: " << note << '\n';
   const Totals totals(tensors);
-  std::cout << file.format() << ": " << tensors.size() << " tensors, " << detail::format_count(totals.elements)
-            << " elements, " << detail::format_bytes(totals.bytes) << '\n';
+  std::cout << file.format() << ": " << tensors.size() << " tensors, "
+            << detail::format_count(totals.elements) << " elements, "
+            << detail::format_bytes(totals.bytes) << '\n';
   return 0;
 }
 
@@ -109,11 +118,13 @@ int convert(const std::string& from, const std::string& to, const std::string& k
   return 0;
 }
 
-int diff(const std::string& first, const std::string& second, const std::string& key, double tolerance) {
+int diff(const std::string& first, const std::string& second, const std::string& key,
+         double tolerance) {
   if (!(tolerance >= 0)) detail::fail("--tolerance must be a number, 0 or more.");
   // A key is for the nested one of the two files; the other may hold just the weights.
   const auto has_key = [&](const TensorFile& file) {
-    return std::ranges::any_of(file.tensors(), [&](const TensorInfo& t) { return t.name.starts_with(key + '.'); });
+    return std::ranges::any_of(file.tensors(),
+                               [&](const TensorInfo& t) { return t.name.starts_with(key + '.'); });
   };
   const TensorFile file_a(first);
   const TensorFile file_b(second);
@@ -128,7 +139,8 @@ int diff(const std::string& first, const std::string& second, const std::string&
     const at::Tensor* other = b.find(item.key());
     if (other == nullptr) {
       report(item.key(), "only in " + escape(first));
-    } else if (item->sizes() != other->sizes() || (item->dtype() != other->dtype() && tolerance == 0)) {
+    } else if (item->sizes() != other->sizes() ||
+               (item->dtype() != other->dtype() && tolerance == 0)) {
       report(item.key(), describe({"", item->scalar_type(), item->sizes().vec()}) + " against " +
                              describe({"", other->scalar_type(), other->sizes().vec()}));
     } else if (const double gap = largest_difference(*item, *other); gap > tolerance) {
@@ -138,11 +150,14 @@ int diff(const std::string& first, const std::string& second, const std::string&
   for (const auto& item : b) {
     if (!a.contains(item.key())) report(item.key(), "only in " + escape(second));
   }
-  std::cout << (differences == 0 ? concat("all ", a.size(), " tensors are equal") : concat("tensors that differ: ", differences)) << '\n';
+  std::cout << (differences == 0 ? concat("all ", a.size(), " tensors are equal")
+                                 : concat("tensors that differ: ", differences))
+            << '\n';
   return differences == 0 ? 0 : 1;
 }
 
-int pack(const std::string& from, const std::string& to, const std::string& key, const std::string& plan) {
+int pack(const std::string& from, const std::string& to, const std::string& key,
+         const std::string& plan) {
   const TensorFile file = TensorFile(from).select(key);
   print_notes(file);
   write_pack(file, to, plan.empty() ? LoadPlan() : LoadPlan::load(plan));

@@ -21,7 +21,8 @@ LineRelay::LineRelay(int destination) : destination_(destination) {
   if (!is_terminal_) {
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
-      detail::fail("Cannot make a pipe: ", detail::errno_text(), ". Start fewer ranks, or raise `ulimit -n`.");
+      detail::fail("Cannot make a pipe: ", detail::errno_text(),
+                   ". Start fewer ranks, or raise `ulimit -n`.");
     }
     reader_ = detail::Descriptor(ends[0]);
     writer_ = detail::Descriptor(ends[1]);
@@ -37,7 +38,8 @@ void LineRelay::open_terminal() {
   if (!writer_ || ::tcgetattr(writer_.get(), &mode) != 0) return;
   ::cfmakeraw(&mode);
   ::tcsetattr(writer_.get(), TCSANOW, &mode);
-  if (winsize size{}; ::ioctl(destination_, TIOCGWINSZ, &size) == 0) ::ioctl(writer_.get(), TIOCSWINSZ, &size);
+  if (winsize size{}; ::ioctl(destination_, TIOCGWINSZ, &size) == 0)
+    ::ioctl(writer_.get(), TIOCSWINSZ, &size);
   is_terminal_ = true;
 }
 
@@ -51,7 +53,8 @@ bool LineRelay::pump() {
   }
   const std::string_view text(buffer.data(), got);
   pending_ += text;
-  if (const size_t end = text.find_last_of(is_terminal_ ? "\r\n" : "\n"); end != std::string_view::npos) {
+  if (const size_t end = text.find_last_of(is_terminal_ ? "\r\n" : "\n");
+      end != std::string_view::npos) {
     emit(pending_.size() - text.size() + end + 1);
   } else if (pending_.size() >= kLongestLine) {
     emit(pending_.size());

@@ -25,45 +25,60 @@ struct Arguments {
 };
 
 void add_run(CLI::App& app, Arguments& args, std::function<int()>& action) {
-  auto* run = app.add_subcommand("run", "Run a job on this host: torchrig run -n N -- PROGRAM ARGS...");
-  run->add_option("-n,--ranks", args.run.ranks, "Number of processes")->check(CLI::Range(1, 1024))->capture_default_str();
+  auto* run =
+      app.add_subcommand("run", "Run a job on this host: torchrig run -n N -- PROGRAM ARGS...");
+  run->add_option("-n,--ranks", args.run.ranks, "Number of processes")
+      ->check(CLI::Range(1, 1024))
+      ->capture_default_str();
   run->add_option("--max-restarts", args.run.max_restarts, "How often to restart a job that fails")
       ->check(CLI::Range(0, 1'000'000))
       ->capture_default_str();
-  run->add_option("--grace", args.run.grace_seconds, "Seconds that ranks may take to end after SIGTERM or SIGINT")
+  run->add_option("--grace", args.run.grace_seconds,
+                  "Seconds that ranks may take to end after SIGTERM or SIGINT")
       ->check(CLI::Range(0.0, 1e6))
       ->capture_default_str();
   run->callback([&] {
-    if (args.run.command.empty()) throw CLI::ValidationError("Name a program: torchrig run -n N -- PROGRAM ARGS...");
+    if (args.run.command.empty())
+      throw CLI::ValidationError("Name a program: torchrig run -n N -- PROGRAM ARGS...");
     action = [&] { return cli::run(args.run); };
   });
 }
 
 void add_file_commands(CLI::App& app, Arguments& args, std::function<int()>& action) {
-  const auto with_two_files = [&](const char* name, const char* purpose, const char* first, const char* second) {
+  const auto with_two_files = [&](const char* name, const char* purpose, const char* first,
+                                  const char* second) {
     auto* command = app.add_subcommand(name, purpose);
     command->add_option(first, args.first, "A file of weights, or a model's folder")->required();
-    command->add_option(second, args.second, std::string_view(second) == "OUT" ? "The file to write" : "Another")->required();
+    command
+        ->add_option(second, args.second,
+                     std::string_view(second) == "OUT" ? "The file to write" : "Another")
+        ->required();
     command->add_option("--key", args.key, "The entry of a nested checkpoint to use");
     return command;
   };
-  auto* inspect = app.add_subcommand("inspect", "List the tensors in a file, without reading their data");
+  auto* inspect =
+      app.add_subcommand("inspect", "List the tensors in a file, without reading their data");
   inspect->add_option("FILE", args.first, "A file of weights, or a model's folder")->required();
   inspect->add_flag("--json", args.json, "Print JSON");
   inspect->callback([&] { action = [&] { return cli::inspect(args.first, args.json); }; });
 
-  with_two_files("convert", "Write weights in the format that OUT's extension names", "IN", "OUT")->callback([&] {
-    action = [&] { return cli::convert(args.first, args.second, args.key); };
+  with_two_files("convert", "Write weights in the format that OUT's extension names", "IN", "OUT")
+      ->callback([&] { action = [&] { return cli::convert(args.first, args.second, args.key); }; });
+
+  auto* diff = with_two_files(
+      "diff", "Compare weights. Exits with 0 if equal, 1 if not, 2 on an error", "A", "B");
+  diff->add_option("--tolerance", args.tolerance,
+                   "The largest absolute difference that counts as equal")
+      ->check(CLI::NonNegativeNumber);
+  diff->callback([&] {
+    action = [&] { return cli::diff(args.first, args.second, args.key, args.tolerance); };
   });
 
-  auto* diff = with_two_files("diff", "Compare weights. Exits with 0 if equal, 1 if not, 2 on an error", "A", "B");
-  diff->add_option("--tolerance", args.tolerance, "The largest absolute difference that counts as equal")
-      ->check(CLI::NonNegativeNumber);
-  diff->callback([&] { action = [&] { return cli::diff(args.first, args.second, args.key, args.tolerance); }; });
-
   auto* pack = with_two_files("pack", "Write weights as a pack, for fast loading", "IN", "OUT");
-  pack->add_option("--plan", args.plan, "A saved plan, which gives the order of use and the groups");
-  pack->callback([&] { action = [&] { return cli::pack(args.first, args.second, args.key, args.plan); }; });
+  pack->add_option("--plan", args.plan,
+                   "A saved plan, which gives the order of use and the groups");
+  pack->callback(
+      [&] { action = [&] { return cli::pack(args.first, args.second, args.key, args.plan); }; });
 }
 
 int run_tool(int argc, char** argv) {
@@ -74,7 +89,8 @@ int run_tool(int argc, char** argv) {
   app.require_subcommand(1);
   add_run(app, args, action);
   add_file_commands(app, args, action);
-  auto* doctor = app.add_subcommand("doctor", "Show what this installation can do, and test it on two ranks");
+  auto* doctor =
+      app.add_subcommand("doctor", "Show what this installation can do, and test it on two ranks");
   doctor->add_flag("--self-test-rank", args.self_test)->group("");
   doctor->callback([&] { action = args.self_test ? cli::self_test : cli::doctor; });
 

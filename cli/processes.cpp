@@ -22,7 +22,8 @@ std::vector<pid_t> own_children() {
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     const pid_t pid = std::atoi(entry.path().filename().c_str());
     siginfo_t info{};
-    if (pid > 0 && ::waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0) children.push_back(pid);
+    if (pid > 0 && ::waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0)
+      children.push_back(pid);
   }
   return children;
 }
@@ -39,9 +40,11 @@ void execute(const std::vector<std::string>& command) {
 
 std::string cannot_run_message(const std::vector<std::string>& command, int error) {
   std::error_code ignored;
-  const bool is_here = error == ENOENT && command[0].find('/') == std::string::npos && std::filesystem::exists(command[0], ignored);
-  return detail::concat("torchrig: cannot run ", detail::quote(command[0]), ": ", std::strerror(error),
-                        is_here ? ". Put ./ before its name.\n" : ". Check its path and its permissions.\n");
+  const bool is_here = error == ENOENT && command[0].find('/') == std::string::npos &&
+                       std::filesystem::exists(command[0], ignored);
+  return detail::concat(
+      "torchrig: cannot run ", detail::quote(command[0]), ": ", std::strerror(error),
+      is_here ? ". Put ./ before its name.\n" : ". Check its path and its permissions.\n");
 }
 
 void kill_descendants() {
@@ -57,7 +60,8 @@ int exit_code(int status) {
 
 std::string describe_exit(int status) {
   if (!WIFSIGNALED(status)) return detail::concat("exited with status ", WEXITSTATUS(status));
-  return detail::concat("was ended by signal ", WTERMSIG(status), " (", ::strsignal(WTERMSIG(status)), ')');
+  return detail::concat("was ended by signal ", WTERMSIG(status), " (",
+                        ::strsignal(WTERMSIG(status)), ')');
 }
 
 int usable_cores() {

@@ -21,9 +21,10 @@ namespace {
 sigset_t launcher_signals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT}) {
+  for (const int signal :
+       {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT}) {
     // Under nohup, the job is meant to ignore SIGHUP.
-    struct sigaction current {};
+    struct sigaction current{};
     ::sigaction(signal, nullptr, &current);
     if (current.sa_handler != SIG_IGN || signal != SIGHUP) sigaddset(&signals, signal);
   }
@@ -41,8 +42,10 @@ int supervise(const RunOptions& options, pid_t front, const sigset_t& signals) {
   if (!signal_fd) detail::fail("Cannot watch for signals: ", detail::errno_text(), '.');
   for (int restarts = 0;; ++restarts) {
     const Outcome outcome = run_attempt(options, restarts, signal_fd.get());
-    if (outcome.status == 0 || !outcome.may_restart || restarts == options.max_restarts) return outcome.status;
-    std::cerr << detail::concat("torchrig: restarting the job (", restarts + 1, " of ", options.max_restarts, ")\n");
+    if (outcome.status == 0 || !outcome.may_restart || restarts == options.max_restarts)
+      return outcome.status;
+    std::cerr << detail::concat("torchrig: restarting the job (", restarts + 1, " of ",
+                                options.max_restarts, ")\n");
   }
 }
 

@@ -10,3 +10,7 @@ endfunction()
 torchrig_example(digits digits/images.cpp digits/main.cpp)
 target_link_libraries(digits PRIVATE ZLIB::ZLIB)
 target_compile_definitions(digits PRIVATE DIGITS_CSV="${CMAKE_CURRENT_SOURCE_DIR}/data/digits.csv")
+
+foreach(name finetune pretrained serve)
+  torchrig_example(${name} ${name}.cpp)
+endforeach()

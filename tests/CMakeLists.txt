@@ -1,9 +1,56 @@
 function(torchrig_test_program name)
-  add_executable(${name})
+  add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE torchrig torchrig_json GTest::gmock)
-  target_compile_definitions(${name} PRIVATE TEST_SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
   target_compile_options(${name} PRIVATE -O0)
 endfunction()
 
+torchrig_test_program(unit_tests)
+target_link_libraries(unit_tests PRIVATE GTest::gtest_main)
+torchrig_unit(unit_tests modules
+  core/core_test.cpp io/fuzz_test.cpp module/inspection_test.cpp module/state_dict_test.cpp
+  module/ties_and_moves_test.cpp optim/optimizer_test.cpp train/train_test.cpp)
+torchrig_unit(unit_tests serving
+  serve/device_route_test.cpp serve/groups_test.cpp serve/pool_test.cpp serve/preemption_test.cpp)
+
+torchrig_test_program(rank_tests)
+torchrig_unit(rank_tests ranks
+  distributed/batch_norm_test.cpp distributed/collectives_test.cpp distributed/ddp_test.cpp
+  distributed/ranks_main.cpp optim/sharded_test.cpp)
+
 torchrig_test_program(scenario)
 torchrig_unit(scenario scenario scenario/jobs.cpp scenario/main.cpp scenario/training.cpp)
+
+torchrig_test_program(fuzz_files EXCLUDE_FROM_ALL io/fuzz_main.cpp)
+
+torchrig_test_program(soak EXCLUDE_FROM_ALL serve/soak.cpp)
+
+# One source for each public header, which includes only that.
+get_target_property(headers torchrig HEADER_SET)
+add_library(public_headers OBJECT EXCLUDE_FROM_ALL)
+target_link_libraries(public_headers PRIVATE torchrig)
+target_compile_options(public_headers PRIVATE -O0 -Werror)
+foreach(header IN LISTS headers)
+  cmake_path(GET header STEM name)
+  file(CONFIGURE OUTPUT headers/${name}.cpp CONTENT "#include \"${header}\"\n")
+  target_sources(public_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/headers/${name}.cpp)
+endforeach()
+
+add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
+foreach(transport auto gloo)
+  foreach(ranks 2 3 4)
+    add_test(NAME ranks_${ranks}_${transport} COMMAND torchrig_cli run -n ${ranks} -- $<TARGET_FILE:rank_tests> --gtest_brief=1)
+    set_tests_properties(ranks_${ranks}_${transport} PROPERTIES ENVIRONMENT TORCHRIG_TRANSPORT=${transport})
+  endforeach()
+endforeach()
+
+file(GLOB python_tests CONFIGURE_DEPENDS */test_*.py)
+foreach(file IN LISTS python_tests)
+  cmake_path(GET file STEM name)
+  string(REGEX REPLACE "^test_" "" name ${name})
+  add_test(NAME ${name} COMMAND python3 -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT TORCHRIG_BUILD_DIR=${PROJECT_BINARY_DIR})
+endforeach()
+
+get_directory_property(all_tests TESTS)
+set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500
+  ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")

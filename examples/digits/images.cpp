@@ -51,13 +51,15 @@ at::Tensor read_idx(const fs::path& folder, const std::string& stem, size_t dime
   if (path.empty()) reject(folder, "it has no " + stem + '-' + ending + ", with or without .gz.");
   std::string bytes = read_bytes(path);
   const size_t header = 4 + (4 * dimensions);
-  if (bytes.size() < header || bytes.substr(0, 4) != std::string{0, 0, 8, static_cast<char>(dimensions)}) {
+  if (bytes.size() < header ||
+      bytes.substr(0, 4) != std::string{0, 0, 8, static_cast<char>(dimensions)}) {
     reject(path, "not an MNIST-format file. Download it again.");
   }
   std::vector<int64_t> shape(dimensions);
   double expected = 1;
   for (size_t d = 0; d < dimensions; ++d) {
-    for (size_t i = 0; i < 4; ++i) shape[d] = (shape[d] * 256) + static_cast<unsigned char>(bytes[4 + (4 * d) + i]);
+    for (size_t i = 0; i < 4; ++i)
+      shape[d] = (shape[d] * 256) + static_cast<unsigned char>(bytes[4 + (4 * d) + i]);
     expected *= static_cast<double>(shape[d]);
   }
   if (expected == 0 || expected != static_cast<double>(bytes.size() - header)) {
@@ -69,8 +71,10 @@ at::Tensor read_idx(const fs::path& folder, const std::string& stem, size_t dime
 Images read_mnist_part(const fs::path& folder, const std::string& part) {
   const at::Tensor pixels = read_idx(folder, part + "-images", 3);
   const at::Tensor labels = read_idx(folder, part + "-labels", 1);
-  if (pixels.size(0) != labels.size(0)) reject(folder, "the numbers of " + part + " images and labels differ.");
-  if (std::min(pixels.size(1), pixels.size(2)) < 4) reject(folder, "the images must be at least 4 by 4.");
+  if (pixels.size(0) != labels.size(0))
+    reject(folder, "the numbers of " + part + " images and labels differ.");
+  if (std::min(pixels.size(1), pixels.size(2)) < 4)
+    reject(folder, "the images must be at least 4 by 4.");
   return {pixels.unsqueeze(1).to(at::kFloat).div_(255), labels.to(at::kLong)};
 }
 
@@ -111,14 +115,16 @@ Split read_csv(const fs::path& path) {
     if (is_blank || line.starts_with('#') || is_heading) continue;
     if (row.size() != 65 || row.back() != std::floor(row.back()) ||
         !std::ranges::all_of(row, [](float v) { return v >= 0 && v <= 16; })) {
-      reject(path, "line " + std::to_string(number) + " should be 64 pixels from 0 to 16, and a label.");
+      reject(path,
+             "line " + std::to_string(number) + " should be 64 pixels from 0 to 16, and a label.");
     }
     values.insert(values.end(), row.begin(), row.end());
   }
   const at::Tensor rows = at::tensor(values).view({std::ssize(values) / 65, 65});
   if (rows.size(0) < 10) reject(path, "it needs at least 10 rows of 64 pixels and a label.");
   const auto images = [](const at::Tensor& part) {
-    return Images{part.slice(1, 0, 64).reshape({-1, 1, 8, 8}) / 16, part.select(1, 64).to(at::kLong)};
+    return Images{part.slice(1, 0, 64).reshape({-1, 1, 8, 8}) / 16,
+                  part.select(1, 64).to(at::kLong)};
   };
   const at::Tensor held_out = at::arange(rows.size(0)) % 5 == 4;
   return {images(rows.index({~held_out})), images(rows.index({held_out}))};

@@ -28,7 +28,8 @@ struct Settings {
 double accuracy(DigitNet& net, const Images& images) {
   const rig::Evaluation scope(net);
   rig::Metrics metrics;
-  for (auto& batch : rig::make_loader(images.pixels, images.labels, {.batch_size = 256, .evaluation = true})) {
+  for (auto& batch :
+       rig::make_loader(images.pixels, images.labels, {.batch_size = 256, .evaluation = true})) {
     const auto correct = net(batch.data).argmax(1).eq(batch.target);
     metrics.add("accuracy", correct.to(torch::kDouble).mean(), correct.size(0));
   }
@@ -42,25 +43,31 @@ void train(const Settings& settings) {
   const int64_t samples = train_set.labels.size(0);
   const int64_t epochs = settings.epochs > 0 ? settings.epochs : samples > 10'000 ? 4 : 15;
 
-  DigitNet net(train_set.pixels.size(2), train_set.pixels.size(3), train_set.labels.max().item<int64_t>() + 1);
+  DigitNet net(train_set.pixels.size(2), train_set.pixels.size(3),
+               train_set.labels.max().item<int64_t>() + 1);
   rig::move_to(net, world.device());
   const auto model = rig::make_ddp(net);
   torch::optim::AdamW adamw(net->parameters(), 2e-3);
   rig::Optimizer optimizer(adamw, {.precision = rig::parse_precision(settings.precision)});
   // The rate does not depend on --epochs, so a finished run can be taken further.
   torch::optim::StepLR schedule(adamw, 1, samples > 10'000 ? 0.4 : 0.85);
-  auto loader = rig::make_loader(train_set.pixels, train_set.labels, {.batch_size = settings.batch_size, .shuffle = true});
-  rig::rank_zero_print("ranks: ", world.size(), ", device: ", world.device(), ", transport: ", world.transport(),
-                       ", precision: ", settings.precision, ", parameters: ", rig::count_parameters(net));
+  auto loader = rig::make_loader(train_set.pixels, train_set.labels,
+                                 {.batch_size = settings.batch_size, .shuffle = true});
+  rig::rank_zero_print("ranks: ", world.size(), ", device: ", world.device(),
+                       ", transport: ", world.transport(), ", precision: ", settings.precision,
+                       ", parameters: ", rig::count_parameters(net));
 
   std::optional<rig::Checkpoints> checkpoints;
   if (!settings.out.empty()) {
-    checkpoints.emplace(settings.out, rig::CheckpointOptions{.save_on_sigterm = true}, net, optimizer, schedule, loader);
+    checkpoints.emplace(settings.out, rig::CheckpointOptions{.save_on_sigterm = true}, net,
+                        optimizer, schedule, loader);
     if (checkpoints->resume()) rig::rank_zero_print("resumed after ", loader.epoch(), " epochs");
   }
 
   while (loader.epoch() < epochs) {
-    rig::Progress progress("epoch " + std::to_string(loader.epoch() + 1) + '/' + std::to_string(epochs), loader.remaining());
+    rig::Progress progress(
+        "epoch " + std::to_string(loader.epoch() + 1) + '/' + std::to_string(epochs),
+        loader.remaining());
     for (auto& batch : loader) {
       optimizer.zero_grad();
       torch::Tensor loss;
@@ -78,7 +85,8 @@ void train(const Settings& settings) {
   }
 
   if (checkpoints && world.rank() == 0) rig::save(net, settings.out + "/model.safetensors");
-  rig::rank_zero_print("test accuracy: ", std::fixed, std::setprecision(4), accuracy(net, test_set));
+  rig::rank_zero_print("test accuracy: ", std::fixed, std::setprecision(4),
+                       accuracy(net, test_set));
 }
 
 }  // namespace
@@ -86,11 +94,16 @@ void train(const Settings& settings) {
 int main(int argc, char** argv) try {
   Settings settings;
   CLI::App app("Trains a small CNN, and prints its accuracy on held-out images.");
-  app.add_option("--data", settings.data, "A folder of MNIST-format files, or a CSV file (default: 8x8 digits)");
-  app.add_option("--out", settings.out, "A folder to resume from, and for checkpoints and model.safetensors");
-  app.add_option("--epochs", settings.epochs, "Default: 15, or 4 above 10,000 images")->check(CLI::PositiveNumber);
+  app.add_option("--data", settings.data,
+                 "A folder of MNIST-format files, or a CSV file (default: 8x8 digits)");
+  app.add_option("--out", settings.out,
+                 "A folder to resume from, and for checkpoints and model.safetensors");
+  app.add_option("--epochs", settings.epochs, "Default: 15, or 4 above 10,000 images")
+      ->check(CLI::PositiveNumber);
   app.add_option("--precision", settings.precision)->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
-  app.add_option("--batch-size", settings.batch_size, "For each rank")->check(CLI::PositiveNumber)->capture_default_str();
+  app.add_option("--batch-size", settings.batch_size, "For each rank")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
   app.add_option("--seed", settings.seed)->capture_default_str();
   CLI11_PARSE(app, argc, argv);
   train(settings);

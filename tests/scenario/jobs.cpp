@@ -24,9 +24,9 @@ struct NoisyPoints : torch::data::datasets::Dataset<NoisyPoints> {
 }  // namespace
 
 // Prints "ready rank=R pid=P", and trains for steps=N (5) with delay_ms=D between steps. At step 2,
-// rank=R does kind=K: die (SIGKILL), stop (SIGSTOP), stuck (sleeps), throw, early (leaves the loop),
-// barrier or all_reduce (an extra call), or size (all ranks reduce, it with another size). With
-// kind=model its second layer is wider. With bn=1 the model has a BatchNorm.
+// rank=R does kind=K: die (SIGKILL), stop (SIGSTOP), stuck (sleeps), throw, early (leaves the
+// loop), barrier or all_reduce (an extra call), or size (all ranks reduce, it with another size).
+// With kind=model its second layer is wider. With bn=1 the model has a BatchNorm.
 void fault(const Args& args) {
   const rig::World world({.device_type = torch::kCPU});
   const std::string kind = args.text("kind");
@@ -64,18 +64,23 @@ void resumable_job(const Args& args) {
   const rig::World world({.device_type = torch::kCPU});
   rig::improve_reproducibility(7, {.per_rank = true});
   const int64_t width = args.integer("width", 32);
-  nn::Sequential net(nn::Linear(6, width), nn::BatchNorm1d(width), nn::ReLU(), nn::Dropout(0.2), nn::Linear(width, 1));
+  nn::Sequential net(nn::Linear(6, width), nn::BatchNorm1d(width), nn::ReLU(), nn::Dropout(0.2),
+                     nn::Linear(width, 1));
   const auto model = rig::make_ddp(net);
   torch::optim::AdamW adamw(net->parameters(), 0.01);
-  rig::Optimizer optimizer(adamw, {.precision = rig::parse_precision(args.text("precision", "fp32")),
-                                   .loss_scale = {.growth_interval = 5},
-                                   .sharded = args.flag("sharded")});
+  rig::Optimizer optimizer(adamw,
+                           {.precision = rig::parse_precision(args.text("precision", "fp32")),
+                            .loss_scale = {.growth_interval = 5},
+                            .sharded = args.flag("sharded")});
   torch::optim::StepLR schedule(adamw, 7, 0.97);
-  auto loader = rig::make_loader(NoisyPoints(), {.batch_size = 4, .shuffle = true, .workers = static_cast<int>(args.integer("workers", 1))});
-  rig::Checkpoints checkpoints(
-      args.text("dir"),
-      {.keep = static_cast<int>(args.integer("keep", 2)), .background = args.flag("background"), .save_on_sigterm = true},
-      net, optimizer, schedule, loader);
+  auto loader = rig::make_loader(
+      NoisyPoints(),
+      {.batch_size = 4, .shuffle = true, .workers = static_cast<int>(args.integer("workers", 1))});
+  rig::Checkpoints checkpoints(args.text("dir"),
+                               {.keep = static_cast<int>(args.integer("keep", 2)),
+                                .background = args.flag("background"),
+                                .save_on_sigterm = true},
+                               net, optimizer, schedule, loader);
   int64_t step = 0;
   double loss_sum = 0;
   checkpoints.track("step", step);
@@ -83,7 +88,8 @@ void resumable_job(const Args& args) {
   checkpoints.resume();
   rig::rank_zero_print("started step=", step);
   const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
-  const bool may_crash = world.rank() + 1 == world.size() && (restarts == nullptr || restarts == std::string("0"));
+  const bool may_crash =
+      world.rank() + 1 == world.size() && (restarts == nullptr || restarts == std::string("0"));
 
   while (loader.epoch() < args.integer("epochs", 2)) {
     for (auto& batch : loader) {
@@ -97,7 +103,8 @@ void resumable_job(const Args& args) {
       optimizer.clip_grad_norm(1);
       optimizer.step();
       schedule.step();
-      loss_sum += loss.item<double>() + (std::rand() % 3) + static_cast<double>(rig::random_engine()() % 3);
+      loss_sum +=
+          loss.item<double>() + (std::rand() % 3) + static_cast<double>(rig::random_engine()() % 3);
       if (args.flag("verbose")) {
         std::string line = c10::str("seen epoch=", loader.epoch(), " samples=");
         for (const auto& row : batch.target.unbind()) line += c10::str(row[1].item<int64_t>(), ' ');

@@ -12,14 +12,17 @@ namespace {
 void info(const Args& /*args*/) {
   const rig::World world;
   const auto sum = world.all_reduce(torch::tensor(world.rank() + 1)).item<int64_t>();
-  std::cout << c10::str("rank=", world.rank(), " size=", world.size(), " local_rank=", world.local_rank(),
-                        " threads=", torch::get_num_threads(), " sum=", sum, " transport=", world.transport(), '\n');
+  std::cout << c10::str("rank=", world.rank(), " size=", world.size(),
+                        " local_rank=", world.local_rank(), " threads=", torch::get_num_threads(),
+                        " sum=", sum, " transport=", world.transport(), '\n');
 }
 
 // Saves the first random draws after seed=N to out=FILE.
 void draws(const Args& args) {
   rig::improve_reproducibility(args.integer("seed"));
-  rig::save_tensors({{"rand", torch::rand(5)}, {"randn", torch::randn(40)}, {"randperm", torch::randperm(9)}}, args.text("out"));
+  rig::save_tensors(
+      {{"rand", torch::rand(5)}, {"randn", torch::randn(40)}, {"randperm", torch::randperm(9)}},
+      args.text("out"));
 }
 
 // Logs loss = 1 / (step + 1) and name=NAME = step, for the steps from=A up to to=B, in dir=FOLDER.
@@ -34,7 +37,8 @@ void events(const Args& args) {
 // Loads in=FILE, with key=KEY, into the TorchScript module model=FILE, and saves that to out=FILE.
 void reload(const Args& args) {
   const auto module = torch::jit::load(args.text("model"));
-  for (const auto& note : rig::load(module, args.text("in"), {.key = args.text("key")}).notes) std::cout << note << '\n';
+  for (const auto& note : rig::load(module, args.text("in"), {.key = args.text("key")}).notes)
+    std::cout << note << '\n';
   rig::save(module, args.text("out"));
 }
 
@@ -46,9 +50,15 @@ void copy_object(const Args& args) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::map<std::string, void (*)(const Args&)> scenarios{
-      {"info", info},   {"draws", draws},       {"events", events}, {"reload", reload},     {"copy_object", copy_object},
-      {"train", train}, {"optimize", optimize}, {"fault", fault},   {"job", resumable_job}};
+  const std::map<std::string, void (*)(const Args&)> scenarios{{"info", info},
+                                                               {"draws", draws},
+                                                               {"events", events},
+                                                               {"reload", reload},
+                                                               {"copy_object", copy_object},
+                                                               {"train", train},
+                                                               {"optimize", optimize},
+                                                               {"fault", fault},
+                                                               {"job", resumable_job}};
   Args args;
   for (int i = 2; i < argc; ++i) {
     const std::string word = argv[i];

@@ -8,7 +8,8 @@ namespace {
 namespace optim = torch::optim;
 using rig::detail::lookup;
 
-std::unique_ptr<optim::Optimizer> make_optimizer(const std::string& name, const std::vector<torch::Tensor>& parameters) {
+std::unique_ptr<optim::Optimizer> make_optimizer(const std::string& name,
+                                                 const std::vector<torch::Tensor>& parameters) {
   if (name == "SGD") return std::make_unique<optim::SGD>(parameters, 1.0);
   if (name == "Adam") return std::make_unique<optim::Adam>(parameters);
   if (name == "AdamW") return std::make_unique<optim::AdamW>(parameters);
@@ -26,14 +27,16 @@ double number_or(const c10::IValue& dict, const char* key, double otherwise) {
 
 c10::IValue optimize_case(const c10::IValue& test) {
   std::vector<torch::Tensor> p;
-  for (const auto& tensor : lookup(test, "params").toListRef()) p.push_back(tensor.toTensor().requires_grad_());
+  for (const auto& tensor : lookup(test, "params").toListRef())
+    p.push_back(tensor.toTensor().requires_grad_());
   const auto stock = make_optimizer(lookup(test, "optimizer").toStringRef(), p);
   const c10::IValue precision = lookup(test, "precision");
   rig::Optimizer optimizer(
-      *stock, {.precision = rig::parse_precision(precision.isNone() ? "fp32" : precision.toStringRef()),
-               .loss_scale = {.initial = number_or(test, "init_scale", 65536),
-                              .growth_interval = std::llround(number_or(test, "growth_interval", 2000))},
-               .fused = number_or(test, "fused", 1) != 0});
+      *stock,
+      {.precision = rig::parse_precision(precision.isNone() ? "fp32" : precision.toStringRef()),
+       .loss_scale = {.initial = number_or(test, "init_scale", 65536),
+                      .growth_interval = std::llround(number_or(test, "growth_interval", 2000))},
+       .fused = number_or(test, "fused", 1) != 0});
   if (const auto state = lookup(test, "state"); !state.isNone()) optimizer.load_state_dict(state);
   const torch::Tensor x = lookup(test, "x").toTensor();
   const torch::Tensor y = lookup(test, "y").toTensor();
@@ -46,19 +49,24 @@ c10::IValue optimize_case(const c10::IValue& test) {
       for (int64_t part = 0; part < x.size(1); ++part) {
         {
           const auto scope = optimizer.autocast();
-          loss = torch::mse_loss(torch::linear(torch::linear(x[step][part], p[0], p[1]).tanh(), p[2], p[3]), y[step][part]);
+          loss = torch::mse_loss(
+              torch::linear(torch::linear(x[step][part], p[0], p[1]).tanh(), p[2], p[3]),
+              y[step][part]);
         }
         optimizer.scale_loss(loss).backward();
       }
-      if (const double most = number_or(test, "clip_norm", 0); most > 0) optimizer.clip_grad_norm(most);
-      if (const double most = number_or(test, "clip_value", 0); most > 0) optimizer.clip_grad_value(most);
+      if (const double most = number_or(test, "clip_norm", 0); most > 0)
+        optimizer.clip_grad_norm(most);
+      if (const double most = number_or(test, "clip_value", 0); most > 0)
+        optimizer.clip_grad_value(most);
       return loss;
     };
     optimizer.step(closure);
     scales.push_back(optimizer.loss_scale());
     skipped.push_back(optimizer.step_was_skipped());
   }
-  return rig::detail::make_dict({{"params", p}, {"state", optimizer.state_dict()}, {"scales", scales}, {"skipped", skipped}});
+  return rig::detail::make_dict(
+      {{"params", p}, {"state", optimizer.state_dict()}, {"scales", scales}, {"skipped", skipped}});
 }
 
 }  // namespace
@@ -83,12 +91,15 @@ void train(const Args& args) {
   auto net = torch::jit::load(args.text("model"));
   net.train();
   if (world.rank() > 0) rig::parameters(net)[0].detach().add_(1);  // make_ddp must undo this.
-  const auto model = rig::make_ddp(net, {.sync_batch_norm = !args.flag("local_bn"), .compress_gradients = args.flag("compress")});
+  const auto model = rig::make_ddp(net, {.sync_batch_norm = !args.flag("local_bn"),
+                                         .compress_gradients = args.flag("compress")});
   optim::AdamW adamw(rig::parameters(net), 0.01);
   rig::Optimizer optimizer(adamw, {.sharded = args.flag("sharded")});
   const auto data = rig::load_tensors(args.text("data"));
   for (int64_t step = 0; step < data["x"].size(0); ++step) {
-    const auto own = [&](const char* name) { return data[name][step].slice(0, world.rank(), {}, world.size()); };
+    const auto own = [&](const char* name) {
+      return data[name][step].slice(0, world.rank(), {}, world.size());
+    };
     optimizer.zero_grad();
     torch::mse_loss(model(own("x")).toTensor(), own("y")).backward();
     if (args.real("clip") > 0) optimizer.clip_grad_norm(args.real("clip"));

@@ -42,10 +42,11 @@ void register_fallback() {
     try {
       made->fallback(torch::CppFunction::makeFromBoxedFunction<&on_operator>());
     } catch (const c10::Error& error) {
-      fail("torchrig intercepts operators through the dispatch key DeferredInit, but another "
-           "library in this process (torchdistx, or a second copy of torchrig) has taken it. "
-           "Load only one of them.\n",
-           reason(error));
+      fail(
+          "torchrig intercepts operators through the dispatch key DeferredInit, but another "
+          "library in this process (torchdistx, or a second copy of torchrig) has taken it. "
+          "Load only one of them.\n",
+          reason(error));
     }
     return made.release();
   }();

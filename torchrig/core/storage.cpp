@@ -34,8 +34,9 @@ void make_present(const c10::Storage& storage, void* memory) {
 }
 
 void make_present(const c10::Storage& storage, const at::Tensor& memory) {
-  point_at(storage, {memory.data_ptr(), new c10::Storage(memory.storage()),
-                     [](void* owner) { delete static_cast<c10::Storage*>(owner); }, memory.device()});
+  point_at(storage,
+           {memory.data_ptr(), new c10::Storage(memory.storage()),
+            [](void* owner) { delete static_cast<c10::Storage*>(owner); }, memory.device()});
 }
 
 }  // namespace torchrig::detail

@@ -133,7 +133,7 @@ void add_gradient(const at::Tensor& leaf, at::Tensor gradient) {
     // Only a dense tensor can take both kinds of term.
     total = total.is_sparse() ? gradient.add(total) : total.add(gradient);
   }
-  }
+}
 
 void accumulate_gradient(const at::Tensor& leaf, at::Tensor gradient) {
   add_gradient(leaf, std::move(gradient));

@@ -31,8 +31,10 @@ void BatchNormInterceptor::intercept(OperatorCall& call) {
   static const auto increment = dispatcher.findSchemaOrThrow("aten::add_", "Scalar");
   static const auto optimised = dispatcher.findSchemaOrThrow("aten::_batch_norm_impl_index", "");
   if (call.op() == optimised && call.arguments()[5].toBool() && root_.is_training()) {
-    fail("TorchScript optimised this module's BatchNorm in calls outside the wrapper, so it cannot be "
-         "synchronised. Call the module only through the wrapper, or load it again.");
+    fail(
+        "TorchScript optimised this module's BatchNorm in calls outside the wrapper, so it cannot "
+        "be "
+        "synchronised. Call the module only through the wrapper, or load it again.");
   }
   if (call.op() == batch_norm && take_over(call)) return;
   const at::Tensor counter = call.op() == increment ? call.arguments()[0].toTensor() : at::Tensor();
@@ -45,7 +47,8 @@ void BatchNormInterceptor::intercept(OperatorCall& call) {
 // has counted the batch. So from the count to the operator, the layer is put in eval mode.
 void BatchNormInterceptor::note_counted_batch(const at::Tensor& counter) {
   const auto found = layers_.find(counter.unsafeGetTensorImpl());
-  if (found == layers_.end() || !job_.serves(counter.device()) || c10::InferenceMode::is_enabled()) return;
+  if (found == layers_.end() || !job_.serves(counter.device()) || c10::InferenceMode::is_enabled())
+    return;
   const auto disguise = [&]<typename Layer>(Layer* layer) {
     if (layer == nullptr || typeid(*layer) != typeid(Layer) || !layer->is_training() ||
         !layer->num_batches_tracked.is_same(counter)) {
@@ -70,9 +73,12 @@ bool BatchNormInterceptor::take_over(OperatorCall& call) {
   if (disguised_ != nullptr) values[5] = true;
   restore_flag();
   if (!values[5].toBool() || c10::InferenceMode::is_enabled()) return false;
-  const BatchNormArguments arguments{values[0].toTensor(),           tensor_or_undefined(values[1]),
-                                     tensor_or_undefined(values[2]), tensor_or_undefined(values[3]),
-                                     tensor_or_undefined(values[4]), values[6].toDouble(),
+  const BatchNormArguments arguments{values[0].toTensor(),
+                                     tensor_or_undefined(values[1]),
+                                     tensor_or_undefined(values[2]),
+                                     tensor_or_undefined(values[3]),
+                                     tensor_or_undefined(values[4]),
+                                     values[6].toDouble(),
                                      values[7].toDouble()};
   // Without running statistics a layer asks for training mode in eval mode too.
   if (!arguments.running_mean.defined()) {
@@ -82,9 +88,10 @@ bool BatchNormInterceptor::take_over(OperatorCall& call) {
   const at::Tensor& input = arguments.input;
   if (input.dim() < 2 || input.size(1) == 0 || !input.is_floating_point()) return false;
   if (!job_.serves(input.device())) {
-    rank_zero_warn_once(concat("BatchNorm cannot be synchronised on ", input.device().type(),
-                               ", so each rank uses its own batch. Move the model to world.device(), or "
-                               "turn DdpOptions::sync_batch_norm off."));
+    rank_zero_warn_once(
+        concat("BatchNorm cannot be synchronised on ", input.device().type(),
+               ", so each rank uses its own batch. Move the model to world.device(), or "
+               "turn DdpOptions::sync_batch_norm off."));
     return false;
   }
   call.finish(sync_batch_norm(job_, arguments));

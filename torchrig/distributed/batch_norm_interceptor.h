@@ -27,7 +27,6 @@ class BatchNormInterceptor : public Interceptor {
   /// The BatchNorm layer for each of their parameters and buffers.
   std::unordered_map<const void*, ModuleView> layers_;
   torch::nn::Module* disguised_ = nullptr;
-  
 };
 
 }  // namespace torchrig::detail

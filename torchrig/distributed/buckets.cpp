@@ -17,26 +17,35 @@ constexpr size_t kLoneGradientBytes = 4 << 20;
 at::Tensor dense_gradient(const at::Tensor& parameter) {
   const at::Tensor& gradient = parameter.grad();
   if (!gradient.defined() || gradient.is_sparse()) return at::zeros_like(parameter).detach();
-  const bool fits = parameter.is_non_overlapping_and_dense() ? same_dense_layout(gradient, parameter)
-                                                            : gradient.is_contiguous();
+  const bool fits = parameter.is_non_overlapping_and_dense()
+                        ? same_dense_layout(gradient, parameter)
+                        : gradient.is_contiguous();
   // A gradient with a graph of its own may be saved in that graph, so it must not be overwritten.
-  if (fits && !gradient.requires_grad() && !gradient.is_conj() && !gradient.is_neg()) return gradient;
+  if (fits && !gradient.requires_grad() && !gradient.is_conj() && !gradient.is_neg())
+    return gradient;
   return at::empty_like(parameter).detach().copy_(gradient.detach());
 }
 
-Buckets::Buckets(std::vector<at::Tensor> parameters, std::array<Transport*, 2> channels,
-                 int ranks, size_t bucket_bytes, bool compress)
-    : parameters_(std::move(parameters)), channels_(channels), ranks_(at::scalar_tensor(ranks)), compress_(compress), bucket_of_(parameters_.size()) {
+Buckets::Buckets(std::vector<at::Tensor> parameters, std::array<Transport*, 2> channels, int ranks,
+                 size_t bucket_bytes, bool compress)
+    : parameters_(std::move(parameters)),
+      channels_(channels),
+      ranks_(at::scalar_tensor(ranks)),
+      compress_(compress),
+      bucket_of_(parameters_.size()) {
   // Backward reaches the parameters roughly in reverse. A bucket takes its turn when it closes.
   std::map<std::pair<bool, at::ScalarType>, Bucket> open;
   for (size_t i = parameters_.size(); i-- > 0;) {
     const at::Tensor& parameter = parameters_[i];
     if (!parameter.defined()) continue;
     Bucket lone;
-    Bucket& bucket = parameter.nbytes() >= kLoneGradientBytes ? lone : open[{parameter.is_cpu(), parameter.scalar_type()}];
+    Bucket& bucket = parameter.nbytes() >= kLoneGradientBytes
+                         ? lone
+                         : open[{parameter.is_cpu(), parameter.scalar_type()}];
     bucket.members.push_back(i);
     bucket.bytes += parameter.nbytes();
-    if (&bucket == &lone || bucket.bytes >= bucket_bytes) buckets_.push_back(std::exchange(bucket, {}));
+    if (&bucket == &lone || bucket.bytes >= bucket_bytes)
+      buckets_.push_back(std::exchange(bucket, {}));
   }
   // The last bucket also carries the flags, and so always waits for the end of backward.
   Bucket last = std::exchange(open[{true, at::kFloat}], {});
@@ -71,24 +80,32 @@ void Buckets::ready(size_t parameter) {
 // A gradient leaves its parameter while it travels. If backward adds another, as a tie or a nested
 // backward can, that one lands in the parameter, and not in memory that is being sent.
 void Buckets::send(Bucket& bucket, const at::Tensor& flags) {
-  const at::TensorOptions options = flags.defined() ? flags.options() : parameters_[bucket.members[0]].options();
+  const at::TensorOptions options =
+      flags.defined() ? flags.options() : parameters_[bucket.members[0]].options();
   const bool is_lone = bucket.members.size() == 1 && !flags.defined();
   const int64_t length = static_cast<int64_t>(bucket.bytes / options.dtype().itemsize());
-  at::Tensor flat = is_lone ? at::Tensor() : at::empty({length + (flags.defined() ? flags.numel() : 0)}, options);
+  at::Tensor flat =
+      is_lone ? at::Tensor() : at::empty({length + (flags.defined() ? flags.numel() : 0)}, options);
   int64_t offset = 0;
   for (const size_t member : bucket.members) {
     const at::Tensor& parameter = parameters_[member];
     const at::Tensor gradient = dense_gradient(parameter);
     had_gradient_[member] = parameter.grad().defined() && !parameter.grad().is_sparse();
     if (had_gradient_[member]) parameter.mutable_grad().reset();
-    // The mean stays in the bucket. It shares that memory but is no view, which zero_grad() refuses.
-    taken_[member] = is_lone ? gradient : at::empty({0}, options).set_(flat.storage(), offset, gradient.sizes(), gradient.strides());
+    // The mean stays in the bucket. It shares that memory but is no view, which zero_grad()
+    // refuses.
+    taken_[member] = is_lone
+                         ? gradient
+                         : at::empty({0}, options)
+                               .set_(flat.storage(), offset, gradient.sizes(), gradient.strides());
     at::div_out(taken_[member], gradient, ranks_);
     offset += gradient.numel();
   }
   if (is_lone) flat = flat_view(taken_[bucket.members[0]]);
   if (flags.defined()) flat.slice(0, length).copy_(flags);
-  bucket.completion = [flat, flags, length, sent = channels_[flat.is_cpu() ? 0 : 1]->start_sum(as_real(flat), compress_)](Waiter& waiter) {
+  bucket.completion = [flat, flags, length,
+                       sent = channels_[flat.is_cpu() ? 0 : 1]->start_sum(
+                           as_real(flat), compress_)](Waiter& waiter) {
     sent(waiter);
     if (flags.defined()) flags.copy_(flat.slice(0, length));
   };

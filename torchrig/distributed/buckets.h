@@ -12,8 +12,8 @@ class Buckets {
  public:
   /// `parameters[i]` is undefined for one that takes no part. `channels` serves the CPU, and then
   /// the job's accelerator.
-  Buckets(std::vector<at::Tensor> parameters, std::array<Transport*, 2> channels,
-          int ranks, size_t bucket_bytes, bool compress);
+  Buckets(std::vector<at::Tensor> parameters, std::array<Transport*, 2> channels, int ranks,
+          size_t bucket_bytes, bool compress);
 
   /// Notes that a gradient is complete, and sends the buckets that were waiting for it.
   void ready(size_t parameter);

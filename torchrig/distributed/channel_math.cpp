@@ -15,7 +15,8 @@ struct ChannelLayout {
   explicit ChannelLayout(const at::Tensor& x)
       : format(x.suggest_memory_format()),
         channels(x.size(1)),
-        inner(format == at::MemoryFormat::Contiguous ? c10::multiply_integers(x.sizes().slice(2)) : 1),
+        inner(format == at::MemoryFormat::Contiguous ? c10::multiply_integers(x.sizes().slice(2))
+                                                     : 1),
         outer(x.numel() / std::max<int64_t>(channels * inner, 1)) {}
 
   at::Tensor arrange(const at::Tensor& t, at::ScalarType dtype) const {
@@ -39,7 +40,8 @@ struct SumsPass {
 
 // Sums are in float64, so one pass is exact enough however far the mean is from zero.
 template <bool Weighted, typename T>
-TORCHRIG_WIDE_VECTORS void sum_channels(SumsPass<T> p, ChannelLayout layout, int64_t begin, int64_t end) {
+TORCHRIG_WIDE_VECTORS void sum_channels(SumsPass<T> p, ChannelLayout layout, int64_t begin,
+                                        int64_t end) {
   for (int64_t row = 0; row < layout.outer; ++row) {
     const int64_t base = row * layout.channels;
     if (layout.inner == 1) {
@@ -64,7 +66,8 @@ TORCHRIG_WIDE_VECTORS void sum_channels(SumsPass<T> p, ChannelLayout layout, int
       for (; i + kLanes <= from + layout.inner; i += kLanes) {
         const Lanes d = Lanes{p.x[i], p.x[i + 1], p.x[i + 2], p.x[i + 3]} - centre;
         Lanes w = d;
-        if constexpr (Weighted) w = Lanes{p.weights[i], p.weights[i + 1], p.weights[i + 2], p.weights[i + 3]};
+        if constexpr (Weighted)
+          w = Lanes{p.weights[i], p.weights[i + 1], p.weights[i + 2], p.weights[i + 3]};
         first += w;
         second += w * d;
       }
@@ -92,7 +95,8 @@ struct AffinePass {
 };
 
 template <bool HasOther, typename T>
-TORCHRIG_WIDE_VECTORS void map_rows(AffinePass<T> p, ChannelLayout layout, int64_t begin, int64_t end) {
+TORCHRIG_WIDE_VECTORS void map_rows(AffinePass<T> p, ChannelLayout layout, int64_t begin,
+                                    int64_t end) {
   for (int64_t row = begin; row < end; ++row) {
     const int64_t base = row * layout.channels;
     if (layout.inner == 1) {
@@ -158,9 +162,13 @@ Channels to_channels(const at::Tensor& vector) {
 }
 
 at::Tensor from_channels(std::span<const double> values, const at::TensorOptions& options) {
-  const at::Tensor host = at::empty({std::ssize(values)}, options.dtype() == at::kDouble ? at::kDouble : at::kFloat);
-  AT_DISPATCH_FLOATING_TYPES(host.scalar_type(), "from_channels", [&] { std::ranges::copy(values, host.data_ptr<scalar_t>()); });
-  return host.options().type_equal(options) ? host : host.to(options.device(), options.dtype().toScalarType());
+  const at::Tensor host =
+      at::empty({std::ssize(values)}, options.dtype() == at::kDouble ? at::kDouble : at::kFloat);
+  AT_DISPATCH_FLOATING_TYPES(host.scalar_type(), "from_channels",
+                             [&] { std::ranges::copy(values, host.data_ptr<scalar_t>()); });
+  return host.options().type_equal(options)
+             ? host
+             : host.to(options.device(), options.dtype().toScalarType());
 }
 
 Channels channel_sums(const at::Tensor& x, const Channels& centre, const at::Tensor& weights) {
@@ -169,32 +177,39 @@ Channels channel_sums(const at::Tensor& x, const Channels& centre, const at::Ten
     const at::Tensor d = x - per_channel(from_channels(centre, x.options().dtype(dtype)), x);
     const at::Tensor w = weights.defined() ? weights : d;
     const at::DimVector dims = batch_dimensions(x);
-    Channels sums = to_channels(at::cat({w.sum(dims, false, at::kDouble), (w * d).sum(dims, false, at::kDouble)}));
-    for (size_t c = 0; c < centre.size(); ++c) sums[centre.size() + c] += sums[c] * rounding_of(centre[c], dtype);
+    Channels sums = to_channels(
+        at::cat({w.sum(dims, false, at::kDouble), (w * d).sum(dims, false, at::kDouble)}));
+    for (size_t c = 0; c < centre.size(); ++c)
+      sums[centre.size() + c] += sums[c] * rounding_of(centre[c], dtype);
     return sums;
   }
   const ChannelLayout layout(x);
   const at::Tensor values = layout.arrange(x, dtype);
   const at::Tensor factors = layout.arrange(weights, dtype);
   Channels sums(2 * layout.channels);
-  const int64_t grain = std::max<int64_t>(layout.inner == 1 ? 16 : 1,
-                                          kElementsPerTask / std::max<int64_t>(layout.outer * layout.inner, 1));
+  const int64_t grain =
+      std::max<int64_t>(layout.inner == 1 ? 16 : 1,
+                        kElementsPerTask / std::max<int64_t>(layout.outer * layout.inner, 1));
   AT_DISPATCH_FLOATING_TYPES(dtype, "channel_sums", [&] {
-    const SumsPass<scalar_t> pass{values.const_data_ptr<scalar_t>(), data_or_null<scalar_t>(factors), centre.data(),
-                                  sums.data(), sums.data() + layout.channels};
+    const SumsPass<scalar_t> pass{values.const_data_ptr<scalar_t>(),
+                                  data_or_null<scalar_t>(factors), centre.data(), sums.data(),
+                                  sums.data() + layout.channels};
     at::parallel_for(0, layout.channels, grain, [&](int64_t begin, int64_t end) {
-      (factors.defined() ? sum_channels<true>(pass, layout, begin, end) : sum_channels<false>(pass, layout, begin, end));
+      (factors.defined() ? sum_channels<true>(pass, layout, begin, end)
+                         : sum_channels<false>(pass, layout, begin, end));
     });
   });
   return sums;
 }
 
-at::Tensor channel_affine(const at::Tensor& x, const Channels& centre, const Channels& scale, Channels shift,
-                          const at::Tensor& other, const Channels& other_scale) {
+at::Tensor channel_affine(const at::Tensor& x, const Channels& centre, const Channels& scale,
+                          Channels shift, const at::Tensor& other, const Channels& other_scale) {
   const at::ScalarType dtype = working_dtype(x);
   for (size_t c = 0; c < centre.size(); ++c) shift[c] += rounding_of(centre[c], dtype) * scale[c];
   if (!x.is_cpu()) {
-    const auto spread = [&](const Channels& values) { return per_channel(from_channels(values, x.options().dtype(dtype)), x); };
+    const auto spread = [&](const Channels& values) {
+      return per_channel(from_channels(values, x.options().dtype(dtype)), x);
+    };
     const at::Tensor out = at::addcmul(spread(shift), x - spread(centre), spread(scale));
     if (other.defined()) out.addcmul_(other, spread(other_scale));
     return out.to(x.scalar_type());
@@ -203,14 +218,23 @@ at::Tensor channel_affine(const at::Tensor& x, const Channels& centre, const Cha
   const at::Tensor values = layout.arrange(x, dtype);
   const at::Tensor others = layout.arrange(other, dtype);
   const at::Tensor out = at::empty(x.sizes(), values.options(), layout.format);
-  const int64_t grain = std::max<int64_t>(1, kElementsPerTask / std::max<int64_t>(layout.channels * layout.inner, 1));
+  const int64_t grain =
+      std::max<int64_t>(1, kElementsPerTask / std::max<int64_t>(layout.channels * layout.inner, 1));
   AT_DISPATCH_FLOATING_TYPES(dtype, "channel_affine", [&] {
-    const auto narrow = [](const Channels& wide) { return std::vector<scalar_t>(wide.begin(), wide.end()); };
+    const auto narrow = [](const Channels& wide) {
+      return std::vector<scalar_t>(wide.begin(), wide.end());
+    };
     const std::array vectors{narrow(centre), narrow(scale), narrow(shift), narrow(other_scale)};
-    const AffinePass<scalar_t> pass{values.const_data_ptr<scalar_t>(), data_or_null<scalar_t>(others), vectors[0].data(),
-                                    vectors[1].data(), vectors[2].data(), vectors[3].data(), out.data_ptr<scalar_t>()};
+    const AffinePass<scalar_t> pass{values.const_data_ptr<scalar_t>(),
+                                    data_or_null<scalar_t>(others),
+                                    vectors[0].data(),
+                                    vectors[1].data(),
+                                    vectors[2].data(),
+                                    vectors[3].data(),
+                                    out.data_ptr<scalar_t>()};
     at::parallel_for(0, layout.outer, grain, [&](int64_t begin, int64_t end) {
-      (others.defined() ? map_rows<true>(pass, layout, begin, end) : map_rows<false>(pass, layout, begin, end));
+      (others.defined() ? map_rows<true>(pass, layout, begin, end)
+                        : map_rows<false>(pass, layout, begin, end));
     });
   });
   return out.to(x.scalar_type());

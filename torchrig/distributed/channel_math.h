@@ -20,8 +20,9 @@ at::Tensor from_channels(std::span<const double> values, const at::TensorOptions
 Channels channel_sums(const at::Tensor& x, const Channels& centre, const at::Tensor& weights);
 
 /// (x - centre) * scale + shift, plus other * other_scale if `other` is defined.
-at::Tensor channel_affine(const at::Tensor& x, const Channels& centre, const Channels& scale, Channels shift,
-                          const at::Tensor& other = {}, const Channels& other_scale = {});
+at::Tensor channel_affine(const at::Tensor& x, const Channels& centre, const Channels& scale,
+                          Channels shift, const at::Tensor& other = {},
+                          const Channels& other_scale = {});
 
 /// A vector with one value a channel, shaped to broadcast against `x`.
 at::Tensor per_channel(const at::Tensor& vector, const at::Tensor& x);

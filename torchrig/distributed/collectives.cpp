@@ -41,15 +41,17 @@ struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
 };
 
 struct ConcatenateRanks : torch::autograd::Function<ConcatenateRanks> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& tensor, int64_t dim, Job* job) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& tensor, int64_t dim,
+                            Job* job) {
     const auto parts = gather_any(*job, "concatenate", tensor);
     int64_t start = 0;
     for (int rank = 0; rank < job->size(); ++rank) {
       std::vector<int64_t> expected = parts[0].sizes().vec();
       if (parts[rank].dim() == parts[0].dim()) expected[dim] = parts[rank].size(dim);
       if (parts[rank].sizes() != at::IntArrayRef(expected)) {
-        fail("Cannot concatenate the shape ", parts[0].sizes(), " of rank 0 and ", parts[rank].sizes(),
-             " of rank ", rank, ": they may differ only in dimension ", dim, '.');
+        fail("Cannot concatenate the shape ", parts[0].sizes(), " of rank 0 and ",
+             parts[rank].sizes(), " of rank ", rank, ": they may differ only in dimension ", dim,
+             '.');
       }
       if (rank < job->rank()) start += parts[rank].size(dim);
     }
@@ -58,14 +60,17 @@ struct ConcatenateRanks : torch::autograd::Function<ConcatenateRanks> {
   }
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto own = context->saved_data["own"].toIntVector();
-    return {differentiable_sum(job_for_backward(), gradients[0]).narrow(own[0], own[1], own[2]), {}, {}};
+    return {differentiable_sum(job_for_backward(), gradients[0]).narrow(own[0], own[1], own[2]),
+            {},
+            {}};
   }
 };
 
 }  // namespace
 
 void all_reduce_any(Job& job, const at::Tensor& tensor, Reduce op) {
-  constexpr std::array kNames{"all_reduce (sum)", "all_reduce (mean)", "all_reduce (min)", "all_reduce (max)"};
+  constexpr std::array kNames{"all_reduce (sum)", "all_reduce (mean)", "all_reduce (min)",
+                              "all_reduce (max)"};
   at::ScalarType wire_type = tensor.scalar_type();
   if (at::isIntegralType(wire_type, /*includeBool=*/true)) wire_type = at::kLong;
   if (at::isFloat8Type(wire_type)) wire_type = at::kFloat;
@@ -91,8 +96,8 @@ std::vector<at::Tensor> gather_any(Job& job, std::string_view what, const at::Te
     std::string other;
     words >> other;
     if (other != dtype) {
-      fail("In ", what, ", rank ", job.rank(), " has ", dtype, ", but rank ", shapes.size(), " has ",
-           other, ". Use one dtype on all ranks.");
+      fail("In ", what, ", rank ", job.rank(), " has ", dtype, ", but rank ", shapes.size(),
+           " has ", other, ". Use one dtype on all ranks.");
     }
     shapes.emplace_back(std::istream_iterator<int64_t>(words), std::istream_iterator<int64_t>());
     longest = std::max(longest, c10::multiply_integers(shapes.back()));

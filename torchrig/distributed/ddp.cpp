@@ -10,7 +10,8 @@
 
 namespace torchrig {
 
-std::shared_ptr<detail::Replica> detail::make_replica(const ModuleView& module, const DdpOptions& options) {
+std::shared_ptr<detail::Replica> detail::make_replica(const ModuleView& module,
+                                                      const DdpOptions& options) {
   for (const std::string& name : find_orphans(module)) {
     rank_zero_warn(concat("The parameter ", quote(name),
                           " is an orphan: its layer's member was assigned another tensor, so it is "
@@ -32,7 +33,8 @@ struct detail::ReplicaScope::State {
 };
 
 detail::ReplicaScope::ReplicaScope(Replica* replica) {
-  if (replica != nullptr && replica->interceptor() != nullptr && !c10::InferenceMode::is_enabled()) {
+  if (replica != nullptr && replica->interceptor() != nullptr &&
+      !c10::InferenceMode::is_enabled()) {
     state_ = std::make_unique<State>(*replica->interceptor());
   }
 }
@@ -61,7 +63,8 @@ void join(const std::function<void()>& loop, const std::function<void()>& step) 
   const detail::AtExit done([&] { job->joining = false; });
   loop();
   int64_t shadowed = 0;
-  for (Announcement next; (next = job->announce(Announcement::kNothing)).kind != Announcement::kNothing; ++shadowed) {
+  for (Announcement next;
+       (next = job->announce(Announcement::kNothing)).kind != Announcement::kNothing; ++shadowed) {
     if (next.kind != Announcement::kGradients) {
       detail::shadow_batch_norm(*job, next);
     } else if (const auto replica = job->replicas.at(next.subject).lock()) {
@@ -69,7 +72,8 @@ void join(const std::function<void()>& loop, const std::function<void()>& step) 
       if (step) step();
     }
   }
-  const auto last = static_cast<int>(job->all_gather("join", at::tensor(shadowed)).argmin().item<int64_t>());
+  const auto last =
+      static_cast<int>(job->all_gather("join", at::tensor(shadowed)).argmin().item<int64_t>());
   for (const auto& weak : job->replicas) {
     if (const auto replica = weak.lock()) replica->broadcast_state(last);
   }

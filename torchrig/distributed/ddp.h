@@ -64,7 +64,9 @@ class Ddp {
   /// The module's forward(), with any arguments and result.
   template <typename... Args>
   decltype(auto) operator()(Args&&... args) const {
-    return run([&]() -> decltype(auto) { return detail::call_forward(*module_, std::forward<Args>(args)...); });
+    return run([&]() -> decltype(auto) {
+      return detail::call_forward(*module_, std::forward<Args>(args)...);
+    });
   }
   decltype(auto) operator()(std::initializer_list<c10::IValue> inputs) const
     requires std::same_as<Impl, torch::jit::Module>
@@ -93,7 +95,10 @@ class Ddp {
     return std::forward<Function>(function)();
   }
 
-  [[nodiscard]] NoSync no_sync() const { return NoSync(replica_); }
+  /// With `enabled` false the scope does nothing, which suits the last pass of an accumulation.
+  [[nodiscard]] NoSync no_sync(bool enabled = true) const {
+    return NoSync(enabled ? replica_ : nullptr);
+  }
 
   Impl& module() const { return *module_; }
   operator ModuleView() const { return *module_; }

@@ -34,11 +34,13 @@ std::shared_ptr<Job> existing_job() {
 
 at::Device pick_device(const LaunchInfo& info, const WorldOptions& options) {
   const auto accelerator = at::accelerator::getAccelerator();
-  const int count = options.device_type != at::kCPU && accelerator ? at::accelerator::deviceCount() : 0;
+  const int count =
+      options.device_type != at::kCPU && accelerator ? at::accelerator::deviceCount() : 0;
   const bool usable = count > 0 && (info.size == 1 || (accelerator == at::kCUDA && has_nccl()));
   if (options.device_type && options.device_type != (usable ? accelerator : at::kCPU)) {
     fail("WorldOptions::device_type is ", *options.device_type,
-         ", but there is no such device that this job can use. `torchrig doctor` lists the devices.");
+         ", but there is no such device that this job can use. `torchrig doctor` lists the "
+         "devices.");
   }
   if (!usable) return at::kCPU;
   // With --gpus-per-task, SLURM shows each task only its own device.
@@ -117,14 +119,16 @@ void Job::connect(const WorldOptions& options) {
   gloo_ = std::make_unique<C10dTransport>(
       GroupSpec{meeting.store, rank(), size(), timeout, meeting.own_address}, at::kCPU, wait);
   const auto choices = detail::gather_text(
-      *gloo_, size(), concat(device_.type(), shared_memory ? " with" : " without", " shared memory"), wait);
+      *gloo_, size(),
+      concat(device_.type(), shared_memory ? " with" : " without", " shared memory"), wait);
   if (const auto other = std::ranges::find_if(choices, [&](auto& c) { return c != choices[0]; });
       other != choices.end()) {
     fail("Rank 0 uses ", choices[0], ", but rank ", other - choices.begin(), " uses ", *other,
          ". Give all ranks the same WorldOptions, TORCHRIG_TRANSPORT and kind of device.");
   }
   if (shared_memory) host_aware_ = make_host_aware_transport(*gloo_, meeting.hosts, wait);
-  if (device_.is_cuda()) nccl_ = std::make_unique<C10dTransport>(gloo_->next_spec(), at::kCUDA, wait);
+  if (device_.is_cuda())
+    nccl_ = std::make_unique<C10dTransport>(gloo_->next_spec(), at::kCUDA, wait);
   // Being last, this also keeps rank 0, and so the store, up until all are connected.
   const uint64_t seed = at::detail::getDefaultCPUGenerator().current_seed();
   shared_seed_ = std::stoull(detail::gather_text(*gloo_, size(), std::to_string(seed), wait)[0]);
@@ -137,8 +141,10 @@ std::string Job::transport_name() const {
 c10::intrusive_ptr<c10d::ProcessGroup> Job::process_group() {
   if (group_) return group_;
   using Type = c10d::ProcessGroup::BackendType;
-  const GroupSpec alone{c10::make_intrusive<c10d::HashStore>(), 0, 1, std::chrono::minutes(10), "127.0.0.1"};
-  group_ = c10::make_intrusive<c10d::ProcessGroup>(gloo_ ? gloo_->store() : alone.store, rank(), size());
+  const GroupSpec alone{c10::make_intrusive<c10d::HashStore>(), 0, 1, std::chrono::minutes(10),
+                        "127.0.0.1"};
+  group_ =
+      c10::make_intrusive<c10d::ProcessGroup>(gloo_ ? gloo_->store() : alone.store, rank(), size());
   group_->setBackend(at::kCPU, Type::GLOO, gloo_ ? gloo_->backend() : make_gloo(alone));
   if (device_.is_cuda() && has_nccl()) {
     group_->setBackend(at::kCUDA, Type::NCCL, nccl_ ? nccl_->backend() : make_nccl(alone));
@@ -153,8 +159,8 @@ bool Job::serves(at::Device device) const {
 
 Transport& Job::transport(at::Device device) const {
   if (!serves(device)) {
-    fail("This rank cannot communicate tensors on ", device, ". Move them to world.device(), which is ",
-         device_, '.');
+    fail("This rank cannot communicate tensors on ", device,
+         ". Move them to world.device(), which is ", device_, '.');
   }
   if (!device.is_cpu()) return *nccl_;
   return host_aware_ ? *host_aware_ : *gloo_;

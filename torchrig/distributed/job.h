@@ -14,7 +14,12 @@ class Replica;
 
 /// What a finished rank must take part in next, during join().
 struct Announcement {
-  enum Kind : int64_t { kNothing, kGradients, kBatchNormForward, kBatchNormBackward };  // NOLINT(performance-enum-size)
+  enum Kind : int64_t {
+    kNothing,
+    kGradients,
+    kBatchNormForward,
+    kBatchNormBackward
+  };  // NOLINT(performance-enum-size)
   Kind kind = kNothing;
   int64_t subject = 0;  ///< A replica's number, or a number of channels.
   int first_active_rank = 0;
@@ -59,7 +64,8 @@ class Job : Immovable {
   at::Tensor all_gather(std::string_view what, const at::Tensor& own, bool check = false);
   std::vector<std::string> gather_text(std::string_view what, const std::string& text);
 
-  /// During join(), tells the finished ranks what comes next, and returns what the active ones said.
+  /// During join(), tells the finished ranks what comes next, and returns what the active ones
+  /// said.
   Announcement announce(Announcement::Kind kind, int64_t subject = 0);
   bool joining = false;
 

@@ -29,7 +29,8 @@ int required_integer(const char* name, int64_t low, int64_t high, const char* be
 
 void require_below(const char* name, int64_t value, const char* limit_name, int64_t limit) {
   if (value >= limit) {
-    fail(name, " is ", value, ", which contradicts ", limit_name, '=', limit, ". Correct one of them.");
+    fail(name, " is ", value, ", which contradicts ", limit_name, '=', limit,
+         ". Correct one of them.");
   }
 }
 
@@ -49,7 +50,8 @@ LaunchInfo read_ranks(const VariableNames& names) {
   if (names.local_size == nullptr) return info;
   if (const auto local_size = env_integer(names.local_size, 1, kMaxRanks)) {
     require_below(names.local_rank, info.local_rank, names.local_size, *local_size);
-    if (*local_size > info.size) require_below(names.local_size, *local_size, names.size, info.size);
+    if (*local_size > info.size)
+      require_below(names.local_size, *local_size, names.size, info.size);
   }
   return info;
 }
@@ -66,7 +68,8 @@ int port_from(std::initializer_list<const char*> variables) {
 }
 
 LaunchInfo read_torchrun() {
-  LaunchInfo info = read_ranks({"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
+  LaunchInfo info =
+      read_ranks({"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
   info.launcher_hosts_store = env_flag("TORCHELASTIC_USE_AGENT_STORE");
   return info;
 }
@@ -74,7 +77,8 @@ LaunchInfo read_torchrun() {
 LaunchInfo read_open_mpi() {
   LaunchInfo info = read_ranks({"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                                 "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"});
-  if (info.address.empty() && env_integer("OMPI_COMM_WORLD_LOCAL_SIZE", 1, kMaxRanks) == info.size) {
+  if (info.address.empty() &&
+      env_integer("OMPI_COMM_WORLD_LOCAL_SIZE", 1, kMaxRanks) == info.size) {
     info.address = "127.0.0.1";
   }
   if (info.port == 0) info.port = port_from({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});

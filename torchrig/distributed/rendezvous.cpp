@@ -26,7 +26,8 @@ class Rendezvous {
       fail_everywhere(concat("Two processes have RANK=", info_.rank, ". Give each its own."));
     }
     Meeting meeting{store_, {}, own_address_towards(info_.address)};
-    store_->set(card(info_.rank), concat(info_.size, ' ', host_identity(), ' ', meeting.own_address));
+    store_->set(card(info_.rank),
+                concat(info_.size, ' ', host_identity(), ' ', meeting.own_address));
     for (const std::string& text : wait_for_cards(prefix)) {
       std::string size;
       std::string address;
@@ -73,10 +74,12 @@ class Rendezvous {
       options.masterListenFd = listen_for_ranks(info_.address, info_.port).release();
     }
     // TCPStore's own retries are slow, and print a backtrace each.
-    for (std::string why; !(why = try_connect(info_.address, info_.port, std::chrono::seconds(1))).empty();) {
+    for (std::string why;
+         !(why = try_connect(info_.address, info_.port, std::chrono::seconds(1))).empty();) {
       if (!pause()) {
         fail("Rank ", info_.rank, " could not reach rank 0 at ", info_.address, ':', info_.port,
-             waited(), " (", why, "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
+             waited(), " (", why,
+             "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
       }
     }
     store = c10::make_intrusive<c10d::TCPStore>(info_.address, options);
@@ -108,9 +111,9 @@ class Rendezvous {
       }
       if (missing.empty()) return cards;
       if (!pause()) {
-        fail_everywhere(concat("The job of ", info_.size, " ranks did not start: ", name_ranks(missing),
-                               " did not join", waited(),
-                               ". Check that all ranks start, or raise TORCHRIG_TIMEOUT."));
+        fail_everywhere(concat(
+            "The job of ", info_.size, " ranks did not start: ", name_ranks(missing),
+            " did not join", waited(), ". Check that all ranks start, or raise TORCHRIG_TIMEOUT."));
       }
     }
   }

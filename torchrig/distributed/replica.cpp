@@ -23,8 +23,8 @@ std::string describe_model(const ModuleTree& tree, const DdpOptions& options) {
       if (slot.is_parameter != parameters) continue;
       const at::Tensor& t = slot.tensor;
       const auto& first = tree.slots[slot.first];
-      text += concat(parameters ? "the parameter " : "the buffer ", quote(slot.name), ' ', t.sizes(),
-                     " of ", dtype_name(t.scalar_type()), " on ", t.device().type(),
+      text += concat(parameters ? "the parameter " : "the buffer ", quote(slot.name), ' ',
+                     t.sizes(), " of ", dtype_name(t.scalar_type()), " on ", t.device().type(),
                      t.is_contiguous() ? "" : concat(" with strides ", t.strides()),
                      parameters && !t.requires_grad() ? ", frozen" : "",
                      &first != &slot ? ", tied to " + quote(first.name) : "", '\n');
@@ -37,7 +37,8 @@ std::string describe_model(const ModuleTree& tree, const DdpOptions& options) {
 
 void require_same_model(Job& job, const std::string& own) {
   const auto hashes = job.gather_text("make_ddp", std::to_string(std::hash<std::string>()(own)));
-  const auto odd = std::ranges::find_if(hashes, [&](const auto& hash) { return hash != hashes[0]; });
+  const auto odd =
+      std::ranges::find_if(hashes, [&](const auto& hash) { return hash != hashes[0]; });
   if (odd == hashes.end()) return;
   const auto rank = odd - hashes.begin();
   const auto texts = job.gather_text("make_ddp", job.rank() == 0 || job.rank() == rank ? own : "");
@@ -79,7 +80,9 @@ void broadcast_tensors(Job& job, std::string_view what, at::TensorList tensors, 
 }  // namespace
 
 Replica::Replica(std::shared_ptr<Job> job, const ModuleView& module, const DdpOptions& options)
-    : job_(std::move(job)), options_(options), number_(static_cast<int64_t>(job_->replicas.size())) {
+    : job_(std::move(job)),
+      options_(options),
+      number_(static_cast<int64_t>(job_->replicas.size())) {
   const ModuleTree tree(module);
   require_same_model(*job_, describe_model(tree, options));
   for (const auto* slot : tree.handles()) {
@@ -91,7 +94,8 @@ Replica::Replica(std::shared_ptr<Job> job, const ModuleView& module, const DdpOp
       parameters_.push_back(tensor);
       expects_sparse_.push_back(has_sparse_gradient(layer));
     }
-    if (!slot->is_parameter && options.broadcast_buffers && !(options.sync_batch_norm && is_batch_norm(layer))) {
+    if (!slot->is_parameter && options.broadcast_buffers &&
+        !(options.sync_batch_norm && is_batch_norm(layer))) {
       drifting_buffers_.push_back(tensor);
     }
   }
@@ -99,7 +103,8 @@ Replica::Replica(std::shared_ptr<Job> job, const ModuleView& module, const DdpOp
   broadcast_state(0);
   job_->run(Call("make_ddp"), at::kCPU, false, [&](Transport& cpu, Waiter& waiter) {
     channels_[0] = cpu.open_channel(waiter);
-    if (!job_->device().is_cpu()) channels_[1] = job_->transport(job_->device()).open_channel(waiter);
+    if (!job_->device().is_cpu())
+      channels_[1] = job_->transport(job_->device()).open_channel(waiter);
     cpu.agree(waiter);
   });
 }
@@ -107,7 +112,8 @@ Replica::Replica(std::shared_ptr<Job> job, const ModuleView& module, const DdpOp
 void Replica::attach() {
   job_->replicas.push_back(weak_from_this());
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    after_gradient(parameters_[i], weak_from_this(), [this, i](const at::Tensor&) { on_gradient(i); });
+    after_gradient(parameters_[i], weak_from_this(),
+                   [this, i](const at::Tensor&) { on_gradient(i); });
   }
 }
 
@@ -116,7 +122,8 @@ void Replica::broadcast_state(int root) {
 }
 
 bool Replica::reduces(const at::Tensor& parameter) const {
-  return std::ranges::any_of(parameters_, [&](const at::Tensor& p) { return p.is_same(parameter); });
+  return std::ranges::any_of(parameters_,
+                             [&](const at::Tensor& p) { return p.is_same(parameter); });
 }
 
 void Replica::on_gradient(size_t index) {
@@ -141,7 +148,8 @@ void Replica::on_gradient(size_t index) {
 
 void Replica::begin_pass() {
   if (in_pass_ && buckets_) {
-    job_->run(Call(kGradientCall), at::kCPU, false, [&](Transport&, Waiter& waiter) { buckets_->abandon(waiter); });
+    job_->run(Call(kGradientCall), at::kCPU, false,
+              [&](Transport&, Waiter& waiter) { buckets_->abandon(waiter); });
   }
   in_pass_ = true;
   // Parameters may have been frozen, thawed, cast or sharded since the last pass.
@@ -162,8 +170,8 @@ void Replica::begin_pass() {
   }
   // Without a channel of its own, the CPU's buckets are reduced when the pass ends.
   Transport* cpu = channels_[0] ? channels_[0].get() : &job_->transport(at::kCPU);
-  buckets_.emplace(std::move(members), std::array{cpu, channels_[1].get()}, job_->size(), options_.bucket_bytes,
-                   options_.compress_gradients);
+  buckets_.emplace(std::move(members), std::array{cpu, channels_[1].get()}, job_->size(),
+                   options_.bucket_bytes, options_.compress_gradients);
 }
 
 void Replica::finish_pass() {
@@ -179,14 +187,16 @@ void Replica::shadow_pass(int first_active_rank) {
 }
 
 at::Tensor Replica::local_flags() const {
-  at::Tensor flags = at::zeros({static_cast<int64_t>(parameters_.size()) * kFlagsPerParameter}, at::kFloat);
+  at::Tensor flags =
+      at::zeros({static_cast<int64_t>(parameters_.size()) * kFlagsPerParameter}, at::kFloat);
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (!takes_part_[i]) continue;
     float* own = flags.data_ptr<float>() + (i * kFlagsPerParameter);
     const at::Tensor& gradient = parameters_[i].grad();
     const bool will_be_taken = buckets_ && !buckets_->was_sent(i) && !expects_sparse_[i];
     if (buckets_ && buckets_->had_gradient(i)) own[kInBucket] = 1;
-    if (gradient.defined()) own[gradient.is_sparse() ? kSparse : will_be_taken ? kInBucket : kDense] = 1;
+    if (gradient.defined())
+      own[gradient.is_sparse() ? kSparse : will_be_taken ? kInBucket : kDense] = 1;
   }
   return flags;
 }
@@ -208,7 +218,8 @@ std::vector<at::Tensor> Replica::reduce_dense(const at::Tensor& flags) {
     if (any[kInBucket] == 0) means[i].reset();
     if (any[kDense] > 0) to_reduce.push_back(rest[i] = dense_gradient(parameters_[i]));
   }
-  by_device(to_reduce, [&](at::TensorList list) { job_->all_reduce(kGradientCall, list, Reduce::Mean); });
+  by_device(to_reduce,
+            [&](at::TensorList list) { job_->all_reduce(kGradientCall, list, Reduce::Mean); });
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (rest[i].defined()) means[i] = means[i].defined() ? means[i].add_(rest[i]) : rest[i];
   }
@@ -223,7 +234,8 @@ void Replica::reduce_sparse(const at::Tensor& parameter) {
   // at::cat passes over the one-dimensional empty tensors of ranks that have no gradient.
   const at::Tensor indices =
       at::cat(gather_any(*job_, kGradientCall, has_one ? own.indices() : nothing.to(at::kLong)), 1);
-  const at::Tensor values = at::cat(gather_any(*job_, kGradientCall, has_one ? own.values() : nothing));
+  const at::Tensor values =
+      at::cat(gather_any(*job_, kGradientCall, has_one ? own.values() : nothing));
   gradient = at::_sparse_coo_tensor_unsafe(indices, values.div_(job_->size()), parameter.sizes(),
                                            values.options().layout(at::kSparse))
                  .coalesce();

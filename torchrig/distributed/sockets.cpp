@@ -46,8 +46,10 @@ Descriptor listen_for_ranks(const std::string& address, int port) {
     const int on = 1;
     const int off = 0;
     ::setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (local->ai_family == AF_INET6) ::setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-    if (::bind(fd.get(), local->ai_addr, local->ai_addrlen) == 0 && ::listen(fd.get(), SOMAXCONN) == 0) {
+    if (local->ai_family == AF_INET6)
+      ::setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    if (::bind(fd.get(), local->ai_addr, local->ai_addrlen) == 0 &&
+        ::listen(fd.get(), SOMAXCONN) == 0) {
       return fd;
     }
     if (errno == EADDRINUSE) break;

@@ -64,10 +64,12 @@ JointStatistics joint_statistics(Job& job, const at::Tensor& x) {
   return joint;
 }
 
-void update_running(const at::Tensor& running, const Channels& values, double divisor, double momentum) {
+void update_running(const at::Tensor& running, const Channels& values, double divisor,
+                    double momentum) {
   if (!running.defined()) return;
   Channels mixed = to_channels(running);
-  for (size_t c = 0; c < mixed.size(); ++c) mixed[c] = ((1 - momentum) * mixed[c]) + (momentum * values[c] / divisor);
+  for (size_t c = 0; c < mixed.size(); ++c)
+    mixed[c] = ((1 - momentum) * mixed[c]) + (momentum * values[c] / divisor);
   // Like the stock kernel, this leaves the version alone: an earlier graph may have saved it.
   running.variable_data().copy_(from_channels(mixed, running.options()));
 }
@@ -93,12 +95,15 @@ torch::autograd::variable_list gradients_with_graph(const at::Tensor& x, const a
 struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   using Context = torch::autograd::AutogradContext;
 
-  static at::Tensor forward(Context* context, const at::Tensor& x, const std::optional<at::Tensor>& weight,
-                            const std::optional<at::Tensor>& bias, const BatchNormArguments* arguments, Job* job) {
+  static at::Tensor forward(Context* context, const at::Tensor& x,
+                            const std::optional<at::Tensor>& weight,
+                            const std::optional<at::Tensor>& bias,
+                            const BatchNormArguments* arguments, Job* job) {
     const JointStatistics joint = joint_statistics(*job, x);
     if (joint.count > 0) {
       update_running(arguments->running_mean, joint.mean, 1, arguments->momentum);
-      update_running(arguments->running_var, joint.squares, std::max(1.0, joint.count - 1), arguments->momentum);
+      update_running(arguments->running_var, joint.squares, std::max(1.0, joint.count - 1),
+                     arguments->momentum);
     }
     const size_t channels = joint.mean.size();
     const double count = std::max(1.0, joint.count);
@@ -114,10 +119,12 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     return channel_affine(x, joint.mean, scale, channels_or(arguments->bias, channels, 0));
   }
 
-  static torch::autograd::variable_list backward(Context* context, const torch::autograd::variable_list& outputs) {
+  static torch::autograd::variable_list backward(Context* context,
+                                                 const torch::autograd::variable_list& outputs) {
     const auto saved = context->get_saved_variables();
     const auto& [x, weight, dy] = std::tie(saved[0], saved[1], outputs[0]);
-    const auto [mean, inverse_std, count] = context->saved_data["statistics"].to<std::tuple<Channels, Channels, double>>();
+    const auto [mean, inverse_std, count] =
+        context->saved_data["statistics"].to<std::tuple<Channels, Channels, double>>();
     const auto [eps, has_bias] = context->saved_data["settings"].to<std::tuple<double, bool>>();
     torch::autograd::variable_list gradients(3);
     if (at::GradMode::is_enabled()) {
@@ -159,12 +166,14 @@ std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
 
 at::Tensor sync_batch_norm(Job& job, const BatchNormArguments& arguments) {
   const at::Tensor& x = arguments.input;
-  for (const at::Tensor& vector : {arguments.weight, arguments.bias, arguments.running_mean, arguments.running_var}) {
+  for (const at::Tensor& vector :
+       {arguments.weight, arguments.bias, arguments.running_mean, arguments.running_var}) {
     if (vector.defined() && vector.sizes() != at::IntArrayRef(x.size(1))) {
       fail("A BatchNorm of ", vector.numel(), " channels got an input of shape ", x.sizes(), '.');
     }
   }
-  return SyncBatchNorm::apply(x, if_defined(arguments.weight), if_defined(arguments.bias), &arguments, &job);
+  return SyncBatchNorm::apply(x, if_defined(arguments.weight), if_defined(arguments.bias),
+                              &arguments, &job);
 }
 
 void shadow_batch_norm(Job& job, const Announcement& announcement) {

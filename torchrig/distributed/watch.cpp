@@ -11,7 +11,8 @@ using namespace std::chrono_literals;
 std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
   return start_abandonable([store = store_, info = info_, own] {
     // TCPStore prints a backtrace for each call that finds its server gone.
-    if (!try_connect(info.address, info.port, std::chrono::seconds(30)).empty()) return std::vector<Post>();
+    if (!try_connect(info.address, info.port, std::chrono::seconds(30)).empty())
+      return std::vector<Post>();
     std::vector<Post> posts(info.size);
     try {
       store->set(concat("post/", info.rank), concat(own.number, ' ', own.text));
@@ -27,7 +28,8 @@ std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
   });
 }
 
-Watch::Wait::Wait(Watch& watch, const Call& call) : Waiter(call), watch_(watch), number_(++watch.calls_) {
+Watch::Wait::Wait(Watch& watch, const Call& call)
+    : Waiter(call), watch_(watch), number_(++watch.calls_) {
   if (!watch.failure_.empty()) fail("The job has already failed: ", watch.failure_);
 }
 
@@ -58,7 +60,8 @@ void Watch::Wait::look(std::chrono::milliseconds patience) {
 std::string Watch::Wait::blame(const char* what_happened) const {
   const LaunchInfo& info = watch_.info_;
   if (!last_answer_ || *last_answer_ < last_look_) {
-    return concat(info.launcher_hosts_store ? "the launcher's store" : "rank 0", " at ", info.address,
+    return concat(info.launcher_hosts_store ? "the launcher's store" : "rank 0", " at ",
+                  info.address,
                   " does not answer. It has ended or is stopped, or the link to it is cut.");
   }
   if (missing_.empty()) {
@@ -72,13 +75,15 @@ void Watch::Wait::still_waiting() {
   const auto now = Clock::now();
   const auto interval = std::clamp<Clock::duration>(watch_.timeout_ / 4, 100ms, 1s);
   const bool timed_out = now - start_ >= watch_.timeout_;
-  if (!watch_.store_is_gone_ && (timed_out || now - last_look_ >= interval)) look(timed_out ? 1s : 100ms);
+  if (!watch_.store_is_gone_ && (timed_out || now - last_look_ >= interval))
+    look(timed_out ? 1s : 100ms);
   if (!timed_out) return;
   give_up(concat(
       "Rank ", watch_.info_.rank, " timed out after ",
       std::chrono::duration<double>(watch_.timeout_).count(), " s in ", call().describe(), ": ",
       blame(" did not arrive. Such a rank is stuck, stopped or cut off, ran out of batches early, "
-            "or skipped backward(). If it is only slow, raise TORCHRIG_TIMEOUT or WorldOptions::timeout.")));
+            "or skipped backward(). If it is only slow, raise TORCHRIG_TIMEOUT or "
+            "WorldOptions::timeout.")));
 }
 
 void Watch::Wait::connection_lost(const std::string& symptom) {
@@ -88,15 +93,17 @@ void Watch::Wait::connection_lost(const std::string& symptom) {
     look(500ms);
     std::this_thread::sleep_for(watch_.store_is_gone_ ? 1s : 250ms);
   } while (Clock::now() < until && !watch_.store_is_gone_);
-  Wait::give_up(concat("Rank ", watch_.info_.rank, " lost a connection in ", call().describe(), ": ",
-                 blame(" has died or left the job. It crashed, was killed, or ran out of batches "
-                       "early: see its output."),
-                 " (", symptom.substr(0, 200), ')'));
+  Wait::give_up(
+      concat("Rank ", watch_.info_.rank, " lost a connection in ", call().describe(), ": ",
+             blame(" has died or left the job. It crashed, was killed, or ran out of batches "
+                   "early: see its output."),
+             " (", symptom.substr(0, 200), ')'));
 }
 
 void Watch::Wait::give_up(const std::string& message) {
   watch_.failure_ = message;
-  if (!watch_.store_is_gone_ && watch_.exchange({-1, message}).wait_for(500ms) == std::future_status::ready &&
+  if (!watch_.store_is_gone_ &&
+      watch_.exchange({-1, message}).wait_for(500ms) == std::future_status::ready &&
       watch_.info_.rank == 0 && !watch_.info_.launcher_hosts_store) {
     // The others must read the cause before the store goes down with this rank.
     std::this_thread::sleep_for(1200ms);

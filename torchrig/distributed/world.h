@@ -49,7 +49,8 @@ class World : detail::Immovable {
   int size() const;
   int local_rank() const;
   at::Device device() const;
-  /// What carries this device's tensors: "shared memory", "Gloo", "NCCL", both of the first, or "none".
+  /// What carries this device's tensors: "shared memory", "Gloo", "NCCL", both of the first, or
+  /// "none".
   std::string transport() const;
 
   void barrier() const;
@@ -62,7 +63,8 @@ class World : detail::Immovable {
   std::vector<at::Tensor> gather(const at::Tensor& tensor) const;
 
   /// These return new tensors, and are differentiable: a rank's gradient is that of the sum of all
-  /// ranks' losses, so backward is a collective too. In concatenate, lengths along `dim` may differ.
+  /// ranks' losses, so backward is a collective too. In concatenate, lengths along `dim` may
+  /// differ.
   at::Tensor sum(const at::Tensor& tensor) const;
   at::Tensor mean(const at::Tensor& tensor) const;
   at::Tensor concatenate(const at::Tensor& tensor, int64_t dim = 0) const;

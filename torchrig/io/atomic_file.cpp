@@ -20,7 +20,7 @@ std::filesystem::path folder_of(const std::filesystem::path& path) {
 AtomicFile::AtomicFile(std::filesystem::path path)
     : path_(std::move(path)),
       temporary_(folder_of(path_) / concat(".torchrig-", ::getpid(), '-', std::random_device()())) {
-  struct stat old {};
+  struct stat old{};
   const bool replaces = ::stat(path_.c_str(), &old) == 0;
   if (replaces && !S_ISREG(old.st_mode)) fail_on(path_, "not a regular file. Choose another name.");
   std::error_code ignored;  // The open below gives the reason.

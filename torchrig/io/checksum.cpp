@@ -40,7 +40,8 @@ uint32_t crc32(std::string_view bytes, uint32_t polynomial) {
     for (int bit = 0; bit < 8; ++bit) entry = (entry >> 1U) ^ ((entry & 1U) * polynomial);
   }
   uint32_t crc = ~0U;
-  for (const char byte : bytes) crc = (crc >> 8U) ^ table[(crc ^ static_cast<unsigned char>(byte)) & 255U];
+  for (const char byte : bytes)
+    crc = (crc >> 8U) ^ table[(crc ^ static_cast<unsigned char>(byte)) & 255U];
   return ~crc;
 }
 

@@ -68,18 +68,23 @@ Format sniff(const InputFile& file) {
   }
   text.erase(0, text.find_first_not_of(" \t\r\n"));
   if (text.starts_with('{')) return Format::Json;
-  const auto is_text = [](char c) { return std::isprint(static_cast<unsigned char>(c)) != 0 || c == '\n' || c == '\r'; };
+  const auto is_text = [](char c) {
+    return std::isprint(static_cast<unsigned char>(c)) != 0 || c == '\n' || c == '\r';
+  };
   if (opens_header && !std::ranges::all_of(head.substr(0, 8), is_text)) return Format::Safetensors;
   if (text.starts_with("version https://git-lfs")) {
     fail_on(path, "a Git LFS pointer, not the weights. Run `git lfs pull` to get them.");
   }
   if (text.starts_with('<')) {
-    fail_on(path, "an HTML or XML page, not weights: the download failed. Check its address and your access.");
+    fail_on(path,
+            "an HTML or XML page, not weights: the download failed. Check its address and your "
+            "access.");
   }
   if (head.starts_with("\x1f\x8b")) fail_on(path, "a gzip file. Unpack it first.");
   if (head.starts_with("GGUF")) fail_on(path, "a GGUF file. Get the model's safetensors instead.");
   fail_on(path, "neither safetensors nor a PyTorch file; it is truncated, damaged or of another ",
-          "format. It has ", file.size(), " bytes and starts with ", quote(head.substr(0, 24)), '.');
+          "format. It has ", file.size(), " bytes and starts with ", quote(head.substr(0, 24)),
+          '.');
 }
 
 Contents read_contents(const fs::path& path) {

@@ -18,7 +18,7 @@ constexpr uint64_t kBounceBytes = 4 << 20;
 // O_NONBLOCK keeps the open of a pipe from hanging.
 InputFile::InputFile(std::filesystem::path path)
     : path_(std::move(path)), fd_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  struct stat info {};
+  struct stat info{};
   if (!fd_ || ::fstat(fd_.get(), &info) != 0) fail_on(path_, "cannot open it: ", errno_text(), '.');
   if (!S_ISREG(info.st_mode)) fail_on(path_, "not a regular file. Copy its contents into one.");
   size_ = info.st_size;
@@ -26,7 +26,7 @@ InputFile::InputFile(std::filesystem::path path)
 }
 
 bool InputFile::has_changed() const {
-  struct stat info {};
+  struct stat info{};
   return ::fstat(fd_.get(), &info) != 0 || std::cmp_not_equal(info.st_size, size_) ||
          info.st_mtim.tv_sec != modified_.tv_sec || info.st_mtim.tv_nsec != modified_.tv_nsec;
 }
@@ -96,7 +96,8 @@ size_t InputFile::read_direct(uint64_t offset, std::span<std::byte> out) const {
   thread_local const Mapping bounce(kBounceBytes, MAP_PRIVATE | MAP_ANONYMOUS);
   while (done < out.size()) {
     const uint64_t lead = (offset + done) % kDirectAlignment;
-    const uint64_t want = std::min(kBounceBytes, round_up(lead + out.size() - done, kDirectAlignment));
+    const uint64_t want =
+        std::min(kBounceBytes, round_up(lead + out.size() - done, kDirectAlignment));
     const ssize_t got =
         ::pread(direct_.get(), bounce.data(), want, static_cast<off_t>(offset + done - lead));
     if (std::cmp_less_equal(got, lead)) break;

@@ -40,7 +40,8 @@ std::string escape_utf16(std::string_view text) {
 }  // namespace
 
 Json parse_json(std::string_view text, const std::filesystem::path& source) {
-  if (nests_too_deeply(text)) fail_on(source, "its JSON nests past the limit of ", kMaxNesting, '.');
+  if (nests_too_deeply(text))
+    fail_on(source, "its JSON nests past the limit of ", kMaxNesting, '.');
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {

@@ -82,7 +82,8 @@ void write_pack(const std::vector<std::vector<TensorInfo>>& groups,
                                  {"xxh3", checksum(bytes_of(plain_cpu(fetch(tensor.name))))}});
       offset += round_up(tensor.bytes(), kBlockBytes);
     }
-    blocks.push_back({.name = name, .dtype = at::kByte, .shape = {round_up(offset, kGroupAlignment)}});
+    blocks.push_back(
+        {.name = name, .dtype = at::kByte, .shape = {round_up(offset, kGroupAlignment)}});
   }
   const std::string text = dump_json(pack);
   file.write(safetensors_header(blocks, {{kPackKey, text}, {kPackChecksumKey, text_checksum(text)}},

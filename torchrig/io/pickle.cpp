@@ -37,7 +37,8 @@ const PickleValue& PickleReader::next() {
   for (size_t steps = 0; steps < 4 * kMaxValues; ++steps) {
     const auto code = static_cast<uint8_t>(take_unsigned(1));
     if (code == opcode::kStop) return *pop();
-    if (!read_bookkeeping(code) && !read_atom(code) && !read_container(code) && !read_object(code)) {
+    if (!read_bookkeeping(code) && !read_atom(code) && !read_container(code) &&
+        !read_object(code)) {
       damaged(concat("the unknown opcode ", int{code}));
     }
   }
@@ -50,27 +51,57 @@ bool PickleReader::read_atom(uint8_t opcode) {
     push({.kind = kind, .text = take(take_unsigned(width))});
   };
   switch (opcode) {
-    case kNone: push({}); break;
-    case kNewTrue: push({.kind = Kind::Bool, .integer = 1}); break;
-    case kNewFalse: push({.kind = Kind::Bool}); break;
-    case kBinInt1: push({.kind = Kind::Int, .integer = static_cast<int64_t>(take_unsigned(1))}); break;
-    case kBinInt2: push({.kind = Kind::Int, .integer = static_cast<int64_t>(take_unsigned(2))}); break;
-    case kBinInt: push_integer(take(4)); break;
-    case kLong1: push_integer(take(take_unsigned(1))); break;
-    case kLong4: push_integer(take(take_unsigned(4))); break;
+    case kNone:
+      push({});
+      break;
+    case kNewTrue:
+      push({.kind = Kind::Bool, .integer = 1});
+      break;
+    case kNewFalse:
+      push({.kind = Kind::Bool});
+      break;
+    case kBinInt1:
+      push({.kind = Kind::Int, .integer = static_cast<int64_t>(take_unsigned(1))});
+      break;
+    case kBinInt2:
+      push({.kind = Kind::Int, .integer = static_cast<int64_t>(take_unsigned(2))});
+      break;
+    case kBinInt:
+      push_integer(take(4));
+      break;
+    case kLong1:
+      push_integer(take(take_unsigned(1)));
+      break;
+    case kLong4:
+      push_integer(take(take_unsigned(4)));
+      break;
     case kBinFloat:
-      push({.kind = Kind::Float, .integer = static_cast<int64_t>(__builtin_bswap64(take_unsigned(8)))});
+      push({.kind = Kind::Float,
+            .integer = static_cast<int64_t>(__builtin_bswap64(take_unsigned(8)))});
       break;
     case kShortBinUnicode:
-    case kShortBinString: push_text(Kind::String, 1); break;
+    case kShortBinString:
+      push_text(Kind::String, 1);
+      break;
     case kBinUnicode:
-    case kBinString: push_text(Kind::String, 4); break;
-    case kBinUnicode8: push_text(Kind::String, 8); break;
-    case kShortBinBytes: push_text(Kind::Bytes, 1); break;
-    case kBinBytes: push_text(Kind::Bytes, 4); break;
+    case kBinString:
+      push_text(Kind::String, 4);
+      break;
+    case kBinUnicode8:
+      push_text(Kind::String, 8);
+      break;
+    case kShortBinBytes:
+      push_text(Kind::Bytes, 1);
+      break;
+    case kBinBytes:
+      push_text(Kind::Bytes, 4);
+      break;
     case kBinBytes8:
-    case kByteArray8: push_text(Kind::Bytes, 8); break;
-    default: return false;
+    case kByteArray8:
+      push_text(Kind::Bytes, 8);
+      break;
+    default:
+      return false;
   }
   return true;
 }
@@ -81,21 +112,40 @@ bool PickleReader::read_container(uint8_t opcode) {
     push({.kind = Kind::Sequence, .is_tuple = true, .items = std::move(items)});
   };
   switch (opcode) {
-    case kEmptyTuple: push_tuple({}); break;
+    case kEmptyTuple:
+      push_tuple({});
+      break;
     case kTuple1:
     case kTuple2:
-    case kTuple3: push_tuple(pop_many(opcode - kTuple1 + 1)); break;
+    case kTuple3:
+      push_tuple(pop_many(opcode - kTuple1 + 1));
+      break;
     case kTuple:
-    case kFrozenSet: push_tuple(pop_to_mark()); break;
+    case kFrozenSet:
+      push_tuple(pop_to_mark());
+      break;
     case kEmptyList:
-    case kEmptySet: push({.kind = Kind::Sequence}); break;
-    case kEmptyDict: push({.kind = Kind::Dict}); break;
-    case kAppend: extend(pop_many(1), false); break;
+    case kEmptySet:
+      push({.kind = Kind::Sequence});
+      break;
+    case kEmptyDict:
+      push({.kind = Kind::Dict});
+      break;
+    case kAppend:
+      extend(pop_many(1), false);
+      break;
     case kAppends:
-    case kAddItems: extend(pop_to_mark(), false); break;
-    case kSetItem: extend(pop_many(2), true); break;
-    case kSetItems: extend(pop_to_mark(), true); break;
-    default: return false;
+    case kAddItems:
+      extend(pop_to_mark(), false);
+      break;
+    case kSetItem:
+      extend(pop_many(2), true);
+      break;
+    case kSetItems:
+      extend(pop_to_mark(), true);
+      break;
+    default:
+      return false;
   }
   return true;
 }
@@ -112,8 +162,8 @@ bool PickleReader::read_object(uint8_t opcode) {
     }
     case kStackGlobal: {
       const auto parts = pop_many(2);
-      push_global(names_.emplace_back(concat(parts[0]->text.substr(0, 100), '\n',
-                                             parts[1]->text.substr(0, 100))));
+      push_global(names_.emplace_back(
+          concat(parts[0]->text.substr(0, 100), '\n', parts[1]->text.substr(0, 100))));
       break;
     }
     case kReduce:
@@ -134,8 +184,11 @@ bool PickleReader::read_object(uint8_t opcode) {
       top()->state = state;
       break;
     }
-    case kBinPersId: push({.kind = Kind::Persistent, .arguments = pop()}); break;
-    default: return false;
+    case kBinPersId:
+      push({.kind = Kind::Persistent, .arguments = pop()});
+      break;
+    default:
+      return false;
   }
   return true;
 }
@@ -143,19 +196,33 @@ bool PickleReader::read_object(uint8_t opcode) {
 bool PickleReader::read_bookkeeping(uint8_t opcode) {
   using namespace opcode;
   switch (opcode) {
-    case kProto: take(1); break;
-    case kFrame: take(8); break;
+    case kProto:
+      take(1);
+      break;
+    case kFrame:
+      take(8);
+      break;
     case kMark:
       if (marks_.size() > 4 * kMaxNesting) {
         fail_on(source_, "its contents nest past the limit of ", kMaxNesting, '.');
       }
       marks_.push_back(stack_.size());
       break;
-    case kPop: pop(); break;
-    case kPopMark: pop_to_mark(); break;
-    case kBinPut: remember(take_unsigned(1)); break;
-    case kLongBinPut: remember(take_unsigned(4)); break;
-    case kMemoize: remember(memo_.size()); break;
+    case kPop:
+      pop();
+      break;
+    case kPopMark:
+      pop_to_mark();
+      break;
+    case kBinPut:
+      remember(take_unsigned(1));
+      break;
+    case kLongBinPut:
+      remember(take_unsigned(4));
+      break;
+    case kMemoize:
+      remember(memo_.size());
+      break;
     case kBinGet:
     case kLongBinGet: {
       const uint64_t index = take_unsigned(opcode == kBinGet ? 1 : 4);
@@ -163,7 +230,8 @@ bool PickleReader::read_bookkeeping(uint8_t opcode) {
       stack_.push_back(memo_[index]);
       break;
     }
-    default: return false;
+    default:
+      return false;
   }
   return true;
 }
@@ -175,7 +243,8 @@ void PickleReader::damaged(std::string_view what) const {
 
 std::string_view PickleReader::take(uint64_t count) {
   if (count > bytes_.size() - position_) {
-    if (bytes_.size() >= kMaxHeaderBytes) fail_on(source_, "its pickle is past the limit of 100 MB.");
+    if (bytes_.size() >= kMaxHeaderBytes)
+      fail_on(source_, "its pickle is past the limit of 100 MB.");
     damaged("an early end");
   }
   position_ += count;
@@ -237,9 +306,9 @@ std::vector<PickleValue*> PickleReader::pop_to_mark() {
 void PickleReader::extend(const std::vector<PickleValue*>& items, bool pairs) {
   PickleValue* target = top();
   if (target->kind == Kind::Call && !pairs) return;  // The items of an unknown kind of list.
-  const bool fits = pairs ? items.size() % 2 == 0 &&
-                                (target->kind == Kind::Dict || target->kind == Kind::Call)
-                          : target->kind == Kind::Sequence;
+  const bool fits =
+      pairs ? items.size() % 2 == 0 && (target->kind == Kind::Dict || target->kind == Kind::Call)
+            : target->kind == Kind::Sequence;
   if (!fits) damaged("items without a container");
   target->items.insert(target->items.end(), items.begin(), items.end());
 }

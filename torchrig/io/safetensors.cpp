@@ -58,8 +58,9 @@ std::vector<int64_t> natural_numbers(const Json& entry, const char* key, const S
   };
   if (!entry.contains(key) || !entry[key].is_array() ||
       !std::all_of(entry[key].begin(), entry[key].end(), is_natural)) {
-    fail_on(of.blob->file->path(), quote(of.name), " needs \"", key,
-            "\" as a list of numbers that are not negative and do not overflow. The file is damaged.");
+    fail_on(
+        of.blob->file->path(), quote(of.name), " needs \"", key,
+        "\" as a list of numbers that are not negative and do not overflow. The file is damaged.");
   }
   return entry[key].get<std::vector<int64_t>>();
 }
@@ -78,7 +79,8 @@ StoredTensor read_entry(const std::string& name, const Json& entry,
   tensor.dtype = known->dtype;
   // The file counts 4-bit values, LibTorch pairs of them.
   if (tensor.dtype == at::kFloat4_e2m1fn_x2 && !tensor.sizes.empty()) {
-    if (tensor.sizes.back() % 2 != 0) fail_on(path, quote(name), " has an odd row of 4-bit values.");
+    if (tensor.sizes.back() % 2 != 0)
+      fail_on(path, quote(name), " has an odd row of 4-bit values.");
     tensor.sizes.back() /= 2;
   }
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
@@ -170,7 +172,9 @@ Json header_entry(const TensorInfo& tensor, int64_t offset) {
   std::vector<int64_t> shape = tensor.shape;
   if (is_stored_as_pairs(tensor.dtype)) shape.push_back(2);
   if (tensor.dtype == at::kFloat4_e2m1fn_x2 && !shape.empty()) shape.back() *= 2;
-  return {{"dtype", known->code}, {"shape", shape}, {"data_offsets", {offset, offset + tensor.bytes()}}};
+  return {{"dtype", known->code},
+          {"shape", shape},
+          {"data_offsets", {offset, offset + tensor.bytes()}}};
 }
 
 }  // namespace
@@ -184,7 +188,8 @@ Contents read_safetensors(const std::shared_ptr<const InputFile>& file) {
   }
   const Json header = parse_json(file->read(8, length), file->path());
   try {
-    return read_header(header, std::make_shared<Blob>(Blob{file, 8 + length, file->size() - 8 - length}));
+    return read_header(header,
+                       std::make_shared<Blob>(Blob{file, 8 + length, file->size() - 8 - length}));
   } catch (const Json::exception& error) {
     fail_on(file->path(), "its header is damaged: ", escape(error.what()), '.');
   }
@@ -201,7 +206,8 @@ std::string safetensors_header(const std::vector<TensorInfo>& tensors, const Met
   std::string text = std::string(8, '\0') + dump_json(header);
   text.resize(round_up(text.size(), alignment), ' ');
   const uint64_t length = text.size() - 8;
-  if (length > kMaxHeaderBytes) fail("The header would pass the limit of 100 MB. Use several files.");
+  if (length > kMaxHeaderBytes)
+    fail("The header would pass the limit of 100 MB. Use several files.");
   std::memcpy(text.data(), &length, 8);
   return text;
 }

@@ -13,7 +13,8 @@ Contents read_safetensors(const std::shared_ptr<const InputFile>& file);
 Contents read_shards(const InputFile& index,
                      const std::function<Contents(const std::filesystem::path&)>& read_shard);
 
-/// The start of a file whose tensors follow in the given order, padded to a multiple of `alignment`.
+/// The start of a file whose tensors follow in the given order, padded to a multiple of
+/// `alignment`.
 std::string safetensors_header(const std::vector<TensorInfo>& tensors, const Metadata& metadata,
                                size_t alignment = 64);
 

@@ -109,9 +109,11 @@ void StoredTensor::verify(std::span<const std::byte> bytes) const {
 
 at::Tensor StoredTensor::view_in(const at::Tensor& bytes) const {
   if (numel() == 0) return at::empty(sizes, dtype);
-  at::Tensor tensor = at::empty({0}, dtype).set_(
-      bytes.storage(), bytes.storage_offset() / static_cast<int64_t>(at::elementSize(dtype)), sizes,
-      strides);
+  at::Tensor tensor =
+      at::empty({0}, dtype)
+          .set_(bytes.storage(),
+                bytes.storage_offset() / static_cast<int64_t>(at::elementSize(dtype)), sizes,
+                strides);
   if (conjugate) tensor = tensor.conj_physical();
   return negate ? tensor.neg() : tensor;
 }
@@ -128,13 +130,14 @@ void StoredTensor::for_each_piece(
     if (sizes[outer] == 1 || (sizes[d] > 1 && strides[d] > strides[outer])) outer = d;
   }
   const uint64_t row_bytes = strides[outer] * at::elementSize(dtype);
-  const auto rows = std::clamp<int64_t>(static_cast<int64_t>(kPieceBytes / row_bytes), 1,
-                                        sizes[outer] - 1);
+  const auto rows =
+      std::clamp<int64_t>(static_cast<int64_t>(kPieceBytes / row_bytes), 1, sizes[outer] - 1);
   for (int64_t row = 0; row < sizes[outer]; row += rows) {
     StoredTensor piece = *this;
     piece.sizes[outer] = std::min(rows, sizes[outer] - row);
     piece.start += row * row_bytes;
-    piece.for_each_piece(target.narrow(static_cast<int64_t>(outer), row, piece.sizes[outer]), visit);
+    piece.for_each_piece(target.narrow(static_cast<int64_t>(outer), row, piece.sizes[outer]),
+                         visit);
   }
 }
 
@@ -159,7 +162,8 @@ at::Tensor StoredTensor::read() const {
 std::vector<int64_t> contiguous_strides(const std::vector<int64_t>& sizes) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t d = sizes.size(); d > 1; --d) {
-    if (__builtin_mul_overflow(strides[d - 1], std::max<int64_t>(sizes[d - 1], 1), &strides[d - 2])) {
+    if (__builtin_mul_overflow(strides[d - 1], std::max<int64_t>(sizes[d - 1], 1),
+                               &strides[d - 2])) {
       return {};
     }
   }
@@ -215,7 +219,8 @@ void read_all_into(const std::vector<std::pair<const StoredTensor*, at::Tensor>>
   }
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    for (size_t i = next++; i < pieces.size(); i = next++) pieces[i].first.read_into(pieces[i].second);
+    for (size_t i = next++; i < pieces.size(); i = next++)
+      pieces[i].first.read_into(pieces[i].second);
   };
   // Four reads in flight keep a disk busy, however few the cores.
   const uint64_t readers = debug_mode() ? 1 : std::clamp<uint64_t>(total / kPieceBytes, 1, 4);

@@ -59,8 +59,9 @@ struct StoredTensor {
   at::Tensor read() const;
 
   /// Calls `visit(values, part)` for pieces of a few MiB, where `part` is the piece of `target`.
-  void for_each_piece(const at::Tensor& target,
-                      const std::function<void(const StoredTensor&, const at::Tensor&)>& visit) const;
+  void for_each_piece(
+      const at::Tensor& target,
+      const std::function<void(const StoredTensor&, const at::Tensor&)>& visit) const;
 };
 
 /// Strides of a contiguous tensor, or none if its size would overflow.

@@ -25,11 +25,13 @@ namespace {
 std::string default_section(const TensorFile& file) {
   std::vector<std::string> found;
   for (const std::string& name : contents_of(file).sections) {
-    if (name == "state_dict" || name == "model" || name == "model_state_dict") found.push_back(name);
+    if (name == "state_dict" || name == "model" || name == "model_state_dict")
+      found.push_back(name);
   }
   if (found.size() > 1) {
-    detail::fail_on(file.path(), "it is ambiguous which entry holds the weights: ",
-                    detail::join(found), ". Choose one with LoadOptions::key, or --key.");
+    detail::fail_on(file.path(),
+                    "it is ambiguous which entry holds the weights: ", detail::join(found),
+                    ". Choose one with LoadOptions::key, or --key.");
   }
   return found.empty() ? "" : found[0];
 }
@@ -48,7 +50,8 @@ bool is_torch_extension(const std::filesystem::path& path) {
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   if (extension == ".safetensors") return false;
   if (std::set<std::string>{".pt", ".pth", ".bin", ".ckpt"}.contains(extension)) return true;
-  detail::fail_on(path, "its extension names no format. Use .safetensors, .pt, .pth, .bin or .ckpt.");
+  detail::fail_on(path,
+                  "its extension names no format. Use .safetensors, .pt, .pth, .bin or .ckpt.");
 }
 
 }  // namespace
@@ -79,7 +82,8 @@ TensorFile TensorFile::select(const std::string& key) const {
   }
   if (part.tensors.empty()) reject_key(*this, section);
   if (const size_t rest = state_->contents.tensors.size() - part.tensors.size(); rest > 0) {
-    part.notes.push_back(detail::concat("left out ", rest, " tensors outside ", detail::quote(section)));
+    part.notes.push_back(
+        detail::concat("left out ", rest, " tensors outside ", detail::quote(section)));
   }
   TensorFile result = *this;
   result.state_ = std::make_shared<State>(std::move(part));

@@ -52,7 +52,8 @@ class TensorFile {
   at::Tensor read(const std::string& name) const;
 
   /// All tensors, on the CPU, with their ties. With `map` they are private mappings of the file,
-  /// read as they are touched; the file may then be replaced or deleted, but not rewritten in place.
+  /// read as they are touched; the file may then be replaced or deleted, but not rewritten in
+  /// place.
   NamedTensors read_all(bool map = true) const;
 
  private:
@@ -71,8 +72,8 @@ NamedTensors load_tensors(const std::filesystem::path& path, const std::string& 
 void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
                   const Metadata& metadata = {});
 
-/// Python's torch.load and torch.save, for nests of dicts, lists, tuples, tensors, numbers and text.
-/// Other Python objects are read as None, with a warning.
+/// Python's torch.load and torch.save, for nests of dicts, lists, tuples, tensors, numbers and
+/// text. Other Python objects are read as None, with a warning.
 c10::IValue load_object(const std::filesystem::path& path);
 void save_object(const c10::IValue& value, const std::filesystem::path& path);
 

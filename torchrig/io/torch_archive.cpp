@@ -86,7 +86,8 @@ Blob zip_record(const std::shared_ptr<PyTorchStreamReader>& zip,
 }
 
 std::string read_record(const Blob& blob) {
-  if (blob.size > kMaxHeaderBytes) fail_on(blob.file->path(), "its pickle is past the limit of 100 MB.");
+  if (blob.size > kMaxHeaderBytes)
+    fail_on(blob.file->path(), "its pickle is past the limit of 100 MB.");
   std::string text(blob.size, '\0');
   blob.read(0, std::as_writable_bytes(std::span(text)));
   return text;
@@ -99,7 +100,8 @@ void check_crc(const Blob& blob, uint64_t header_offset, const std::string& byte
   const uint64_t end = blob.offset + blob.size;
   const bool has_descriptor = !blob.inflate && file.read(end, 4) == "PK\7\10";
   uint32_t stored = 0;
-  file.read(has_descriptor ? end + 4 : header_offset + 14, std::as_writable_bytes(std::span(&stored, 1)));
+  file.read(has_descriptor ? end + 4 : header_offset + 14,
+            std::as_writable_bytes(std::span(&stored, 1)));
   // Zero is what torch.serialization.set_crc32_options(False) leaves.
   if (stored != 0 && stored != crc32(bytes, kZipPolynomial)) {
     fail_on(file.path(), "its pickle fails its checksum. The file is damaged; get a fresh copy.");
@@ -139,7 +141,8 @@ bool read_integers(const PickleValue& sequence, std::vector<int64_t>& out) {
 }
 
 bool calls_utility(const PickleValue& callee, std::initializer_list<std::string_view> names) {
-  return std::ranges::any_of(names, [&](auto name) { return callee.is_global("torch._utils", name); });
+  return std::ranges::any_of(names,
+                             [&](auto name) { return callee.is_global("torch._utils", name); });
 }
 
 }  // namespace
@@ -180,10 +183,10 @@ void TorchArchive::open_legacy() {
   format_ = "torch.save (before 1.6)";
   const auto mapping = file_->map();
   pickle_bytes_ = mapping;
-  PickleReader& reader = reader_.emplace(
-      std::string_view(reinterpret_cast<const char*>(mapping->data()),
-                       std::min(file_->size(), kMaxHeaderBytes)),
-      path());
+  PickleReader& reader =
+      reader_.emplace(std::string_view(reinterpret_cast<const char*>(mapping->data()),
+                                       std::min(file_->size(), kMaxHeaderBytes)),
+                      path());
   if (reader.next().text != "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") {
     fail_on(path(), "a plain pickle, not a file from torch.save. Save it with torch.save.");
   }
@@ -196,7 +199,8 @@ void TorchArchive::open_legacy() {
   for (const PickleValue& value : reader.values()) {
     if (!is_storage_reference(value)) continue;
     if (const auto dtype = storage_dtype(value)) {
-      element_sizes.emplace(value.arguments->items[2]->text.substr(0, 100), at::elementSize(*dtype));
+      element_sizes.emplace(value.arguments->items[2]->text.substr(0, 100),
+                            at::elementSize(*dtype));
     }
   }
   const PickleValue& keys = reader.next();
@@ -235,7 +239,8 @@ StoredTensor TorchArchive::storage(const PickleValue& reference, const std::stri
   return tensor;
 }
 
-std::optional<StoredTensor> TorchArchive::tensor(const PickleValue& value, const std::string& name) {
+std::optional<StoredTensor> TorchArchive::tensor(const PickleValue& value,
+                                                 const std::string& name) {
   if (value.kind != PickleKind::Call) return std::nullopt;
   const PickleValue* callee = value.callee;
   const PickleValue* arguments = value.arguments;
@@ -263,7 +268,8 @@ std::optional<StoredTensor> TorchArchive::tensor(const PickleValue& value, const
   if (names_dtype) {
     const std::string dtype = fields[6]->class_name();
     const auto known = dtype_from_name(dtype.substr(dtype.find('.') + 1));
-    if (!known) fail_on(path(), quote(name), " has the dtype ", quote(dtype), ", which we cannot read.");
+    if (!known)
+      fail_on(path(), quote(name), " has the dtype ", quote(dtype), ", which we cannot read.");
     tensor.dtype = *known;
   }
   uint64_t skipped = 0;
@@ -273,7 +279,8 @@ std::optional<StoredTensor> TorchArchive::tensor(const PickleValue& value, const
       __builtin_add_overflow(tensor.start, skipped, &tensor.start)) {
     damaged(name);
   }
-  if (const size_t flags = names_dtype ? 7 : 6; fields.size() > flags && fields[flags]->items.size() <= 4) {
+  if (const size_t flags = names_dtype ? 7 : 6;
+      fields.size() > flags && fields[flags]->items.size() <= 4) {
     tensor.conjugate = fields[flags]->find("conj") != nullptr;
     tensor.negate = fields[flags]->find("neg") != nullptr;
   }

@@ -14,7 +14,9 @@ class WalkLimits {
  public:
   // A pickle can refer to a value twice, so a small one can unfold without bound.
   explicit WalkLimits(const TorchArchive& archive)
-      : source_(archive.path()), budget_(std::min((8 << 20) + (400 * archive.pickle_size()), 64 * PickleReader::kMaxValues)) {}
+      : source_(archive.path()),
+        budget_(
+            std::min((8 << 20) + (400 * archive.pickle_size()), 64 * PickleReader::kMaxValues)) {}
 
   // False for a container that holds itself. Otherwise leave() must follow.
   bool enter(const PickleValue& value) {
@@ -31,7 +33,8 @@ class WalkLimits {
   void spend(size_t text_bytes) {
     spent_ += 64 + text_bytes;
     if (spent_ > budget_) {
-      fail_on(source_, "its contents unfold past the limit of ", format_count(static_cast<int64_t>(budget_ / 64)),
+      fail_on(source_, "its contents unfold past the limit of ",
+              format_count(static_cast<int64_t>(budget_ / 64)),
               " values for a pickle of its size.");
     }
   }
@@ -176,16 +179,23 @@ class ObjectReader {
     const PickleValue& value = without_type_tag(tagged);
     limits_.spend(name.size() + value.text.size());
     switch (value.kind) {
-      case ValueKind::Bool: return value.integer != 0;
-      case ValueKind::Int: return value.integer;
-      case ValueKind::Float: return std::bit_cast<double>(value.integer);
-      case ValueKind::String: return std::string(value.text);
-      case ValueKind::None: return {};
-      default: break;
+      case ValueKind::Bool:
+        return value.integer != 0;
+      case ValueKind::Int:
+        return value.integer;
+      case ValueKind::Float:
+        return std::bit_cast<double>(value.integer);
+      case ValueKind::String:
+        return std::string(value.text);
+      case ValueKind::None:
+        return {};
+      default:
+        break;
     }
     if (const auto stored = archive_.tensor(value, name)) {
-      at::Tensor& tensor = tensors_[{stored->blob.get(), stored->start, stored->dtype, stored->sizes,
-                                     stored->strides, stored->conjugate, stored->negate}];
+      at::Tensor& tensor =
+          tensors_[{stored->blob.get(), stored->start, stored->dtype, stored->sizes,
+                    stored->strides, stored->conjugate, stored->negate}];
       if (!tensor.defined()) tensor = stored->read();
       return tensor;
     }

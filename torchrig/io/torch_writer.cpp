@@ -20,7 +20,8 @@ class PickleWriter {
     put(opcode::kStop);
     // Tied tensors refer to one storage. Keys have a fixed width, so they can be filled in now.
     first_ = first_of_same(tensors_);
-    for (size_t i = 0; i < tensors_.size(); ++i) bytes_.replace(key_at_[i], kKeyWidth, key(first_[i]));
+    for (size_t i = 0; i < tensors_.size(); ++i)
+      bytes_.replace(key_at_[i], kKeyWidth, key(first_[i]));
   }
 
   void write_records(caffe2::serialize::PyTorchStreamWriter& zip) const {

@@ -67,7 +67,8 @@ auto evaluating(Function function, Modules&&... modules) {
                   "evaluating() cannot wrap a coroutine. Put an Evaluation between its awaits.");
   }
   return [function = std::move(function),
-          held = std::tuple(detail::share_module(std::forward<Modules>(modules))...)]<typename... Args>(
+          held = std::tuple(
+              detail::share_module(std::forward<Modules>(modules))...)]<typename... Args>(
              Args&&... args) mutable -> std::invoke_result_t<Function&, Args...>
            requires(!detail::CoroutineResult<std::invoke_result_t<Function&, Args...>>)
   {

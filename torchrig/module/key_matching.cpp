@@ -21,7 +21,8 @@ const std::string* near_match(const std::string& name, const std::vector<std::st
     const std::string& other = candidates[i];
     if (other.ends_with('.' + name) || name.ends_with('.' + other)) return &other;
     if (other.size() > name.size() + best_distance) continue;
-    const size_t distance = torch::jit::ComputeEditDistance(name.c_str(), other.c_str(), best_distance);
+    const size_t distance =
+        torch::jit::ComputeEditDistance(name.c_str(), other.c_str(), best_distance);
     if (distance < best_distance) {
       best = &other;
       best_distance = distance;
@@ -46,8 +47,9 @@ class KeyMatcher {
     find_missing();
     const LoadReport& report = match_.report;
     if (match_.pairs.empty() && !offer_.sections.empty() && !tree_.slots.empty()) {
-      fail(offer_.origin, ": it is ambiguous which entry holds the weights: ",
-           escape(join(offer_.sections, 20)), ". Choose one with LoadOptions::key.");
+      fail(offer_.origin,
+           ": it is ambiguous which entry holds the weights: ", escape(join(offer_.sections, 20)),
+           ". Choose one with LoadOptions::key.");
     }
     if (options_.strict &&
         !(report.missing.empty() && report.unexpected.empty() && report.misshapen.empty())) {
@@ -115,8 +117,8 @@ class KeyMatcher {
       if (is_listed(options_.skip, slot.name)) skipped.insert(slot.first);
     }
     for (const auto& slot : tree_.slots) {
-      if (source_of_[slot.first] || misshapen_.contains(slot.first) || skipped.contains(slot.first) ||
-          slot.key == "num_batches_tracked") {
+      if (source_of_[slot.first] || misshapen_.contains(slot.first) ||
+          skipped.contains(slot.first) || slot.key == "num_batches_tracked") {
         continue;
       }
       match_.report.missing.push_back(slot.name);
@@ -125,14 +127,16 @@ class KeyMatcher {
 
   std::string describe_mismatch() const {
     const LoadReport& report = match_.report;
-    std::string text = offer_.origin + " does not fit the module, which is unchanged." + shape_lines_;
+    std::string text =
+        offer_.origin + " does not fit the module, which is unchanged." + shape_lines_;
     for (size_t i = 0; i < report.missing.size(); ++i) {
       text += "\n  " + quote(report.missing[i]) + " is missing";
       const std::string* near =
           i < kMostKeysWithHints ? near_match(report.missing[i], report.unexpected) : nullptr;
       text += near != nullptr ? "; the nearest is " + quote(*near) + '.' : ".";
     }
-    for (const std::string& name : report.unexpected) text += "\n  " + quote(name) + " is unexpected.";
+    for (const std::string& name : report.unexpected)
+      text += "\n  " + quote(name) + " is unexpected.";
     if (!report.notes.empty()) text += "\nNote: " + join(report.notes, 10) + '.';
     return text +
            "\nTo leave a key out, list it in LoadOptions::skip. To map names, use "
@@ -167,10 +171,11 @@ std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> match_file(
       {.origin = escape(path.string()),
        .tensors = file.tensors(),
        .same_values = [&](size_t a, size_t b) { return same_values(stored[a], stored[b]); },
-       .sections = contents.sections, .notes = contents.notes},
+       .sections = contents.sections,
+       .notes = contents.notes},
       options);
   report = std::move(match.report);
-  
+
   std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> result;
   for (const auto& pair : match.pairs) {
     StoredTensor& values = result.emplace_back(pair.slot, stored[pair.source]).second;

@@ -16,7 +16,8 @@ void materialize(const detail::ModuleTree& tree,
   for (const auto* slot : targets) {
     if (slot->tensor.has_storage() && detail::is_absent(slot->tensor.storage())) {
       const auto bytes = static_cast<int64_t>(slot->tensor.storage().nbytes());
-      detail::make_present(slot->tensor.storage(), at::empty({bytes}, slot->tensor.options().dtype(at::kByte)));
+      detail::make_present(slot->tensor.storage(),
+                           at::empty({bytes}, slot->tensor.options().dtype(at::kByte)));
     }
     if (slot->tensor.is_meta()) memory[slot->first] = at::empty_like(slot->tensor, at::kCPU);
   }
@@ -43,17 +44,19 @@ LoadReport load_state_dict(const ModuleView& module, const NamedTensors& tensors
                            const LoadOptions& options) {
   const std::string prefix = options.key.empty() ? "" : options.key + '.';
   std::vector<at::Tensor> values;
-  detail::Offer offer{.origin = "The state dict", .tensors = {}, .same_values = [&](size_t a, size_t b) {
-                        return detail::same_elements(values[a], values[b]) ||
-                               at::allclose(values[a], values[b].to(values[a]), 0, 0, true);
-                      }};
+  detail::Offer offer{
+      .origin = "The state dict", .tensors = {}, .same_values = [&](size_t a, size_t b) {
+        return detail::same_elements(values[a], values[b]) ||
+               at::allclose(values[a], values[b].to(values[a]), 0, 0, true);
+      }};
   for (const auto& item : tensors) {
     if (!item.key().starts_with(prefix)) continue;
     if (!item->defined() || item->is_meta()) {
       detail::fail(detail::quote(item.key()), " in the state dict has no values.");
     }
     values.push_back(*item);
-    offer.tensors.push_back({item.key().substr(prefix.size()), item->scalar_type(), item->sizes().vec()});
+    offer.tensors.push_back(
+        {item.key().substr(prefix.size()), item->scalar_type(), item->sizes().vec()});
   }
   const detail::ModuleTree tree(module);
   detail::KeyMatch match = detail::match_keys(tree, offer, options);

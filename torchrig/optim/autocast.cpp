@@ -14,13 +14,17 @@ Precision parse_precision(std::string_view name) {
   detail::fail("The precision ", detail::quote(name), " is unknown. Choose fp32, bf16 or fp16.");
 }
 
-Autocast::Autocast(Precision precision) : cache_was_enabled_(at::autocast::is_autocast_cache_enabled()) {
+Autocast::Autocast(Precision precision)
+    : cache_was_enabled_(at::autocast::is_autocast_cache_enabled()) {
   const bool enabled = precision != Precision::Float32;
   for (const auto device : {std::optional(at::kCPU), at::accelerator::getAccelerator()}) {
     if (!device || !at::autocast::is_autocast_available(*device)) continue;
-    previous_.push_back({*device, at::autocast::is_autocast_enabled(*device), at::autocast::get_autocast_dtype(*device)});
+    previous_.push_back({*device, at::autocast::is_autocast_enabled(*device),
+                         at::autocast::get_autocast_dtype(*device)});
     at::autocast::set_autocast_enabled(*device, enabled);
-    if (enabled) at::autocast::set_autocast_dtype(*device, precision == Precision::Float16 ? at::kHalf : at::kBFloat16);
+    if (enabled)
+      at::autocast::set_autocast_dtype(*device,
+                                       precision == Precision::Float16 ? at::kHalf : at::kBFloat16);
   }
   at::autocast::set_autocast_cache_enabled(false);
 }

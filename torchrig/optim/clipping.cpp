@@ -23,7 +23,8 @@ std::vector<at::Tensor> values_to_clip(at::TensorList gradients) {
 
 at::Tensor clip_by_norm(at::TensorList gradients, double max_norm, double norm_type, Job* job) {
   if (!(max_norm >= 0) || !(norm_type > 0)) {
-    fail("clip_grad_norm needs max_norm >= 0 and norm_type > 0, but got ", max_norm, " and ", norm_type, '.');
+    fail("clip_grad_norm needs max_norm >= 0 and norm_type > 0, but got ", max_norm, " and ",
+         norm_type, '.');
   }
   const std::vector<at::Tensor> values = values_to_clip(gradients);
   at::Tensor total = at::zeros({}, gradients.empty() ? at::kCPU : gradients[0].device());
@@ -34,7 +35,8 @@ at::Tensor clip_by_norm(at::TensorList gradients, double max_norm, double norm_t
   }
   if (job != nullptr) {
     const at::Tensor all = job->all_gather("clip_grad_norm", total.to(at::kDouble));
-    total = at::linalg_vector_norm(all, norm_type).to(gradients.empty() ? at::kFloat : gradients[0].scalar_type());
+    total = at::linalg_vector_norm(all, norm_type)
+                .to(gradients.empty() ? at::kFloat : gradients[0].scalar_type());
   }
   const at::Tensor factor = (max_norm / (total + 1e-6)).clamp_max(1);
   // On the CPU the factor is free to read, and a factor of one saves a pass over the gradients.

@@ -46,7 +46,8 @@ class FusedAdam : public FusedStepOf<Options, State> {
     State& state = this->state_of(parameter);
     item.state[0] = laid_out_like(item.values, state.exp_avg());
     item.state[1] = laid_out_like(item.values, state.exp_avg_sq());
-    if (this->options(item.group).amsgrad()) item.state[2] = laid_out_like(item.values, state.max_exp_avg_sq());
+    if (this->options(item.group).amsgrad())
+      item.state[2] = laid_out_like(item.values, state.max_exp_avg_sq());
     item.step = ++state.step();
   }
 
@@ -54,11 +55,11 @@ class FusedAdam : public FusedStepOf<Options, State> {
     const Options& o = this->options(b.group);
     const auto [beta1, beta2] = o.betas();
     if constexpr (std::is_same_v<Options, torch::optim::AdamWOptions>) {
-      at::_fused_adamw_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(), beta1, beta2,
-                        o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
+      at::_fused_adamw_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(),
+                        beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
     } else {
-      at::_fused_adam_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(), beta1, beta2,
-                       o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
+      at::_fused_adam_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(),
+                       beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
     }
   }
 };
@@ -76,24 +77,27 @@ class FusedSgd : public FusedStepOf<torch::optim::SGDOptions, torch::optim::SGDP
 
   void run(const Batch& b) const override {
     const auto& o = options(b.group);
-    at::_fused_sgd_(b.values, b.gradients, b.state[0], o.weight_decay(), o.momentum(), o.lr(), o.dampening(),
-                    o.nesterov(), /*maximize=*/false, b.is_first_step);
+    at::_fused_sgd_(b.values, b.gradients, b.state[0], o.weight_decay(), o.momentum(), o.lr(),
+                    o.dampening(), o.nesterov(), /*maximize=*/false, b.is_first_step);
   }
 };
 
-class FusedAdagrad : public FusedStepOf<torch::optim::AdagradOptions, torch::optim::AdagradParamState> {
+class FusedAdagrad
+    : public FusedStepOf<torch::optim::AdagradOptions, torch::optim::AdagradParamState> {
  public:
   using FusedStepOf::FusedStepOf;
 
   void advance(const at::Tensor& parameter, StepItem& item) const override {
     auto& state = state_of(parameter);
-    item.state[0] = laid_out_like(item.values, state.sum(), options(item.group).initial_accumulator_value());
+    item.state[0] =
+        laid_out_like(item.values, state.sum(), options(item.group).initial_accumulator_value());
     item.step = ++state.step();
   }
 
   void run(const Batch& b) const override {
     const auto& o = options(b.group);
-    at::_fused_adagrad_(b.values, b.gradients, b.state[0], b.steps, o.lr(), o.lr_decay(), o.weight_decay(), o.eps(),
+    at::_fused_adagrad_(b.values, b.gradients, b.state[0], b.steps, o.lr(), o.lr_decay(),
+                        o.weight_decay(), o.eps(),
                         /*maximize=*/false);
   }
 };
@@ -118,7 +122,8 @@ bool FusedStep::supports(const at::Tensor& parameter) {
   const at::ScalarType dtype = parameter.scalar_type();
   return (parameter.is_cpu() || parameter.is_cuda()) && parameter.layout() == at::kStrided &&
          parameter.is_non_overlapping_and_dense() &&
-         (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf);
+         (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
+          dtype == at::kHalf);
 }
 
 void FusedStep::apply(const std::vector<StepItem>& items) const {
@@ -136,15 +141,18 @@ void FusedStep::apply(const std::vector<StepItem>& items) const {
              first.dtype() == item.values.dtype() && first.device() == item.values.device();
     });
     if (found == batches.rend()) {
-      batches.push_back({item.step, at::scalar_tensor(item.step, at::dtype(at::kFloat).device(item.values.device())),
-                         {.group = item.group, .is_first_step = item.step == 1}});
+      batches.push_back(
+          {item.step,
+           at::scalar_tensor(item.step, at::dtype(at::kFloat).device(item.values.device())),
+           {.group = item.group, .is_first_step = item.step == 1}});
       found = batches.rbegin();
     }
     Batch& batch = found->batch;
     batch.values.push_back(item.values);
     batch.gradients.push_back(item.gradient);
     batch.steps.push_back(found->step_tensor);
-    for (size_t k = 0; k < item.state.size() && item.state[k].defined(); ++k) batch.state[k].push_back(item.state[k]);
+    for (size_t k = 0; k < item.state.size() && item.state[k].defined(); ++k)
+      batch.state[k].push_back(item.state[k]);
   }
   for (const Keyed& keyed : batches) run(keyed.batch);
 }

@@ -10,9 +10,12 @@ namespace torchrig::detail {
 LossScaler::LossScaler(const LossScaleOptions& options)
     : options_(options), scale_(static_cast<float>(options.initial)) {
   const bool valid = std::isfinite(scale_) && scale_ > 0 && options.growth_factor > 1 &&
-                     options.backoff_factor > 0 && options.backoff_factor < 1 && options.growth_interval > 0;
+                     options.backoff_factor > 0 && options.backoff_factor < 1 &&
+                     options.growth_interval > 0;
   if (!valid) {
-    fail("LossScaleOptions need initial > 0, growth_factor > 1, 0 < backoff_factor < 1 and growth_interval > 0.");
+    fail(
+        "LossScaleOptions need initial > 0, growth_factor > 1, 0 < backoff_factor < 1 and "
+        "growth_interval > 0.");
   }
 }
 
@@ -29,8 +32,9 @@ float LossScaler::scale_for_loss(const void* user) {
 
 float LossScaler::scale_of_gradients() const {
   if (!has_scaled_) {
-    fail("In Float16 the gradients must come from optimizer.scale_loss(loss).backward(). If another "
-         "optimizer scales the loss, name it in OptimizerOptions::share_scale_with.");
+    fail(
+        "In Float16 the gradients must come from optimizer.scale_loss(loss).backward(). If another "
+        "optimizer scales the loss, name it in OptimizerOptions::share_scale_with.");
   }
   return scale_;
 }
@@ -75,7 +79,8 @@ c10::IValue LossScaler::state() const {
 
 void LossScaler::load(const c10::IValue& state) {
   LossScaler loaded({number_at(state, "scale"), number_at(state, "growth_factor"),
-                     number_at(state, "backoff_factor"), std::llround(number_at(state, "growth_interval"))});
+                     number_at(state, "backoff_factor"),
+                     std::llround(number_at(state, "growth_interval"))});
   loaded.good_steps_ = std::llround(number_at(state, "_growth_tracker"));
   loaded.users_ = users_;
   *this = loaded;
@@ -85,17 +90,20 @@ bool unscale_and_check(at::TensorList gradients, float scale) {
   std::map<std::pair<std::string, at::ScalarType>, std::vector<at::Tensor>> batches;
   for (const at::Tensor& gradient : gradients) {
     if (gradient.scalar_type() == at::kHalf) {
-      fail("A float16 gradient cannot be unscaled without loss. Keep the parameters in float32, and "
-           "let Autocast do the casting.");
+      fail(
+          "A float16 gradient cannot be unscaled without loss. Keep the parameters in float32, and "
+          "let Autocast do the casting.");
     }
     const at::Tensor values = as_real(gradient.is_sparse() ? gradient._values() : gradient);
-    if (values.numel() > 0) batches[{values.device().str(), values.scalar_type()}].push_back(values);
+    if (values.numel() > 0)
+      batches[{values.device().str(), values.scalar_type()}].push_back(values);
   }
   bool overflowed = false;
   for (const auto& entry : batches) {
     const auto options = entry.second[0].options().dtype(at::kFloat);
     at::Tensor found = at::zeros({}, options);
-    at::_amp_foreach_non_finite_check_and_unscale_(entry.second, found, at::full({}, 1.0 / scale, options));
+    at::_amp_foreach_non_finite_check_and_unscale_(entry.second, found,
+                                                   at::full({}, 1.0 / scale, options));
     overflowed = found.item<float>() != 0 || overflowed;
   }
   return overflowed;

@@ -37,14 +37,18 @@ struct Optimizer::State {
   void refresh() {
     const auto identities = [&] {
       decltype(known) list;
-      for_each_parameter([&](const at::Tensor& p) { list.emplace_back(p.unsafeGetTensorImpl(), detail::address_of(p)); });
+      for_each_parameter([&](const at::Tensor& p) {
+        list.emplace_back(p.unsafeGetTensorImpl(), detail::address_of(p));
+      });
       return list;
     };
     if (identities() == known) return;
     std::unordered_set<const void*> seen;
     std::vector<at::Tensor> all;
     for (auto& group : wrapped.param_groups()) {
-      std::erase_if(group.params(), [&](const at::Tensor& p) { return !seen.insert(p.unsafeGetTensorImpl()).second; });
+      std::erase_if(group.params(), [&](const at::Tensor& p) {
+        return !seen.insert(p.unsafeGetTensorImpl()).second;
+      });
       all.insert(all.end(), group.params().begin(), group.params().end());
     }
     const std::vector<size_t> first = detail::first_of_same(all);
@@ -84,7 +88,8 @@ struct Optimizer::State {
     for (const auto& weak : job->replicas) {
       const auto replica = weak.lock();
       bool shared = false;
-      for_each_parameter([&](const at::Tensor& p) { shared = shared || (replica && replica->reduces(p)); });
+      for_each_parameter(
+          [&](const at::Tensor& p) { shared = shared || (replica && replica->reduces(p)); });
       if (shared) return job;
     }
     return nullptr;
@@ -118,14 +123,16 @@ struct Optimizer::State {
           has_rest = true;
           continue;
         }
-        fused->advance(p, items.emplace_back(detail::StepItem{.values = p, .gradient = detail::dense_gradient(p), .group = g}));
+        fused->advance(p, items.emplace_back(detail::StepItem{
+                              .values = p, .gradient = detail::dense_gradient(p), .group = g}));
       }
     }
     if (has_rest) {
       // The stock step sees only the gradients that the fused one cannot take.
       std::vector<at::Tensor> hidden;
       hidden.reserve(items.size());
-      for (const auto& item : items) hidden.push_back(std::exchange(item.values.mutable_grad(), {}));
+      for (const auto& item : items)
+        hidden.push_back(std::exchange(item.values.mutable_grad(), {}));
       const detail::AtExit restore([&] {
         for (size_t i = 0; i < items.size(); ++i) items[i].values.mutable_grad() = hidden[i];
       });
@@ -157,8 +164,9 @@ struct Optimizer::State {
       unscale();
       if (!scaler || !overflowed) return loss;
       if (scaler->scale() <= 1 || !scaler->back_off()) {
-        detail::fail("The closure's gradients are not finite even without a loss scale. The model has "
-                     "diverged, or needs more range than float16: try Precision::BFloat16.");
+        detail::fail(
+            "The closure's gradients are not finite even without a loss scale. The model has "
+            "diverged, or needs more range than float16: try Precision::BFloat16.");
       }
     }
   }
@@ -169,7 +177,8 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
   State& s = *state_;
   if (options.fused) s.fused = detail::FusedStep::for_optimizer(optimizer);
   if (options.sharded && !s.fused) {
-    detail::fail("OptimizerOptions::sharded needs a fused step, which SGD, Adam, AdamW and Adagrad have.");
+    detail::fail(
+        "OptimizerOptions::sharded needs a fused step, which SGD, Adam, AdamW and Adagrad have.");
   }
   s.refresh();
   if (auto job = options.sharded ? detail::Job::for_call("A sharded optimizer") : nullptr) {
@@ -198,11 +207,13 @@ Autocast Optimizer::autocast() const {
 at::Tensor Optimizer::scale_loss(const at::Tensor& loss) {
   State& s = *state_;
   if (s.unscaled || (s.sharded && s.sharded->is_reduced())) {
-    detail::fail("These gradients were already unscaled or clipped, so no more can be added. Clip after "
-                 "the last backward(), or call zero_grad() on the wrapper first.");
+    detail::fail(
+        "These gradients were already unscaled or clipped, so no more can be added. Clip after "
+        "the last backward(), or call zero_grad() on the wrapper first.");
   }
   if (!s.scaler) return loss;
-  return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * s.scaler->scale_for_loss(this);
+  return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) *
+         s.scaler->scale_for_loss(this);
 }
 
 void Optimizer::unscale() {
@@ -212,7 +223,8 @@ void Optimizer::unscale() {
 at::Tensor Optimizer::clip_grad_norm(double max_norm, double norm_type) {
   unscale();
   const at::NoGradGuard no_grad;
-  return detail::clip_by_norm(state_->gradients(), max_norm, norm_type, state_->sharded ? &state_->sharded->job() : nullptr);
+  return detail::clip_by_norm(state_->gradients(), max_norm, norm_type,
+                              state_->sharded ? &state_->sharded->job() : nullptr);
 }
 
 void Optimizer::clip_grad_value(double max_value) {
@@ -281,10 +293,11 @@ c10::IValue Optimizer::state_dict() const {
   State& s = *state_;
   const at::NoGradGuard no_grad;
   s.refresh();
-  const detail::Dict dict = detail::export_optimizer(s.wrapped, [&](const at::Tensor& p, const at::Tensor& state) {
-    if (state.is_sparse()) return state.to_dense();
-    return s.sharded ? s.sharded->whole(p, state) : state;
-  });
+  const detail::Dict dict =
+      detail::export_optimizer(s.wrapped, [&](const at::Tensor& p, const at::Tensor& state) {
+        if (state.is_sparse()) return state.to_dense();
+        return s.sharded ? s.sharded->whole(p, state) : state;
+      });
   if (s.scaler) dict.insert("loss_scaler", s.scaler->state());
   return dict;
 }
@@ -292,10 +305,12 @@ c10::IValue Optimizer::state_dict() const {
 void Optimizer::load_state_dict(const c10::IValue& state) {
   State& s = *state_;
   s.refresh();
-  detail::import_optimizer(s.wrapped, state, [&](const at::Tensor& /*parameter*/, const at::Tensor& whole) {
-    return s.sharded ? s.sharded->share(whole) : whole;
-  });
-  if (const auto saved = detail::lookup(state, "loss_scaler"); s.scaler && !saved.isNone()) s.scaler->load(saved);
+  detail::import_optimizer(s.wrapped, state,
+                           [&](const at::Tensor& /*parameter*/, const at::Tensor& whole) {
+                             return s.sharded ? s.sharded->share(whole) : whole;
+                           });
+  if (const auto saved = detail::lookup(state, "loss_scaler"); s.scaler && !saved.isNone())
+    s.scaler->load(saved);
   s.forget_gradients();
 }
 
@@ -306,7 +321,8 @@ torch::optim::Optimizer& Optimizer::operator*() const {
 std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer) {
   const Optimizer::State& s = *optimizer.state_;
   constexpr std::array kPrecisions{"fp32", "bf16", "fp16"};
-  out << detail::describe_optimizer(s.wrapped) << "\n  " << kPrecisions[static_cast<size_t>(s.precision)];
+  out << detail::describe_optimizer(s.wrapped) << "\n  "
+      << kPrecisions[static_cast<size_t>(s.precision)];
   if (s.scaler) out << ", loss scale " << s.scaler->scale();
   return out << (s.fused ? ", fused" : "") << (s.sharded ? ", sharded" : "");
 }

@@ -42,11 +42,13 @@ template <typename Options, typename State>
 struct StockKind {
   static Dict export_options(stock::OptimizerParamGroup& group) {
     Dict dict = make_dict();
-    for_each_field(static_cast<Options&>(group.options()), [&](const char* name, auto& value) { dict.insert(name, value); });
+    for_each_field(static_cast<Options&>(group.options()),
+                   [&](const char* name, auto& value) { dict.insert(name, value); });
     return dict;
   }
 
-  static Dict export_state(stock::OptimizerParamState& state, const at::Tensor& parameter, const StateMap& map) {
+  static Dict export_state(stock::OptimizerParamState& state, const at::Tensor& parameter,
+                           const StateMap& map) {
     Dict dict = make_dict();
     for_each_field(static_cast<State&>(state), [&]<typename Field>(const char* name, Field& value) {
       if constexpr (std::is_same_v<Field, at::Tensor>) {
@@ -59,8 +61,8 @@ struct StockKind {
     return dict;
   }
 
-  static std::unique_ptr<stock::OptimizerOptions> import_options(const stock::OptimizerParamGroup& group,
-                                                                 const c10::IValue& saved) {
+  static std::unique_ptr<stock::OptimizerOptions> import_options(
+      const stock::OptimizerParamGroup& group, const c10::IValue& saved) {
     auto options = std::make_unique<Options>(static_cast<const Options&>(group.options()));
     for_each_field(*options, [&]<typename Field>(const char* name, Field& value) {
       if constexpr (std::is_arithmetic_v<Field>) {
@@ -72,16 +74,19 @@ struct StockKind {
       }
     });
     if (lookup(saved, "maximize") == c10::IValue(true)) {
-      fail("The state was saved with maximize=True, which LibTorch lacks. Negate the loss instead.");
+      fail(
+          "The state was saved with maximize=True, which LibTorch lacks. Negate the loss instead.");
     }
     const bool decoupled = std::is_same_v<Options, stock::AdamWOptions>;
-    if (lookup(saved, "decoupled_weight_decay") == c10::IValue(!decoupled) && options->weight_decay() != 0) {
+    if (lookup(saved, "decoupled_weight_decay") == c10::IValue(!decoupled) &&
+        options->weight_decay() != 0) {
       fail("The state is that of ", decoupled ? "Adam" : "AdamW", ". Load it into that optimizer.");
     }
     return options;
   }
 
-  static std::unique_ptr<stock::OptimizerParamState> import_state(const c10::IValue& saved, const at::Tensor& parameter,
+  static std::unique_ptr<stock::OptimizerParamState> import_state(const c10::IValue& saved,
+                                                                  const at::Tensor& parameter,
                                                                   const StateMap& map) {
     auto state = std::make_unique<State>();
     bool has_tensor = false;
@@ -89,10 +94,11 @@ struct StockKind {
       if constexpr (!std::is_same_v<Field, at::Tensor>) {
         value = std::llround(number_at(saved, name));
       } else if (const c10::IValue entry = lookup(saved, name); entry.isTensor()) {
-        const at::Tensor tensor = entry.toTensor().is_sparse() ? entry.toTensor().to_dense() : entry.toTensor();
+        const at::Tensor tensor =
+            entry.toTensor().is_sparse() ? entry.toTensor().to_dense() : entry.toTensor();
         if (tensor.sizes() != parameter.sizes()) {
-          fail("A saved ", quote(name), " has shape ", tensor.sizes(), ", but its parameter's is ", parameter.sizes(),
-               ". Give the optimizer the same parameters, in the same order.");
+          fail("A saved ", quote(name), " has shape ", tensor.sizes(), ", but its parameter's is ",
+               parameter.sizes(), ". Give the optimizer the same parameters, in the same order.");
         }
         value = map(parameter, at::empty_like(parameter).detach().copy_(tensor));
         has_tensor = true;
@@ -113,8 +119,10 @@ bool with_stock_kind(const stock::Optimizer& optimizer, const Use& use) {
   return attempt(typeid(stock::AdamW), StockKind<stock::AdamWOptions, stock::AdamWParamState>()) ||
          attempt(typeid(stock::Adam), StockKind<stock::AdamOptions, stock::AdamParamState>()) ||
          attempt(typeid(stock::SGD), StockKind<stock::SGDOptions, stock::SGDParamState>()) ||
-         attempt(typeid(stock::Adagrad), StockKind<stock::AdagradOptions, stock::AdagradParamState>()) ||
-         attempt(typeid(stock::RMSprop), StockKind<stock::RMSpropOptions, stock::RMSpropParamState>());
+         attempt(typeid(stock::Adagrad),
+                 StockKind<stock::AdagradOptions, stock::AdagradParamState>()) ||
+         attempt(typeid(stock::RMSprop),
+                 StockKind<stock::RMSpropOptions, stock::RMSpropParamState>());
 }
 
 std::string class_of(const stock::Optimizer& optimizer) {
@@ -131,7 +139,12 @@ c10::IValue learning_rate(const stock::OptimizerParamGroup& group) {
   }
 }
 
-Dict export_opaque(const stock::Optimizer& optimizer) {
+Dict export_opaque(stock::Optimizer& optimizer) {
+  // LBFGS cannot save its own scratch list, which has undefined tensors. It makes that list anew.
+  for (auto& entry : optimizer.state()) {
+    if (auto* lbfgs = dynamic_cast<stock::LBFGSParamState*>(entry.second.get()))
+      lbfgs->al(std::nullopt);
+  }
   torch::serialize::OutputArchive archive;
   optimizer.save(archive);
   std::ostringstream out;
@@ -144,7 +157,9 @@ Dict export_opaque(const stock::Optimizer& optimizer) {
   }
   List rates = make_list();
   for (const auto& group : optimizer.param_groups()) rates.push_back(learning_rate(group));
-  return make_dict({{"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()}, {"lr", rates}});
+  return make_dict(
+      {{"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()},
+       {"lr", rates}});
 }
 
 void import_opaque(stock::Optimizer& optimizer, const c10::IValue& state) {
@@ -166,8 +181,8 @@ void import_stock(stock::Optimizer& optimizer, const c10::IValue& state, const S
   auto& groups = optimizer.param_groups();
   const auto saved_groups = items_of(lookup(state, "param_groups"), "param_groups");
   if (saved_groups.size() != groups.size()) {
-    fail("The saved state has ", saved_groups.size(), " parameter groups, but the optimizer has ", groups.size(),
-         ". Build it with the same groups.");
+    fail("The saved state has ", saved_groups.size(), " parameter groups, but the optimizer has ",
+         groups.size(), ". Build it with the same groups.");
   }
   std::vector<std::unique_ptr<stock::OptimizerOptions>> options;
   std::remove_reference_t<decltype(optimizer.state())> states;
@@ -175,8 +190,9 @@ void import_stock(stock::Optimizer& optimizer, const c10::IValue& state, const S
     const auto ids = items_of(lookup(saved_groups[g], "params"), "params");
     const auto& parameters = groups[g].params();
     if (ids.size() != parameters.size()) {
-      fail("Group ", g, " of the saved state has ", ids.size(), " parameters, but the optimizer's has ",
-           parameters.size(), ". Give it the same parameters.");
+      fail("Group ", g, " of the saved state has ", ids.size(),
+           " parameters, but the optimizer's has ", parameters.size(),
+           ". Give it the same parameters.");
     }
     options.push_back(Kind::import_options(groups[g], saved_groups[g]));
     for (size_t i = 0; i < ids.size(); ++i) {
@@ -202,7 +218,8 @@ Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map) {
       const List ids = make_list();
       for (const at::Tensor& parameter : group.params()) {
         const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
-        if (found != optimizer.state().end()) states.insert(id, Kind::export_state(*found->second, parameter, map));
+        if (found != optimizer.state().end())
+          states.insert(id, Kind::export_state(*found->second, parameter, map));
         ids.push_back(id++);
       }
       const Dict options = Kind::export_options(group);
@@ -210,17 +227,22 @@ Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map) {
       groups.push_back(options);
     }
   });
-  const Dict result = is_stock ? make_dict({{"state", states}, {"param_groups", groups}}) : export_opaque(optimizer);
+  const Dict result = is_stock ? make_dict({{"state", states}, {"param_groups", groups}})
+                               : export_opaque(optimizer);
   result.insert("class", class_of(optimizer));
   return result;
 }
 
-void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state, const StateMap& map) {
-  if (const auto saved = lookup(state, "class"); saved.isString() && saved.toStringRef() != class_of(optimizer)) {
-    fail("The saved state is that of ", quote(saved.toStringRef()), ", but the optimizer is ", class_of(optimizer), '.');
+void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state,
+                      const StateMap& map) {
+  if (const auto saved = lookup(state, "class");
+      saved.isString() && saved.toStringRef() != class_of(optimizer)) {
+    fail("The saved state is that of ", quote(saved.toStringRef()), ", but the optimizer is ",
+         class_of(optimizer), '.');
   }
   const at::NoGradGuard no_grad;
-  if (!with_stock_kind(optimizer, [&]<typename Kind>(Kind) { import_stock<Kind>(optimizer, state, map); })) {
+  if (!with_stock_kind(optimizer,
+                       [&]<typename Kind>(Kind) { import_stock<Kind>(optimizer, state, map); })) {
     import_opaque(optimizer, state);
   }
 }

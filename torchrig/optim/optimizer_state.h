@@ -16,7 +16,8 @@ using StateMap = std::function<at::Tensor(const at::Tensor& parameter, const at:
 Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map);
 
 /// If it throws about the contents of `state`, the optimizer is unchanged.
-void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state, const StateMap& map);
+void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state,
+                      const StateMap& map);
 
 /// Whether it is a stock optimizer that evaluates a closure just once: any but LBFGS.
 bool is_first_order(const torch::optim::Optimizer& optimizer);

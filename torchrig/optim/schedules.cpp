@@ -22,12 +22,16 @@ std::vector<double> LambdaLR::rates_at(int64_t step) const {
 
 std::function<double(int64_t)> warmup_cosine(int64_t warmup_steps, int64_t total_steps) {
   if (warmup_steps < 0 || total_steps < warmup_steps) {
-    detail::fail("warmup_cosine needs 0 <= warmup_steps <= total_steps, but got ", warmup_steps, " and ", total_steps, '.');
+    detail::fail("warmup_cosine needs 0 <= warmup_steps <= total_steps, but got ", warmup_steps,
+                 " and ", total_steps, '.');
   }
-  return [warmup = static_cast<double>(warmup_steps), total = static_cast<double>(total_steps)](int64_t count) {
+  return [warmup = static_cast<double>(warmup_steps),
+          total = static_cast<double>(total_steps)](int64_t count) {
     const auto step = static_cast<double>(count);
     if (step < warmup) return step / warmup;
-    return (1 + std::cos(std::numbers::pi * std::min(1.0, (step - warmup) / std::max(1.0, total - warmup)))) / 2;
+    return (1 + std::cos(std::numbers::pi *
+                         std::min(1.0, (step - warmup) / std::max(1.0, total - warmup)))) /
+           2;
   };
 }
 

@@ -24,9 +24,12 @@ void ShardedStep::claim() {
   std::optional<at::Device> device;
   for (const auto& group : optimizer_.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
-      if (!FusedStep::supports(parameter) || parameter.device() != device.value_or(parameter.device())) {
-        fail("A sharded optimizer needs real, densely stored parameters on one device, but has one of ",
-             parameter.toString(), parameter.sizes(), ". Give that one to an unsharded optimizer.");
+      if (!FusedStep::supports(parameter) ||
+          parameter.device() != device.value_or(parameter.device())) {
+        fail(
+            "A sharded optimizer needs real, densely stored parameters on one device, but has one "
+            "of ",
+            parameter.toString(), parameter.sizes(), ". Give that one to an unsharded optimizer.");
       }
       device = parameter.device();
       ++job_->sharded[claimed_.emplace_back(parameter.unsafeGetTensorImpl())];
@@ -43,9 +46,11 @@ void ShardedStep::release() {
 void ShardedStep::find_active() {
   std::vector<int64_t> used;
   for (const auto& group : optimizer_.param_groups()) {
-    for (const at::Tensor& parameter : group.params()) used.push_back(parameter.grad().defined() ? 1 : 0);
+    for (const at::Tensor& parameter : group.params())
+      used.push_back(parameter.grad().defined() ? 1 : 0);
   }
-  job_->all_reduce(kShardedCall, at::from_blob(used.data(), {std::ssize(used)}, at::kLong), Reduce::Max);
+  job_->all_reduce(kShardedCall, at::from_blob(used.data(), {std::ssize(used)}, at::kLong),
+                   Reduce::Max);
   parameters_.clear();
   groups_.clear();
   auto flag = used.begin();
@@ -61,11 +66,14 @@ void ShardedStep::find_active() {
   }
 }
 
-void ShardedStep::exchange(at::TensorList reduced, at::TensorList gathered, const Transport::ShareVisitor& visit) const {
+void ShardedStep::exchange(at::TensorList reduced, at::TensorList gathered,
+                           const Transport::ShareVisitor& visit) const {
   const at::TensorList shapes = reduced.empty() ? gathered : reduced;
   if (shapes.empty()) return;
-  job_->run(Call(kShardedCall, shapes, (reduced.empty() ? 0 : 2) + (gathered.empty() ? 0 : 1)), shapes[0].device(),
-            false, [&](Transport& transport, Waiter& waiter) { transport.exchange_shares(reduced, gathered, visit, waiter); });
+  job_->run(Call(kShardedCall, shapes, (reduced.empty() ? 0 : 2) + (gathered.empty() ? 0 : 1)),
+            shapes[0].device(), false, [&](Transport& transport, Waiter& waiter) {
+              transport.exchange_shares(reduced, gathered, visit, waiter);
+            });
 }
 
 at::Tensor ShardedStep::own_view(const at::Tensor& dense) const {
@@ -89,7 +97,9 @@ void ShardedStep::step() {
   if (!reduced_) find_active();
   std::vector<StepItem> items;
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    items.push_back({.values = own_view(parameters_[i]), .gradient = own_view(parameters_[i].grad()), .group = groups_[i]});
+    items.push_back({.values = own_view(parameters_[i]),
+                     .gradient = own_view(parameters_[i].grad()),
+                     .group = groups_[i]});
     kernel_.advance(parameters_[i], items.back());
   }
   const auto step_pieces = [&](const std::vector<std::pair<size_t, Share>>& ranges) {
@@ -97,14 +107,17 @@ void ShardedStep::step() {
     for (const auto& [index, range] : ranges) {
       StepItem& piece = pieces.emplace_back(items[index]);
       if (range.size() == piece.values.numel()) continue;
-      const int64_t offset = range.begin - Share::of(parameters_[index].numel(), job_->rank(), job_->size()).begin;
-      for (at::Tensor* tensor : {&piece.values, &piece.gradient, piece.state.data(), &piece.state[1], &piece.state[2]}) {
+      const int64_t offset =
+          range.begin - Share::of(parameters_[index].numel(), job_->rank(), job_->size()).begin;
+      for (at::Tensor* tensor :
+           {&piece.values, &piece.gradient, piece.state.data(), &piece.state[1], &piece.state[2]}) {
         if (tensor->defined()) *tensor = tensor->narrow(0, offset, range.size());
       }
     }
     kernel_.apply(pieces);
   };
-  exchange(std::exchange(reduced_, false) ? std::vector<at::Tensor>() : gradients_of(parameters_), parameters_, step_pieces);
+  exchange(std::exchange(reduced_, false) ? std::vector<at::Tensor>() : gradients_of(parameters_),
+           parameters_, step_pieces);
 }
 
 at::Tensor ShardedStep::share(const at::Tensor& whole) const {

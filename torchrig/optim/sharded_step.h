@@ -24,7 +24,8 @@ class ShardedStep : Immovable {
   void forget() { reduced_ = false; }
   bool is_reduced() const { return reduced_; }
 
-  /// From a tensor laid out like its parameter to this rank's share, and back. whole() is collective.
+  /// From a tensor laid out like its parameter to this rank's share, and back. whole() is
+  /// collective.
   at::Tensor share(const at::Tensor& whole) const;
   at::Tensor whole(const at::Tensor& parameter, const at::Tensor& share) const;
 
@@ -34,7 +35,8 @@ class ShardedStep : Immovable {
   void release();
   void find_active();
   at::Tensor own_view(const at::Tensor& dense) const;
-  void exchange(at::TensorList reduced, at::TensorList gathered, const Transport::ShareVisitor& visit) const;
+  void exchange(at::TensorList reduced, at::TensorList gathered,
+                const Transport::ShareVisitor& visit) const;
 
   std::shared_ptr<Job> job_;
   torch::optim::Optimizer& optimizer_;

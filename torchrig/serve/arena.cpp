@@ -6,8 +6,10 @@
 
 namespace torchrig::detail {
 
-Arena::Arena(at::Device device, int64_t capacity) : free_bytes_(capacity / kBlockBytes * kBlockBytes) {
-  if (free_bytes_ <= 0) fail("PoolOptions::capacity_bytes is ", capacity, ". Give the pool at least 512.");
+Arena::Arena(at::Device device, int64_t capacity)
+    : free_bytes_(capacity / kBlockBytes * kBlockBytes) {
+  if (free_bytes_ <= 0)
+    fail("PoolOptions::capacity_bytes is ", capacity, ". Give the pool at least 512.");
   const c10::InferenceMode plain(false);
   if (device.is_cpu()) {
     mapping_ = std::make_unique<Mapping>(free_bytes_, MAP_PRIVATE | MAP_ANONYMOUS);
@@ -22,7 +24,8 @@ Arena::Arena(at::Device device, int64_t capacity) : free_bytes_(capacity / kBloc
 }
 
 std::optional<int64_t> Arena::allocate(int64_t bytes) {
-  const auto hole = std::ranges::find_if(holes_, [&](const auto& entry) { return entry.second >= bytes; });
+  const auto hole =
+      std::ranges::find_if(holes_, [&](const auto& entry) { return entry.second >= bytes; });
   if (hole == holes_.end()) return std::nullopt;
   const auto [offset, size] = *hole;
   holes_.erase(hole);

@@ -23,11 +23,15 @@ Fence fence_on(const c10::Stream& stream) {
 
 }  // namespace
 
-CopyRoute::CopyRoute(at::Device device, const PoolHooks& hooks) : pinned_(!device.is_cpu()), copy_(hooks.copy) {
+CopyRoute::CopyRoute(at::Device device, const PoolHooks& hooks)
+    : pinned_(!device.is_cpu()), copy_(hooks.copy) {
   const at::Device streams = hooks.stream_device.value_or(device);
   if (streams.is_cpu()) return;
   copies_ = c10::impl::VirtualGuardImpl(streams.type()).getNewStream(streams);
-  if (!copy_) copy_ = [](const at::Tensor& to, const at::Tensor& from) { to.copy_(from, /*non_blocking=*/true); };
+  if (!copy_)
+    copy_ = [](const at::Tensor& to, const at::Tensor& from) {
+      to.copy_(from, /*non_blocking=*/true);
+    };
   // The allocator may hand the arena memory that the compute stream is still using.
   copies_wait_for(after_compute());
 }

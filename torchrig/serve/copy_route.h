@@ -47,8 +47,6 @@ class CopyRoute : Immovable {
     Fence in_use;
   };
 
-  
-
   bool pinned_;
   std::function<void(const at::Tensor&, const at::Tensor&)> copy_;
   std::optional<c10::Stream> copies_;

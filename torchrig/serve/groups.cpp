@@ -28,10 +28,12 @@ struct BlockLayout {
     for (const ModuleView& member : group) {
       const detail::ModuleTree tree(member);
       for (const auto& node : tree.nodes) {
-        if (node.is_leaf && seen.insert(node.module.identity()).second) leaves.push_back(node.module);
+        if (node.is_leaf && seen.insert(node.module.identity()).second)
+          leaves.push_back(node.module);
       }
       for (const auto& slot : tree.slots) {
-        if (slot.tensor.layout() != at::kStrided) detail::fail(detail::quote(slot.name), " is sparse, and cannot be in a group.");
+        if (slot.tensor.layout() != at::kStrided)
+          detail::fail(detail::quote(slot.name), " is sparse, and cannot be in a group.");
         all.push_back({{tree.nodes[slot.node].module, slot.key, slot.tensor}, slot.is_parameter});
       }
     }
@@ -46,20 +48,25 @@ struct BlockLayout {
     for (Entry& entry : all) {
       if (entry.handles.empty()) continue;
       entry.offset = bytes;
-      bytes += detail::round_up(static_cast<int64_t>(entry.place.tensor.nbytes()), detail::kBlockBytes);
+      bytes +=
+          detail::round_up(static_cast<int64_t>(entry.place.tensor.nbytes()), detail::kBlockBytes);
       entries.push_back(std::move(entry));
     }
   }
 
   at::ScalarType dtype() const {
     const at::ScalarType first = entries[0].place.tensor.scalar_type();
-    const auto agrees = [&](const Entry& e) { return !e.is_parameter || e.place.tensor.scalar_type() == first; };
+    const auto agrees = [&](const Entry& e) {
+      return !e.is_parameter || e.place.tensor.scalar_type() == first;
+    };
     return std::ranges::all_of(entries, agrees) ? first : at::kByte;
   }
 
   static at::Tensor view(const Entry& entry, const at::Tensor& block_bytes) {
     const at::Tensor& like = entry.place.tensor;
-    return block_bytes.narrow(0, entry.offset, static_cast<int64_t>(like.nbytes())).view(like.scalar_type()).view(like.sizes());
+    return block_bytes.narrow(0, entry.offset, static_cast<int64_t>(like.nbytes()))
+        .view(like.scalar_type())
+        .view(like.sizes());
   }
 
   std::vector<Entry> entries;
@@ -70,8 +77,10 @@ struct BlockLayout {
 at::Tensor flatten_group(const BlockLayout& layout) {
   if (layout.entries.empty()) return {};
   const at::NoGradGuard no_grad;
-  const at::Tensor block = at::zeros({layout.bytes}, at::dtype(at::kByte).device(layout.entries[0].place.tensor.device()));
-  for (const auto& entry : layout.entries) BlockLayout::view(entry, block).copy_(entry.place.tensor);
+  const at::Tensor block = at::zeros(
+      {layout.bytes}, at::dtype(at::kByte).device(layout.entries[0].place.tensor.device()));
+  for (const auto& entry : layout.entries)
+    BlockLayout::view(entry, block).copy_(entry.place.tensor);
   return block.view(layout.dtype());
 }
 
@@ -99,14 +108,16 @@ GroupBatch group_to_batch(const Group& group) {
     for (const auto& entry : own.modules()) names.emplace(entry.module.identity(), entry.full_name);
   }
   GroupBatch batch{flatten_group(layout), {}};
-  for (const ModuleView& leaf : layout.leaves) batch.module_names.push_back(names.at(leaf.identity()));
+  for (const ModuleView& leaf : layout.leaves)
+    batch.module_names.push_back(names.at(leaf.identity()));
   return batch;
 }
 
 GroupBatch group_to_batch(const Group& group, const FullNames& names) {
   const BlockLayout layout(group);
   GroupBatch batch{flatten_group(layout), {}};
-  for (const ModuleView& leaf : layout.leaves) batch.module_names.push_back(names.of(leaf).full_name);
+  for (const ModuleView& leaf : layout.leaves)
+    batch.module_names.push_back(names.of(leaf).full_name);
   return batch;
 }
 
@@ -118,8 +129,10 @@ void bind_group(const Group& group, const at::Tensor& block) {
   const BlockLayout layout(group);
   if (layout.entries.empty()) return;
   const int64_t given = block.defined() ? static_cast<int64_t>(block.nbytes()) : 0;
-  if (!block.defined() || given < layout.bytes || !block.is_contiguous() || detail::address_of(block).byte % 16 != 0) {
-    detail::fail("The group needs a contiguous block of ", layout.bytes, " bytes, aligned to 16, but this one has ", given,
+  if (!block.defined() || given < layout.bytes || !block.is_contiguous() ||
+      detail::address_of(block).byte % 16 != 0) {
+    detail::fail("The group needs a contiguous block of ", layout.bytes,
+                 " bytes, aligned to 16, but this one has ", given,
                  ". Use one from group_to_batch().");
   }
   const c10::InferenceMode trainable(false);
@@ -133,8 +146,10 @@ void bind_group(const Group& group, const at::Tensor& block) {
 void release_group(const Group& group) {
   for (const auto& entry : BlockLayout(group).entries) {
     if (entry.place.tensor.numel() == 0) continue;
-    detail::rehome(entry.handles, entry.place.tensor.is_meta() ? at::kCPU : entry.place.tensor.device(),
-                   "torchrig: " + detail::quote(entry.place.key) + " was released. Call bind_group() or load() before using it.");
+    detail::rehome(entry.handles,
+                   entry.place.tensor.is_meta() ? at::kCPU : entry.place.tensor.device(),
+                   "torchrig: " + detail::quote(entry.place.key) +
+                       " was released. Call bind_group() or load() before using it.");
   }
 }
 

@@ -29,7 +29,9 @@ class Access : Immovable {
   // Two calls that each waited for the other's memory would never end.
   static PoolLock take(PooledModel& model) {
     if (is_inside_pool()) {
-      fail(quote(model.name), " was used from inside a pooled call or a training step. Make the calls one after the other.");
+      fail(quote(model.name),
+           " was used from inside a pooled call or a training step. Make the calls one after the "
+           "other.");
     }
     return PoolLock(model.turn);
   }
@@ -54,7 +56,8 @@ class Request : Immovable {
 };
 
 [[noreturn]] void reject_size(const Residency& pool, const PooledModel& model, const char* why) {
-  fail(quote(model.name), " needs ", model.weights->room(), " bytes at once, as ", why, ", but the pool has ", pool.room_for(model),
+  fail(quote(model.name), " needs ", model.weights->room(), " bytes at once, as ", why,
+       ", but the pool has ", pool.room_for(model),
        " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
 }
 
@@ -75,7 +78,8 @@ bool admit(Residency& pool, PooledModel& model, PoolLock& lock) {
     ++pool.stats.hits;
   } else if (model.weights->room() > pool.room_for(model)) {
     if (!model.pipelined) reject_size(pool, model, "it is not pipelined");
-    if (!pool.clear_for_streaming(model, lock)) reject_size(pool, model, "pinned models are in the way");
+    if (!pool.clear_for_streaming(model, lock))
+      reject_size(pool, model, "pinned models are in the way");
     return true;
   } else if (!pool.bring_in(model, true, lock)) {
     reject_size(pool, model, "pinned models are in the way");
@@ -136,7 +140,8 @@ void HandleCore::call(const std::function<void()>& body) const {
 
 void HandleCore::post(std::function<void()> task) const {
   const auto workers = entry_->workers.lock();
-  if (!workers) fail("submit() needs the ModelPool, which is gone. Keep it, or call the handle directly.");
+  if (!workers)
+    fail("submit() needs the ModelPool, which is gone. Keep it, or call the handle directly.");
   workers->run(std::move(task));
 }
 
@@ -145,7 +150,8 @@ bool HandleCore::prefetch() const {
   PooledModel& model = entry_->model;
   Access access(*entry_);
   pool.recover(model, access.lock());
-  if (model.weights->room() > pool.room_for(model) || !pool.bring_in(model, false, access.lock())) return false;
+  if (model.weights->room() > pool.room_for(model) || !pool.bring_in(model, false, access.lock()))
+    return false;
   model.last_use = ++pool.clock;
   if (debug_mode()) bind_all(pool, model, access.lock());
   return true;
@@ -160,7 +166,8 @@ void HandleCore::pin() const {
   if (model.weights->room() > pool.room_for(model) || !pool.bring_in(model, true, access.lock())) {
     reject_size(pool, model, "it is to be pinned");
   }
-  for (const Region* region : model.weights->order()) pool.transfers.wait_for(model, *region, access.lock());
+  for (const Region* region : model.weights->order())
+    pool.transfers.wait_for(model, *region, access.lock());
   model.pinned = true;
 }
 

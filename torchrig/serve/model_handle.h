@@ -19,7 +19,8 @@ class HandleCore {
  public:
   explicit HandleCore(std::shared_ptr<PoolEntry> entry) : entry_(std::move(entry)) {}
 
-  /// Starts to load the model, if there is room without waiting for a call. Returns whether there is.
+  /// Starts to load the model, if there is room without waiting for a call. Returns whether there
+  /// is.
   bool prefetch() const;
   /// Loads the model, and keeps it in memory until unpin() or evict().
   void pin() const;
@@ -65,12 +66,14 @@ class HandleCore {
 template <typename Impl>
 class ModelHandle : public detail::HandleCore {
  public:
-  ModelHandle(std::shared_ptr<detail::PoolEntry> entry, Impl& module) : HandleCore(std::move(entry)), module_(&module) {}
+  ModelHandle(std::shared_ptr<detail::PoolEntry> entry, Impl& module)
+      : HandleCore(std::move(entry)), module_(&module) {}
 
   /// The module's forward(), on this thread. It starts at once, while the weights arrive.
   template <typename... Args>
   auto operator()(Args&&... args) const {
-    return run([&](Impl& module) { return detail::call_forward(module, std::forward<Args>(args)...); });
+    return run(
+        [&](Impl& module) { return detail::call_forward(module, std::forward<Args>(args)...); });
   }
   auto operator()(std::initializer_list<c10::IValue> inputs) const
     requires std::same_as<Impl, torch::jit::Module>

@@ -17,7 +17,8 @@ class Claims : detail::Immovable {
     const std::scoped_lock lock(mutex());
     for (const auto& slot : tree.slots) {
       if (all().contains(slot.tensor.unsafeGetTensorImpl())) {
-        detail::fail(detail::quote(slot.name), " is already in a pool. Share its handle, or give this model its own copy.");
+        detail::fail(detail::quote(slot.name),
+                     " is already in a pool. Share its handle, or give this model its own copy.");
       }
     }
     for (const auto& slot : tree.slots) all().insert(slot.tensor.unsafeGetTensorImpl());
@@ -42,11 +43,13 @@ class Claims : detail::Immovable {
 };
 
 PoolOptions with_device_index(PoolOptions options) {
-  if (options.workers < 0 || options.workers > 1024) detail::fail("PoolOptions::workers must be from 0 to 1024.");
+  if (options.workers < 0 || options.workers > 1024)
+    detail::fail("PoolOptions::workers must be from 0 to 1024.");
   try {
     options.device = at::empty({0}, options.device).device();
   } catch (const c10::Error& error) {
-    detail::fail("PoolOptions::device is ", options.device, ", which is not available: ", detail::reason(error));
+    detail::fail("PoolOptions::device is ", options.device,
+                 ", which is not available: ", detail::reason(error));
   }
   return options;
 }
@@ -61,13 +64,18 @@ ModelPool::ModelPool(const PoolOptions& options, const detail::PoolHooks& hooks)
 
 ModelPool::~ModelPool() = default;
 
-std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module, std::shared_ptr<void> owner,
-                                                        const std::filesystem::path& path, const ModelOptions& options) {
+std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module,
+                                                        std::shared_ptr<void> owner,
+                                                        const std::filesystem::path& path,
+                                                        const ModelOptions& options) {
   const detail::ModuleTree tree(module);
   auto claims = std::make_shared<Claims>(tree);
-  std::string name = !options.name.empty() ? options.name : path.empty() ? module.type_name() : path.filename().string();
-  auto weights = std::make_unique<detail::Weights>(module, path, options.load, options.keep_in_host_memory,
-                                                   pool_->options.device, pool_->arena.capacity(), name);
+  std::string name = !options.name.empty() ? options.name
+                     : path.empty()        ? module.type_name()
+                                           : path.filename().string();
+  auto weights =
+      std::make_unique<detail::Weights>(module, path, options.load, options.keep_in_host_memory,
+                                        pool_->options.device, pool_->arena.capacity(), name);
   if (options.plan) weights->follow(*options.plan);
   for (const auto& node : tree.nodes) detail::set_training(node.module, false);
 
@@ -83,7 +91,8 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
   return entry;
 }
 
-TrainingTask ModelPool::train(const ModuleView& module, std::function<void(int64_t)> step, const TrainingOptions& options) {
+TrainingTask ModelPool::train(const ModuleView& module, std::function<void(int64_t)> step,
+                              const TrainingOptions& options) {
   return {pool_, module, std::move(step), options};
 }
 

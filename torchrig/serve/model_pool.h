@@ -67,19 +67,23 @@ class ModelPool : detail::Immovable {
   /// Takes the module's weights away, and puts it in eval mode. They come back from `path`, which
   /// is anything that load() reads. With an empty path they are kept in host memory.
   template <typename Module>
-  auto add(Module&& module, const std::filesystem::path& path = {}, const ModelOptions& options = {}) {
+  auto add(Module&& module, const std::filesystem::path& path = {},
+           const ModelOptions& options = {}) {
     const auto shared = detail::share_module(std::forward<Module>(module));
     return ModelHandle(add_entry(*shared, shared, path, options), *shared);
   }
 
   /// Trains a module that is not in the pool, in the background. One task at a time.
-  [[nodiscard]] TrainingTask train(const ModuleView& module, std::function<void(int64_t)> step, const TrainingOptions& options = {});
+  [[nodiscard]] TrainingTask train(const ModuleView& module, std::function<void(int64_t)> step,
+                                   const TrainingOptions& options = {});
 
   PoolStats stats() const;
 
  private:
-  std::shared_ptr<detail::PoolEntry> add_entry(const ModuleView& module, std::shared_ptr<void> owner,
-                                               const std::filesystem::path& path, const ModelOptions& options);
+  std::shared_ptr<detail::PoolEntry> add_entry(const ModuleView& module,
+                                               std::shared_ptr<void> owner,
+                                               const std::filesystem::path& path,
+                                               const ModelOptions& options);
 
   std::shared_ptr<detail::Residency> pool_;
   std::shared_ptr<detail::Workers> workers_;

@@ -10,7 +10,8 @@
 namespace torchrig {
 namespace {
 
-std::vector<std::vector<TensorInfo>> arrange(const std::vector<TensorInfo>& tensors, const LoadPlan& plan) {
+std::vector<std::vector<TensorInfo>> arrange(const std::vector<TensorInfo>& tensors,
+                                             const LoadPlan& plan) {
   std::unordered_map<std::string, const TensorInfo*> by_name;
   for (const TensorInfo& tensor : tensors) by_name.emplace(tensor.name, &tensor);
   std::unordered_set<std::string> placed;
@@ -20,10 +21,13 @@ std::vector<std::vector<TensorInfo>> arrange(const std::vector<TensorInfo>& tens
     for (const std::string& name : names) {
       const auto found = by_name.find(name);
       if (found == by_name.end()) {
-        detail::fail("The plan names ", detail::quote(name), ", which these weights lack. Use a plan of the same ",
-                     "model, or call write_pack() on the module if its names differ from the file's.");
+        detail::fail(
+            "The plan names ", detail::quote(name),
+            ", which these weights lack. Use a plan of the same ",
+            "model, or call write_pack() on the module if its names differ from the file's.");
       }
-      const TensorInfo& stored = found->second->tied_to.empty() ? *found->second : *by_name.at(found->second->tied_to);
+      const TensorInfo& stored =
+          found->second->tied_to.empty() ? *found->second : *by_name.at(found->second->tied_to);
       if (placed.insert(stored.name).second) group.push_back(stored);
     }
     if (group.empty()) groups.pop_back();
@@ -32,7 +36,8 @@ std::vector<std::vector<TensorInfo>> arrange(const std::vector<TensorInfo>& tens
   for (const TensorInfo& tensor : tensors) {
     if (placed.contains(tensor.name)) continue;
     const std::string own = tensor.name.substr(0, tensor.name.rfind('.') + 1);
-    if (groups.empty() || (tensor.tied_to.empty() && std::exchange(layer, own) != own)) groups.emplace_back();
+    if (groups.empty() || (tensor.tied_to.empty() && std::exchange(layer, own) != own))
+      groups.emplace_back();
     groups.back().push_back(tensor);
   }
   return groups;
@@ -47,13 +52,17 @@ void write_pack(const ModuleView& module, const std::filesystem::path& path, con
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto& [name, tensor] = tensors[i].pair();
     detail::require_saveable(tensor, detail::quote(name));
-    infos.push_back({name, tensor.scalar_type(), tensor.sizes().vec(), first[i] == i ? "" : tensors[first[i]].key()});
+    infos.push_back({name, tensor.scalar_type(), tensor.sizes().vec(),
+                     first[i] == i ? "" : tensors[first[i]].key()});
   }
-  detail::write_pack(arrange(infos, plan), [&](const std::string& name) { return tensors[name]; }, path);
+  detail::write_pack(
+      arrange(infos, plan), [&](const std::string& name) { return tensors[name]; }, path);
 }
 
 void write_pack(const TensorFile& file, const std::filesystem::path& path, const LoadPlan& plan) {
-  detail::write_pack(arrange(file.tensors(), plan), [&](const std::string& name) { return file.read(name); }, path);
+  detail::write_pack(
+      arrange(file.tensors(), plan), [&](const std::string& name) { return file.read(name); },
+      path);
 }
 
 }  // namespace torchrig

@@ -13,7 +13,9 @@ namespace torchrig {
 ///
 /// Tensors follow the plan's order and groups. Those that it does not name come last, in their own
 /// order and grouped by layer.
-void write_pack(const ModuleView& module, const std::filesystem::path& path, const LoadPlan& plan = {});
-void write_pack(const TensorFile& file, const std::filesystem::path& path, const LoadPlan& plan = {});
+void write_pack(const ModuleView& module, const std::filesystem::path& path,
+                const LoadPlan& plan = {});
+void write_pack(const TensorFile& file, const std::filesystem::path& path,
+                const LoadPlan& plan = {});
 
 }  // namespace torchrig

@@ -7,7 +7,8 @@ namespace torchrig::detail {
 void Pipeline::collect(const c10::IValue& value, std::vector<Region*>& regions) const {
   if (value.isTensor()) {
     Region* region = model_.weights->find(value.toTensor());
-    if (region != nullptr && std::ranges::find(regions, region) == regions.end()) regions.push_back(region);
+    if (region != nullptr && std::ranges::find(regions, region) == regions.end())
+      regions.push_back(region);
   } else if (value.isList() && !value.isIntList()) {
     for (const c10::IValue& item : value.toListRef()) collect(item, regions);
   }
@@ -64,7 +65,8 @@ void Pipeline::acquire(const std::vector<Region*>& regions) {
 
 // Frees the region that was used longest ago and that no operator is using.
 bool Pipeline::free_used() {
-  const auto found = std::ranges::find_if(used_, [](const Region* region) { return region->busy == 0; });
+  const auto found =
+      std::ranges::find_if(used_, [](const Region* region) { return region->busy == 0; });
   if (found == used_.end()) return false;
   pool_.route.copies_wait_for(pool_.route.after_compute());
   pool_.unplace(model_, **found);
@@ -75,7 +77,8 @@ bool Pipeline::free_used() {
 void Pipeline::place_now(const std::vector<Region*>& regions, PoolLock& lock) {
   const auto place_missing = [&] {
     std::vector<Region*> missing;
-    std::ranges::copy_if(regions, std::back_inserter(missing), [](const Region* r) { return !r->is_placed(); });
+    std::ranges::copy_if(regions, std::back_inserter(missing),
+                         [](const Region* r) { return !r->is_placed(); });
     return missing.empty() || pool_.place(model_, missing);
   };
   do {
@@ -83,18 +86,22 @@ void Pipeline::place_now(const std::vector<Region*>& regions, PoolLock& lock) {
   } while (free_used());
 
   // What was fetched ahead is in the way. Only what other threads' operators use must stay.
-  for (const Region* region : model_.weights->order()) pool_.transfers.wait_for(model_, *region, lock);
+  for (const Region* region : model_.weights->order())
+    pool_.transfers.wait_for(model_, *region, lock);
   pool_.route.copies_wait_for(pool_.route.after_compute());
   for (Region* region : model_.weights->order()) {
-    if (region->is_placed() && region->busy <= std::ranges::count(regions, region)) pool_.unplace(model_, *region);
+    if (region->is_placed() && region->busy <= std::ranges::count(regions, region))
+      pool_.unplace(model_, *region);
   }
   std::erase_if(used_, [](const Region* region) { return !region->is_placed(); });
   ahead_ = 0;
   if (place_missing()) return;
   int64_t needed = 0;
   for (const Region* region : regions) needed += region->room();
-  fail("One operator of ", quote(model_.name), " needs ", needed, " bytes of weights at once, from ", quote(regions[0]->name()),
-       " on, but the pool has ", pool_.room_for(model_), " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
+  fail("One operator of ", quote(model_.name), " needs ", needed,
+       " bytes of weights at once, from ", quote(regions[0]->name()), " on, but the pool has ",
+       pool_.room_for(model_),
+       " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
 }
 
 void Pipeline::place_ahead() {
@@ -113,7 +120,8 @@ void Pipeline::plan() {
   std::vector<StageCost> stages;
   stages.reserve(first_uses_.size());
   for (size_t i = 0; i < first_uses_.size(); ++i) {
-    stages.push_back({model_.costs.per_byte() * static_cast<double>(first_uses_[i]->bytes), compute_[i]});
+    stages.push_back(
+        {model_.costs.per_byte() * static_cast<double>(first_uses_[i]->bytes), compute_[i]});
   }
   model_.weights->arrange(first_uses_, best_group_starts(stages, model_.costs.overhead()));
   model_.has_plan = true;

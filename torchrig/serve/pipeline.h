@@ -9,7 +9,8 @@ namespace torchrig::detail {
 /// arguments. A model that streams also gets its room here, a few regions ahead of its use.
 class Pipeline : public Interceptor {
  public:
-  Pipeline(Residency& pool, PooledModel& model) : pool_(pool), model_(model), learns_(!model.has_plan) {}
+  Pipeline(Residency& pool, PooledModel& model)
+      : pool_(pool), model_(model), learns_(!model.has_plan) {}
 
   void intercept(OperatorCall& call) override;
 

@@ -14,8 +14,8 @@ constexpr int kPlanVersion = 1;
 // A plan ends by `deadline` if each group arrives by the deadline less all compute from its start
 // on. Making each group as long as that allows is never worse for the later ones: they start
 // further on, with less compute left and no more overhead behind them.
-std::optional<std::vector<size_t>> starts_within(const std::vector<detail::StageCost>& stages, double overhead,
-                                                 double deadline) {
+std::optional<std::vector<size_t>> starts_within(const std::vector<detail::StageCost>& stages,
+                                                 double overhead, double deadline) {
   double compute_left = 0;
   for (const auto& stage : stages) compute_left += stage.compute;
   std::vector<size_t> starts;
@@ -36,7 +36,8 @@ std::optional<std::vector<size_t>> starts_within(const std::vector<detail::Stage
 }  // namespace
 
 void LoadPlan::save(const std::filesystem::path& path) const {
-  detail::write_json({{"format", kPlanFormat}, {"version", kPlanVersion}, {"groups", groups}}, path);
+  detail::write_json({{"format", kPlanFormat}, {"version", kPlanVersion}, {"groups", groups}},
+                     path);
 }
 
 LoadPlan LoadPlan::load(const std::filesystem::path& path) {
@@ -52,7 +53,8 @@ LoadPlan LoadPlan::load(const std::filesystem::path& path) {
   detail::fail_on(path, "not a plan from LoadPlan::save().");
 }
 
-double detail::finish_time(const std::vector<StageCost>& stages, const std::vector<size_t>& starts, double overhead) {
+double detail::finish_time(const std::vector<StageCost>& stages, const std::vector<size_t>& starts,
+                           double overhead) {
   double arrival = 0;
   double finish = 0;
   for (size_t g = 0; g < starts.size(); ++g) {
@@ -67,7 +69,8 @@ double detail::finish_time(const std::vector<StageCost>& stages, const std::vect
   return finish;
 }
 
-std::vector<size_t> detail::best_group_starts(const std::vector<StageCost>& stages, double overhead) {
+std::vector<size_t> detail::best_group_starts(const std::vector<StageCost>& stages,
+                                              double overhead) {
   if (stages.empty()) return {};
   std::vector<size_t> best{0};
   double low = 0;

@@ -29,7 +29,8 @@ struct StageCost {
 
 /// When compute ends, if groups start at the given stages, copies follow each other, each group
 /// costs `overhead` more to copy, and a group's compute starts once all of it has arrived.
-double finish_time(const std::vector<StageCost>& stages, const std::vector<size_t>& starts, double overhead);
+double finish_time(const std::vector<StageCost>& stages, const std::vector<size_t>& starts,
+                   double overhead);
 
 /// The group starts with the earliest finish_time(), to within a part in 10^9. Takes O(n) time for
 /// each step of a bisection.

@@ -27,10 +27,13 @@ struct TransferCosts {
   }
   double overhead() const {
     const double spread = (count * bytes_squared) - (bytes * bytes);
-    const double intercept = spread > 0 ? ((seconds * bytes_squared) - (bytes * product)) / spread : 0;
+    const double intercept =
+        spread > 0 ? ((seconds * bytes_squared) - (bytes * product)) / spread : 0;
     return std::clamp(intercept, 10e-6, 1e-3);
   }
-  double per_byte() const { return bytes > 0 ? std::max(seconds / 2, seconds - (count * overhead())) / bytes : 0; }
+  double per_byte() const {
+    return bytes > 0 ? std::max(seconds / 2, seconds - (count * overhead())) / bytes : 0;
+  }
 };
 
 /// What a pool knows of one model.
@@ -41,13 +44,12 @@ struct PooledModel {
 
   /// Held for a call, so that a model runs one at a time.
   std::mutex turn = {};
-  
 
   // Guarded by the pool's mutex.
   bool in_use = false;
   bool pinned = false;
   bool has_plan = false;
-  size_t placed = 0;  ///< How many regions have a place.
+  size_t placed = 0;        ///< How many regions have a place.
   bool is_settled = false;  ///< Whether all regions are bound, and their copies have ended.
   int pending = 0;
   uint64_t last_use = 0;

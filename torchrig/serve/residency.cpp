@@ -53,8 +53,9 @@ int64_t Residency::room_for(const PooledModel& model) const {
 
 bool Residency::map_if_warm(PooledModel& model, Region& region) const {
   // Some kernels round differently on other alignments than the allocator's.
-  if (!options.map_cached_files || !route.is_direct() || !region.is_verbatim() || !region.verified ||
-      region.file_offset() % 64 != 0 || !region.parts[0].stored.blob->file->is_cached(region.file_offset(), region.bytes)) {
+  if (!options.map_cached_files || !route.is_direct() || !region.is_verbatim() ||
+      !region.verified || region.file_offset() % 64 != 0 ||
+      !region.parts[0].stored.blob->file->is_cached(region.file_offset(), region.bytes)) {
     return false;
   }
   region.mapped = model.weights->mapping_of(region) + region.file_offset();
@@ -66,7 +67,8 @@ bool Residency::place(PooledModel& model, const std::vector<Region*>& regions) {
   for (size_t i = 0; i < regions.size(); ++i) {
     regions[i]->offset = arena.allocate(regions[i]->room()).value_or(-1);
     if (regions[i]->is_placed()) continue;
-    for (size_t k = 0; k < i; ++k) arena.free(std::exchange(regions[k]->offset, -1), regions[k]->room());
+    for (size_t k = 0; k < i; ++k)
+      arena.free(std::exchange(regions[k]->offset, -1), regions[k]->room());
     return false;
   }
   model.placed += regions.size();
@@ -82,7 +84,8 @@ void Residency::unplace(PooledModel& model, Region& region) {
   if (std::exchange(region.bound, false)) model.weights->make_absent(region);
   model.is_settled = false;
   if (region.mapped != nullptr) discard_pages(std::exchange(region.mapped, nullptr), region.bytes);
-  if (hooks.poison && route.is_direct()) std::memset(arena.address(region.offset), 0xff, region.room());
+  if (hooks.poison && route.is_direct())
+    std::memset(arena.address(region.offset), 0xff, region.room());
   arena.free(std::exchange(region.offset, -1), region.room());
   region.arrival = nullptr;
   --model.placed;
@@ -90,8 +93,8 @@ void Residency::unplace(PooledModel& model, Region& region) {
 
 void Residency::bind(Region& region) const {
   if (std::exchange(region.bound, true)) return;
-  make_present(region.storage, region.mapped != nullptr ? region.mapped : arena.address(region.offset));
-  
+  make_present(region.storage,
+               region.mapped != nullptr ? region.mapped : arena.address(region.offset));
 }
 
 void Residency::free_regions(PooledModel& model, PoolLock& lock) {
@@ -112,7 +115,8 @@ void Residency::evict(PooledModel& model, PoolLock& lock) {
 }
 
 void Residency::recover(PooledModel& model, PoolLock& lock) {
-  if (!model.error && (model.placed == model.regions() || !model.weights->source_has_changed())) return;
+  if (!model.error && (model.placed == model.regions() || !model.weights->source_has_changed()))
+    return;
   evict(model, lock);
   model.weights->reopen();
   model.error = nullptr;
@@ -142,7 +146,8 @@ void Residency::compact_pinned(PoolLock& lock) {
 }
 
 // Gives up, in this order: idle models, the training task's blocks, and the pinned models' places.
-bool Residency::make_room(PooledModel& model, bool may_wait, PoolLock& lock, const std::function<bool()>& fits) {
+bool Residency::make_room(PooledModel& model, bool may_wait, PoolLock& lock,
+                          const std::function<bool()>& fits) {
   for (bool compacted = false;;) {
     if (streaming == nullptr) {
       if (fits()) return true;
@@ -177,7 +182,8 @@ bool Residency::bring_in(PooledModel& model, bool may_wait, PoolLock& lock) {
 
 bool Residency::clear_for_streaming(PooledModel& model, PoolLock& lock) {
   evict(model, lock);
-  if (!make_room(model, true, lock, [&] { return arena.largest_hole() >= room_for(model); })) return false;
+  if (!make_room(model, true, lock, [&] { return arena.largest_hole() >= room_for(model); }))
+    return false;
   streaming = &model;
   ++stats.loads;
   return true;
@@ -190,13 +196,15 @@ bool Residency::try_reserve(int64_t bytes, PoolLock& lock) {
   // It never queues for a Turn, so that requests do not queue behind it.
   if (serving_ == next_ticket_ && streaming == nullptr) {
     const Turn turn(*this, lock);
-    for (PooledModel* victim = nullptr; arena.free_bytes() < bytes && (victim = least_recently_used(nullptr)) != nullptr;) {
+    for (PooledModel* victim = nullptr;
+         arena.free_bytes() < bytes && (victim = least_recently_used(nullptr)) != nullptr;) {
       evict(*victim, lock);
     }
     fits = arena.free_bytes() >= bytes;
-    if (!fits && requests == 0 && removing_ == 0 && std::ranges::none_of(models_, &PooledModel::in_use)) {
-      fail("Training needs a workspace of ", bytes, " bytes, but pinned models leave ", arena.free_bytes(),
-           ". Unpin one, or raise PoolOptions::capacity_bytes.");
+    if (!fits && requests == 0 && removing_ == 0 &&
+        std::ranges::none_of(models_, &PooledModel::in_use)) {
+      fail("Training needs a workspace of ", bytes, " bytes, but pinned models leave ",
+           arena.free_bytes(), ". Unpin one, or raise PoolOptions::capacity_bytes.");
     }
   }
   if (!fits) {

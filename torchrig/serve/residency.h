@@ -64,7 +64,8 @@ class Residency : Immovable {
 
  private:
   PooledModel* least_recently_used(const PooledModel* spared) const;
-  bool make_room(PooledModel& model, bool may_wait, PoolLock& lock, const std::function<bool()>& fits);
+  bool make_room(PooledModel& model, bool may_wait, PoolLock& lock,
+                 const std::function<bool()>& fits);
   void free_regions(PooledModel& model, PoolLock& lock);
   void compact_pinned(PoolLock& lock);
   bool map_if_warm(PooledModel& model, Region& region) const;

@@ -10,16 +10,19 @@ namespace torchrig::detail {
 Timeline::Timeline(const std::filesystem::path& path) {
   if (path.empty()) return;
   file_.open(path);
-  const Json title = {{"ph", "M"}, {"name", "process_name"}, {"pid", 1}, {"args", {{"name", "torchrig"}}}};
+  const Json title = {
+      {"ph", "M"}, {"name", "process_name"}, {"pid", 1}, {"args", {{"name", "torchrig"}}}};
   file_ << '[' << title << "]\n" << std::flush;
   if (!file_) fail_on(path, "cannot write the timeline: ", errno_text(), '.');
 }
 
 void Timeline::add(const char* category, const std::string& name, Moment start) {
   if (!file_.is_open()) return;
-  const Json span = {{"ph", "X"},      {"cat", category},
+  const Json span = {{"ph", "X"},
+                     {"cat", category},
                      {"name", concat(category, ' ', escape(name))},
-                     {"pid", 1},       {"tid", ::gettid()},
+                     {"pid", 1},
+                     {"tid", ::gettid()},
                      {"ts", 1e6 * seconds_between(origin_, start)},
                      {"dur", 1e6 * seconds_between(start, now())}};
   const std::scoped_lock lock(mutex_);

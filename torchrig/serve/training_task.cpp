@@ -14,23 +14,31 @@ namespace torchrig {
 
 class TrainingTask::State : detail::Interceptor {
  public:
-  State(std::shared_ptr<detail::Residency> pool, const ModuleView& module, std::function<void(int64_t)> step,
-        const TrainingOptions& options)
-      : pool_(std::move(pool)), tree_(module), step_(std::move(step)), options_(options), engine_(random_engine()) {
+  State(std::shared_ptr<detail::Residency> pool, const ModuleView& module,
+        std::function<void(int64_t)> step, const TrainingOptions& options)
+      : pool_(std::move(pool)),
+        tree_(module),
+        step_(std::move(step)),
+        options_(options),
+        engine_(random_engine()) {
     at::Generator shared = at::detail::getDefaultCPUGenerator();
     {
       const std::scoped_lock lock(shared.mutex());
       generator_ = shared.clone();
     }
     for (const auto& slot : tree_.slots) {
-      if (slot.is_parameter && slot.tensor.has_storage()) parameters_.insert(slot.tensor.storage().unsafeGetStorageImpl());
+      if (slot.is_parameter && slot.tensor.has_storage())
+        parameters_.insert(slot.tensor.storage().unsafeGetStorageImpl());
     }
     const std::scoped_lock lock(pool_->mutex);
     if (options.workspace_bytes < 0 || options.workspace_bytes > pool_->arena.capacity()) {
-      detail::fail("TrainingOptions::workspace_bytes is ", options.workspace_bytes, ", but the pool has ", pool_->arena.capacity(), '.');
+      detail::fail("TrainingOptions::workspace_bytes is ", options.workspace_bytes,
+                   ", but the pool has ", pool_->arena.capacity(), '.');
     }
-    if (std::exchange(pool_->has_training, true)) detail::fail("This pool already has a training task. Stop that one first.");
-    finished_ = std::async(debug_mode() ? std::launch::deferred : std::launch::async, [this] { train(); });
+    if (std::exchange(pool_->has_training, true))
+      detail::fail("This pool already has a training task. Stop that one first.");
+    finished_ =
+        std::async(debug_mode() ? std::launch::deferred : std::launch::async, [this] { train(); });
   }
 
   ~State() override {
@@ -80,7 +88,7 @@ class TrainingTask::State : detail::Interceptor {
         pool_->changed.wait(lock);
         continue;
       }
-      
+
       if (pool_->try_reserve(options_.workspace_bytes, lock)) return true;
     }
     return false;
@@ -95,7 +103,9 @@ class TrainingTask::State : detail::Interceptor {
         if (!slot->is_parameter) buffers.emplace_back(slot->tensor, slot->tensor.detach().clone());
       }
       if (!pool_->options.device.is_cpu()) {
-        device_state = device_generator.emplace(at::globalContext().defaultGenerator(pool_->options.device)).get_state();
+        device_state =
+            device_generator.emplace(at::globalContext().defaultGenerator(pool_->options.device))
+                .get_state();
       }
     }
     saw_backward_ = is_committed_ = is_unwinding_ = false;
@@ -129,7 +139,9 @@ class TrainingTask::State : detail::Interceptor {
     for (size_t i = 0; i < formals.size(); ++i) {
       if (formals[i].alias_info() == nullptr || !formals[i].alias_info()->isWrite()) continue;
       const c10::IValue& value = call.arguments()[i];
-      if (value.isList() ? std::ranges::any_of(value.toListRef(), is_parameter) : is_parameter(value)) return true;
+      if (value.isList() ? std::ranges::any_of(value.toListRef(), is_parameter)
+                         : is_parameter(value))
+        return true;
     }
     return false;
   }
@@ -153,7 +165,8 @@ class TrainingTask::State : detail::Interceptor {
       pool_->timeline.add("wait", "training", start);
     }
     if (pool_->wants_reservation && !is_committed_) is_unwinding_ = true;
-    if (is_unwinding_) throw Error("A request needs this training step's memory. The step will be redone.");
+    if (is_unwinding_)
+      throw Error("A request needs this training step's memory. The step will be redone.");
   }
 
   std::shared_ptr<detail::Residency> pool_;
@@ -172,8 +185,8 @@ class TrainingTask::State : detail::Interceptor {
   std::future<void> finished_;
 };
 
-TrainingTask::TrainingTask(std::shared_ptr<detail::Residency> pool, const ModuleView& module, std::function<void(int64_t)> step,
-                           const TrainingOptions& options)
+TrainingTask::TrainingTask(std::shared_ptr<detail::Residency> pool, const ModuleView& module,
+                           std::function<void(int64_t)> step, const TrainingOptions& options)
     : state_(std::make_unique<State>(std::move(pool), module, std::move(step), options)) {}
 
 TrainingTask::TrainingTask(TrainingTask&& other) noexcept = default;

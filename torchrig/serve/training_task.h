@@ -16,7 +16,8 @@ class Residency;
 struct TrainingOptions {
   int64_t steps = std::numeric_limits<int64_t>::max();
   /// What a step needs for activations and gradients. While it runs, that much of the arena holds
-  /// no model, and on the CPU is given back to the system. A request that needs it unwinds the step.
+  /// no model, and on the CPU is given back to the system. A request that needs it unwinds the
+  /// step.
   int64_t workspace_bytes = 0;
 };
 
@@ -29,8 +30,8 @@ struct TrainingOptions {
 /// copies of the generators as they were at the start.
 class TrainingTask {
  public:
-  TrainingTask(std::shared_ptr<detail::Residency> pool, const ModuleView& module, std::function<void(int64_t)> step,
-               const TrainingOptions& options);
+  TrainingTask(std::shared_ptr<detail::Residency> pool, const ModuleView& module,
+               std::function<void(int64_t)> step, const TrainingOptions& options);
   TrainingTask(TrainingTask&& other) noexcept;
   TrainingTask& operator=(TrainingTask&& other) noexcept;
   /// Stops, and warns of an exception that nobody was given.

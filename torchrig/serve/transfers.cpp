@@ -22,13 +22,15 @@ bool Transfers::extend_last(const PooledModel& model, Region& region) {
   Transfer& last = queue_.back();
   const Region& before = *last.regions.back();
   const int64_t bytes = region.offset + region.bytes - last.regions[0]->offset;
-  if (last.from > 0 || bytes > kLongestTransfer || before.group != region.group || before.offset + before.room() != region.offset) {
+  if (last.from > 0 || bytes > kLongestTransfer || before.group != region.group ||
+      before.offset + before.room() != region.offset) {
     return false;
   }
   const bool follows_in_source =
       region.host.defined()
           ? before.host.storage_offset() + before.room() == region.host.storage_offset()
-          : before.is_verbatim() && region.is_verbatim() && before.parts[0].stored.blob->file == region.parts[0].stored.blob->file &&
+          : before.is_verbatim() && region.is_verbatim() &&
+                before.parts[0].stored.blob->file == region.parts[0].stored.blob->file &&
                 before.file_offset() + before.room() == region.file_offset();
   if (!follows_in_source) return false;
   last.regions.push_back(&region);
@@ -52,27 +54,34 @@ void Transfers::add(PooledModel& model, const std::vector<Region*>& regions) {
     }
   }
   if (debug_mode()) return;
-  if (!thread_.joinable()) thread_ = std::jthread([this](const std::stop_token& stop) { work(stop); });
+  if (!thread_.joinable())
+    thread_ = std::jthread([this](const std::stop_token& stop) { work(stop); });
   changed_.notify_all();
 }
 
 void Transfers::work(const std::stop_token& stop) {
   PoolLock lock(mutex_);
-  while (changed_.wait(lock, stop, [&] { return !queue_.empty() && !debug_mode() && (running_ == 0 || route_.is_direct()); })) {
+  while (changed_.wait(lock, stop, [&] {
+    return !queue_.empty() && !debug_mode() && (running_ == 0 || route_.is_direct());
+  })) {
     run(queue_.begin(), lock);
   }
 }
 
 void Transfers::wait_for(PooledModel& model, const Region& region, PoolLock& lock) {
   Queue wanted;
-  for (auto next = queue_.begin(); next != queue_.end() && std::cmp_less(wanted.size(), region.pending);) {
-    if (const auto at = next++; has_region(at->regions, region)) wanted.splice(wanted.end(), queue_, at);
+  for (auto next = queue_.begin();
+       next != queue_.end() && std::cmp_less(wanted.size(), region.pending);) {
+    if (const auto at = next++; has_region(at->regions, region))
+      wanted.splice(wanted.end(), queue_, at);
   }
   queue_.splice(queue_.begin(), wanted);
   while (region.pending > 0 && !model.error) {
     // This thread has nothing else to do, so it takes what is next for the region.
-    const bool may_run = route_.is_direct() || ((debug_mode() || !thread_.joinable()) && running_ == 0);
-    const auto next = std::ranges::find_if(queue_, [&](const Transfer& t) { return has_region(t.regions, region); });
+    const bool may_run =
+        route_.is_direct() || ((debug_mode() || !thread_.joinable()) && running_ == 0);
+    const auto next = std::ranges::find_if(
+        queue_, [&](const Transfer& t) { return has_region(t.regions, region); });
     if (may_run && next != queue_.end()) {
       run(next, lock);
     } else {
@@ -127,14 +136,16 @@ void Transfers::carry_out(const Transfer& transfer) {
   const Region& first = *transfer.regions[0];
   const at::Tensor to = arena_.bytes(first.offset + transfer.from, transfer.bytes);
   if (first.host.defined()) {
-    route_.copy(to, first.host.as_strided({transfer.bytes}, {1}, first.host.storage_offset() + transfer.from));
+    route_.copy(to, first.host.as_strided({transfer.bytes}, {1},
+                                          first.host.storage_offset() + transfer.from));
     return;
   }
   route_.fill(to, [&](std::span<std::byte> out) {
     if (transfer.regions.size() == 1) return first.read(transfer.from, out);
     first.parts[0].stored.blob->file->read_once(first.file_offset(), out);
     for (const Region* region : transfer.regions) {
-      if (!region->verified) region->parts[0].stored.verify(out.subspan(region->offset - first.offset, region->bytes));
+      if (!region->verified)
+        region->parts[0].stored.verify(out.subspan(region->offset - first.offset, region->bytes));
     }
   });
 }

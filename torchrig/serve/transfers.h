@@ -16,8 +16,14 @@ using PoolLock = std::unique_lock<std::mutex>;
 /// pool's mutex, which those that take the lock may drop for a while.
 class Transfers : Immovable {
  public:
-  Transfers(std::mutex& mutex, Arena& arena, CopyRoute& route, Timeline& timeline, PoolStats& stats, const PoolHooks& hooks)
-      : mutex_(mutex), arena_(arena), route_(route), timeline_(timeline), stats_(stats), hooks_(hooks) {}
+  Transfers(std::mutex& mutex, Arena& arena, CopyRoute& route, Timeline& timeline, PoolStats& stats,
+            const PoolHooks& hooks)
+      : mutex_(mutex),
+        arena_(arena),
+        route_(route),
+        timeline_(timeline),
+        stats_(stats),
+        hooks_(hooks) {}
 
   /// Queues regions that have a place. Neighbours of one group go as one copy.
   void add(PooledModel& model, const std::vector<Region*>& regions);

@@ -16,8 +16,9 @@ namespace {
 using Slots = std::vector<const ModuleTree::Slot*>;
 
 at::Tensor place_in(const at::Tensor& bytes, const at::Tensor& layout) {
-  return at::from_blob(static_cast<std::byte*>(bytes.data_ptr()) + (layout.storage_offset() * layout.element_size()),
-                       layout.sizes(), layout.strides(), layout.scalar_type());
+  return at::from_blob(
+      static_cast<std::byte*>(bytes.data_ptr()) + (layout.storage_offset() * layout.element_size()),
+      layout.sizes(), layout.strides(), layout.scalar_type());
 }
 
 std::vector<at::Tensor> tensors_of(const Slots& slots) {
@@ -32,17 +33,20 @@ bool can_adopt(const Slots& slots, at::Device device) {
   const at::Tensor& first = slots[0]->tensor;
   const auto alike = [&](const auto* slot) { return slot->tensor.dtype() == first.dtype(); };
   return first.device() == device && std::ranges::all_of(slots, alike) &&
-         std::cmp_equal(count_distinct_elements(tensors_of(slots)) * first.element_size(), first.storage().nbytes());
+         std::cmp_equal(count_distinct_elements(tensors_of(slots)) * first.element_size(),
+                        first.storage().nbytes());
 }
 
 // The slots that have values to load, in the sets that will each be one storage.
-std::vector<Slots> storage_sets(const ModuleTree& tree, const std::vector<bool>& has_source, at::Device device) {
+std::vector<Slots> storage_sets(const ModuleTree& tree, const std::vector<bool>& has_source,
+                                at::Device device) {
   std::vector<Slots> by_storage;
   std::unordered_map<const void*, size_t> index;
   for (const auto& slot : tree.slots) {
     const at::Tensor& first = tree.slots[slot.first].tensor;
     if (!has_source[slot.first] || first.numel() == 0) continue;
-    const auto [entry, is_new] = index.emplace(first.storage().unsafeGetStorageImpl(), by_storage.size());
+    const auto [entry, is_new] =
+        index.emplace(first.storage().unsafeGetStorageImpl(), by_storage.size());
     if (is_new) by_storage.emplace_back();
     by_storage[entry->second].push_back(&slot);
   }
@@ -67,8 +71,9 @@ int64_t Region::room() const {
 
 bool Region::is_verbatim() const {
   const auto& [part_name, layout, stored] = parts[0];
-  return !host.defined() && parts.size() == 1 && stored.dtype == layout.scalar_type() && !stored.blob->inflate &&
-         !stored.conjugate && !stored.negate && layout.is_non_overlapping_and_dense() &&
+  return !host.defined() && parts.size() == 1 && stored.dtype == layout.scalar_type() &&
+         !stored.blob->inflate && !stored.conjugate && !stored.negate &&
+         layout.is_non_overlapping_and_dense() &&
          (layout.strides() == stored.strides || (layout.is_contiguous() && stored.is_contiguous()));
 }
 
@@ -96,13 +101,15 @@ c10::Storage rehome(at::TensorList handles, at::Device device, const std::string
   return empty.storage();
 }
 
-Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptions options, bool keep_in_memory,
-                 at::Device device, int64_t capacity, const std::string& name)
+Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptions options,
+                 bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name)
     : tree_(module),
       path_(path.empty() ? path : std::filesystem::absolute(path)),
       options_(std::move(options)),
-      absent_message_(concat("torchrig: the weights of ", quote(name), " are not in memory: a ModelPool has them. Call the ",
-                             "model through its handle. If it reads weights outside an operator, or on a thread of its own, set ",
+      absent_message_(concat("torchrig: the weights of ", quote(name),
+                             " are not in memory: a ModelPool has them. Call the ",
+                             "model through its handle. If it reads weights outside an operator, "
+                             "or on a thread of its own, set ",
                              "ModelOptions::pipelined to false.")) {
   LoadReport report;
   const Match match = has_file() ? match_file(tree_, path_, options_, report) : Match();
@@ -110,18 +117,22 @@ Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptio
   for (const auto& entry : match) has_source[entry.first->first] = true;
   for (const auto& slot : tree_.slots) {
     const at::Tensor& tensor = slot.tensor;
-    const bool has_values = !tensor.is_meta() && !(tensor.has_storage() && is_absent(tensor.storage()));
+    const bool has_values =
+        !tensor.is_meta() && !(tensor.has_storage() && is_absent(tensor.storage()));
     if (!has_values && !has_source[slot.first] && slot.key != "num_batches_tracked") {
-      fail(quote(slot.name), " has no values, and no file gives it any. Add the model with its file.");
+      fail(quote(slot.name),
+           " has no values, and no file gives it any. Add the model with its file.");
     }
-    has_source[slot.first] = (has_source[slot.first] || (!has_file() && has_values)) && tensor.layout() == at::kStrided;
+    has_source[slot.first] =
+        (has_source[slot.first] || (!has_file() && has_values)) && tensor.layout() == at::kStrided;
   }
   const std::vector<Slots> sets = storage_sets(tree_, has_source, device);
   for (const Slots& slots : sets) {
     const at::Tensor& first = slots[0]->tensor;
     const size_t bytes = can_adopt(slots, device) ? first.storage().nbytes() : first.nbytes();
     if (std::cmp_greater(bytes, capacity)) {
-      fail(quote(slots[0]->name), " needs ", bytes, " bytes, but the whole pool has ", capacity, ". Raise PoolOptions::capacity_bytes.");
+      fail(quote(slots[0]->name), " needs ", bytes, " bytes, but the whole pool has ", capacity,
+           ". Raise PoolOptions::capacity_bytes.");
     }
   }
 
@@ -130,11 +141,14 @@ Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptio
   for (const auto& slot : tree_.slots) {
     if (!has_file()) values.emplace(slot.name, slot.tensor.detach());
     if ((!has_source[slot.first] || slot.tensor.numel() == 0) && slot.tensor.device() != device) {
-      replace_data(slot.tensor, slot.tensor.is_meta() ? at::zeros_like(slot.tensor, device) : slot.tensor.detach().to(device));
+      replace_data(slot.tensor, slot.tensor.is_meta() ? at::zeros_like(slot.tensor, device)
+                                                      : slot.tensor.detach().to(device));
     }
   }
   for (const Slots& slots : sets) {
-    add_region(slots, can_adopt(slots, device) ? slots[0]->tensor.storage() : rehome(tensors_of(slots), device, absent_message_));
+    add_region(slots, can_adopt(slots, device)
+                          ? slots[0]->tensor.storage()
+                          : rehome(tensors_of(slots), device, absent_message_));
   }
   if (has_file()) use_sources(match);
   if (!has_file() || keep_in_memory) {
@@ -152,13 +166,16 @@ void Weights::add_region(const Slots& slots, const c10::Storage& storage) {
     const at::Tensor& t = slot->tensor;
     if (&tree_.slots[slot->first] != slot) {
       // A tie through a second storage on the same memory must follow the first.
-      if (!t.storage().is_alias_of(storage)) replace_data(t, tree_.slots[slot->first].tensor.detach());
+      if (!t.storage().is_alias_of(storage))
+        replace_data(t, tree_.slots[slot->first].tensor.detach());
       continue;
     }
-    const at::Tensor whole = at::empty({region.bytes / t.element_size()}, at::dtype(t.dtype()).device(at::kMeta));
-    region.parts.push_back({slot->name, whole.as_strided(t.sizes(), t.strides(), t.storage_offset())});
+    const at::Tensor whole =
+        at::empty({region.bytes / t.element_size()}, at::dtype(t.dtype()).device(at::kMeta));
+    region.parts.push_back(
+        {slot->name, whole.as_strided(t.sizes(), t.strides(), t.storage_offset())});
   }
-  region.position = order_.size();
+  region.group = region.position = order_.size();
   order_.push_back(&region);
   by_storage_.emplace(storage.unsafeGetStorageImpl(), &region);
   room_ += region.room();
@@ -178,13 +195,15 @@ void Weights::use_sources(const Match& match) {
   }
 }
 
-void Weights::copy_to_host(at::Device device, const std::function<void(const Region&, const at::Tensor&)>& fill) {
+void Weights::copy_to_host(at::Device device,
+                           const std::function<void(const Region&, const at::Tensor&)>& fill) {
   const c10::InferenceMode plain(false);
   const at::NoGradGuard no_grad;
   const at::Tensor all = at::empty({room_}, at::dtype(at::kByte).pinned_memory(!device.is_cpu()));
   int64_t offset = 0;
   for (Region& region : regions_) {
-    const at::Tensor host = all.narrow(0, std::exchange(offset, offset + region.room()), region.bytes);
+    const at::Tensor host =
+        all.narrow(0, std::exchange(offset, offset + region.room()), region.bytes);
     fill(region, host);
     region.host = host;
     region.verified = true;

@@ -56,8 +56,8 @@ struct Region {
 class Weights : Immovable {
  public:
   /// With an empty path, the module's present values are kept in host memory.
-  Weights(const ModuleView& module, std::filesystem::path path, LoadOptions options, bool keep_in_memory,
-          at::Device device, int64_t capacity, const std::string& name);
+  Weights(const ModuleView& module, std::filesystem::path path, LoadOptions options,
+          bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name);
 
   Region* find(const at::Tensor& tensor) const;
   const std::vector<Region*>& order() const { return order_; }
@@ -83,7 +83,8 @@ class Weights : Immovable {
 
   void add_region(const std::vector<const ModuleTree::Slot*>& slots, const c10::Storage& storage);
   void use_sources(const Match& match);
-  void copy_to_host(at::Device device, const std::function<void(const Region&, const at::Tensor& host)>& fill);
+  void copy_to_host(at::Device device,
+                    const std::function<void(const Region&, const at::Tensor& host)>& fill);
 
   ModuleTree tree_;
   std::filesystem::path path_;

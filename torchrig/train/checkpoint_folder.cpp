@@ -36,16 +36,20 @@ Json describe_file(const fs::path& path) {
 Json read_manifest(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kManifestFile;
   Json manifest = read_json(InputFile(path));
-  if (!manifest.is_object() || manifest["format"] != kCheckpointFormat || !manifest["version"].is_number()) {
+  if (!manifest.is_object() || manifest["format"] != kCheckpointFormat ||
+      !manifest["version"].is_number()) {
     fail_on(path, "not a checkpoint's manifest.");
   }
   if (manifest["version"] > kCheckpointVersion) {
-    throw NewerFormat(escape(path.string()) + ": a newer torchrig wrote this checkpoint. Upgrade torchrig to resume it.");
+    throw NewerFormat(escape(path.string()) +
+                      ": a newer torchrig wrote this checkpoint. Upgrade torchrig to resume it.");
   }
   const Json& files = manifest["files"];
-  if (!files.is_object() || !files.contains(CheckpointFolder::kStateFile)) fail_on(path, "it lists no state.");
+  if (!files.is_object() || !files.contains(CheckpointFolder::kStateFile))
+    fail_on(path, "it lists no state.");
   for (const auto& entry : files.items()) {
-    if (fs::path(entry.key()).filename() != entry.key()) fail_on(path, "it lists a file outside its folder.");
+    if (fs::path(entry.key()).filename() != entry.key())
+      fail_on(path, "it lists a file outside its folder.");
   }
   return files;
 }
@@ -53,7 +57,8 @@ Json read_manifest(const fs::path& checkpoint) {
 void verify_checkpoint(const fs::path& checkpoint) {
   const Json files = read_manifest(checkpoint);
   for (const auto& [name, expected] : files.items()) {
-    if (describe_file(checkpoint / name) != expected) fail_on(checkpoint / name, "its size or checksum is wrong.");
+    if (describe_file(checkpoint / name) != expected)
+      fail_on(checkpoint / name, "its size or checksum is wrong.");
   }
 }
 
@@ -63,7 +68,8 @@ CheckpointFolder::CheckpointFolder(fs::path path, int keep) : path_(std::move(pa
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) fail_on(path_, "cannot make the folder: ", error.message(), '.');
-  lock_ = Descriptor(::open((path_ / ".torchrig-lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666));
+  lock_ =
+      Descriptor(::open((path_ / ".torchrig-lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666));
   if (!lock_) fail_on(path_, "cannot write in the folder: ", errno_text(), '.');
   // A job that was just killed may hold the lock for a moment longer.
   for (int tries = 0; ::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0; ++tries) {
@@ -71,7 +77,8 @@ CheckpointFolder::CheckpointFolder(fs::path path, int keep) : path_(std::move(pa
       warn(escape(path_.string()) + " cannot be locked, so a second job there would go unnoticed.");
       break;
     }
-    if (tries == 40) fail_on(path_, "another job is using this folder. End that job, or choose another folder.");
+    if (tries == 40)
+      fail_on(path_, "another job is using this folder. End that job, or choose another folder.");
     std::this_thread::sleep_for(std::chrono::milliseconds(25));
   }
 }
@@ -83,8 +90,10 @@ std::map<int64_t, fs::path> CheckpointFolder::list() const {
     const std::string name = entry.path().filename();
     if (!name.starts_with(kNamePrefix) || name.size() < kNamePrefix.size() + 6) continue;
     int64_t number = 0;
-    const auto [end, problem] = std::from_chars(name.data() + kNamePrefix.size(), name.data() + name.size(), number);
-    if (problem == std::errc() && *end == '\0' && number < INT64_MAX) found.emplace(number, entry.path());
+    const auto [end, problem] =
+        std::from_chars(name.data() + kNamePrefix.size(), name.data() + name.size(), number);
+    if (problem == std::errc() && *end == '\0' && number < INT64_MAX)
+      found.emplace(number, entry.path());
   }
   if (error) fail_on(path_, "cannot list the folder: ", error.message(), '.');
   return found;
@@ -107,7 +116,8 @@ std::string CheckpointFolder::find_newest() {
     }
   }
   if (problems.empty()) return {};
-  fail_on(path_, "all checkpoints are damaged. Restore one, or move them away to start afresh.", problems);
+  fail_on(path_, "all checkpoints are damaged. Restore one, or move them away to start afresh.",
+          problems);
 }
 
 void CheckpointFolder::write(const Snapshot& snapshot) {
@@ -124,12 +134,14 @@ void CheckpointFolder::write(const Snapshot& snapshot) {
     save_tensors(tensors, staging / name);
     files[name] = describe_file(staging / name);
   }
-  write_json({{"format", kCheckpointFormat}, {"version", kCheckpointVersion}, {"files", files}}, staging / kManifestFile);
+  write_json({{"format", kCheckpointFormat}, {"version", kCheckpointVersion}, {"files", files}},
+             staging / kManifestFile);
 
   const auto all = list();
   const int64_t number = all.empty() ? 1 : all.rbegin()->first + 1;
   const fs::path target = path_ / concat(kNamePrefix, std::setw(6), std::setfill('0'), number);
-  if (::rename(staging.c_str(), target.c_str()) != 0) fail_on(target, "cannot create it: ", errno_text(), '.');
+  if (::rename(staging.c_str(), target.c_str()) != 0)
+    fail_on(target, "cannot create it: ", errno_text(), '.');
   sync_folder(path_);
   prune();
 }

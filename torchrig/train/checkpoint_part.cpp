@@ -26,9 +26,11 @@ CheckpointPart with_state_dict(const char* kind, Owner& owner) {
 
 template <typename... Numbers>
 CheckpointPart scheduler_part(std::pair<const char*, Numbers*>... fields) {
-  return {.kind = "scheduler",
-          .get = [=] { return make_dict({{fields.first, static_cast<double>(*fields.second)}...}); },
-          .set = [=](const c10::IValue& state) {
+  return {
+      .kind = "scheduler",
+      .get = [=] { return make_dict({{fields.first, static_cast<double>(*fields.second)}...}); },
+      .set =
+          [=](const c10::IValue& state) {
             ((*fields.second = static_cast<Numbers>(number_at(state, fields.first))), ...);
           }};
 }
@@ -52,7 +54,8 @@ CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
   const auto as_is = [](const at::Tensor& /*parameter*/, const at::Tensor& state) { return state; };
   return {.kind = "optimizer",
           .get = [&optimizer, as_is] { return export_optimizer(optimizer, as_is); },
-          .set = [&optimizer, as_is](const c10::IValue& state) { import_optimizer(optimizer, state, as_is); }};
+          .set = [&optimizer,
+                  as_is](const c10::IValue& state) { import_optimizer(optimizer, state, as_is); }};
 }
 
 CheckpointPart checkpoint_part(LoaderCore& loader) {
@@ -64,18 +67,27 @@ CheckpointPart checkpoint_part(torch::optim::LRScheduler& scheduler) {
 }
 
 CheckpointPart checkpoint_part(Plateau& scheduler) {
-  return scheduler_part(field<PlateauBest>("best", scheduler), field<PlateauCooldown>("cooldown_counter", scheduler),
-                        field<PlateauEpoch>("last_epoch", scheduler), field<PlateauBadEpochs>("num_bad_epochs", scheduler));
+  return scheduler_part(field<PlateauBest>("best", scheduler),
+                        field<PlateauCooldown>("cooldown_counter", scheduler),
+                        field<PlateauEpoch>("last_epoch", scheduler),
+                        field<PlateauBadEpochs>("num_bad_epochs", scheduler));
 }
 
 c10::IValue random_state_value() {
   const RandomState state = get_random_state();
-  return make_dict({{"cpu", state.cpu}, {"devices", state.devices}, {"engine", state.engine}, {"c_rand", state.c_rand}});
+  return make_dict({{"cpu", state.cpu},
+                    {"devices", state.devices},
+                    {"engine", state.engine},
+                    {"c_rand", state.c_rand}});
 }
 
 void set_random_state_value(const c10::IValue& value) {
-  RandomState state{lookup(value, "cpu").toTensor(), {}, lookup(value, "engine").toTensor(), lookup(value, "c_rand").toTensor()};
-  for (const c10::IValue& device : items_of(lookup(value, "devices"), "devices")) state.devices.push_back(device.toTensor());
+  RandomState state{lookup(value, "cpu").toTensor(),
+                    {},
+                    lookup(value, "engine").toTensor(),
+                    lookup(value, "c_rand").toTensor()};
+  for (const c10::IValue& device : items_of(lookup(value, "devices"), "devices"))
+    state.devices.push_back(device.toTensor());
   set_random_state(state);
 }
 

@@ -60,7 +60,8 @@ struct Checkpoints::State {
   int rank() const { return job ? job->rank() : 0; }
 
   // Runs `work` on every rank, and returns each rank's result. If it throws on any, all throw.
-  std::vector<std::string> together(const char* what, const std::function<std::string()>& work) const {
+  std::vector<std::string> together(const char* what,
+                                    const std::function<std::string()>& work) const {
     if (!job) return {work()};
     std::string own;
     try {
@@ -93,7 +94,9 @@ struct Checkpoints::State {
       const std::vector<char> bytes = torch::jit::pickle_save(own_state());
       return std::string(bytes.begin(), bytes.end());
     });
-    detail::Snapshot snapshot{.state = {{"parts", detail::Json::object()}, {"ranks", detail::Json::array()}}, .files = {}};
+    detail::Snapshot snapshot{
+        .state = {{"parts", detail::Json::object()}, {"ranks", detail::Json::array()}},
+        .files = {}};
     NamedTensors& tensors = snapshot.files[kStateTensors];
     for (const auto& [name, part] : parts) {
       const c10::IValue value = part.module ? c10::IValue(name + ".safetensors") : part.get();
@@ -102,8 +105,11 @@ struct Checkpoints::State {
       if (part.module) snapshot.files[value.toStringRef()] = state_dict(*part.module);
     }
     for (size_t r = 0; rank() == 0 && r < packed.size(); ++r) {
-      const c10::IValue value = r == 0 ? own_state() : torch::jit::pickle_load(std::vector(packed[r].begin(), packed[r].end()));
-      snapshot.state["ranks"].push_back(detail::encode_value(value, detail::concat("ranks.", r), tensors));
+      const c10::IValue value =
+          r == 0 ? own_state()
+                 : torch::jit::pickle_load(std::vector(packed[r].begin(), packed[r].end()));
+      snapshot.state["ranks"].push_back(
+          detail::encode_value(value, detail::concat("ranks.", r), tensors));
     }
     return snapshot;
   }
@@ -111,7 +117,8 @@ struct Checkpoints::State {
   void write(detail::Snapshot snapshot, detail::CheckpointFolder& target) {
     if (!std::exchange(has_looked, true) && target.has_checkpoints()) {
       warn(detail::escape(path.string()) +
-           " has checkpoints of an earlier run, and resume() was not called. New ones will displace them.");
+           " has checkpoints of an earlier run, and resume() was not called. New ones will "
+           "displace them.");
     }
     if (!options.background || debug_mode()) {
       target.write(snapshot);
@@ -123,11 +130,13 @@ struct Checkpoints::State {
   }
 
   void restore(const std::filesystem::path& checkpoint) const {
-    const detail::Json state = detail::read_json(detail::InputFile(checkpoint / detail::CheckpointFolder::kStateFile));
+    const detail::Json state =
+        detail::read_json(detail::InputFile(checkpoint / detail::CheckpointFolder::kStateFile));
     const NamedTensors tensors = load_tensors(checkpoint / kStateTensors);
     for (const auto& entry : parts) {
       if (!state.at("parts").contains(entry.first)) {
-        detail::fail_on(checkpoint, "it has no ", entry.first, ". Give Checkpoints the parts that it was saved with.");
+        detail::fail_on(checkpoint, "it has no ", entry.first,
+                        ". Give Checkpoints the parts that it was saved with.");
       }
     }
     for (const auto& [name, part] : parts) {
@@ -145,17 +154,22 @@ struct Checkpoints::State {
       try {
         if (tracked.contains(name)) value.set(tracked.at(name));
       } catch (const c10::Error&) {
-        detail::fail_on(checkpoint, "its value ", detail::quote(name), " has another type than the tracked one.");
+        detail::fail_on(checkpoint, "its value ", detail::quote(name),
+                        " has another type than the tracked one.");
       }
-      if (!tracked.contains(name)) rank_zero_warn("The checkpoint has no value " + detail::quote(name) + ", so it stays as it is.");
+      if (!tracked.contains(name))
+        rank_zero_warn("The checkpoint has no value " + detail::quote(name) +
+                       ", so it stays as it is.");
     }
     if (!is_new) detail::set_random_state_value(detail::lookup(own, "random"));
   }
 };
 
-std::shared_ptr<Checkpoints::State> Checkpoints::open(const std::filesystem::path& folder, const CheckpointOptions& options,
+std::shared_ptr<Checkpoints::State> Checkpoints::open(const std::filesystem::path& folder,
+                                                      const CheckpointOptions& options,
                                                       std::vector<detail::CheckpointPart> parts) {
-  if (options.keep < 0) detail::fail("CheckpointOptions::keep is ", options.keep, ". Use 1 or more, or 0 to keep all.");
+  if (options.keep < 0)
+    detail::fail("CheckpointOptions::keep is ", options.keep, ". Use 1 or more, or 0 to keep all.");
   auto state = std::make_shared<State>(State{folder, options});
   std::map<std::string, int> counts;
   for (auto& part : parts) {
@@ -181,9 +195,13 @@ Checkpoints::~Checkpoints() {
 
 void Checkpoints::track(const std::string& name, std::function<c10::IValue()> get,
                         std::function<void(const c10::IValue&)> set) {
-  if (name.starts_with('$') ||
-      !state_->values.emplace(name, detail::CheckpointPart{.kind = "value", .get = std::move(get), .set = std::move(set)}).second) {
-    detail::fail("The name ", detail::quote(name), " is tracked already, or starts with $. Choose another.");
+  if (name.starts_with('$') || !state_->values
+                                    .emplace(name, detail::CheckpointPart{.kind = "value",
+                                                                          .get = std::move(get),
+                                                                          .set = std::move(set)})
+                                    .second) {
+    detail::fail("The name ", detail::quote(name),
+                 " is tracked already, or starts with $. Choose another.");
   }
 }
 
@@ -197,7 +215,8 @@ bool Checkpoints::resume() {
   if (newest.empty()) return false;
   s.together("Checkpoints::resume", [&] {
     if (!std::filesystem::exists(s.path / newest)) {
-      detail::fail_on(s.path / newest, "rank 0 sees it, but rank ", s.rank(), " does not. Use a file system that all hosts share.");
+      detail::fail_on(s.path / newest, "rank 0 sees it, but rank ", s.rank(),
+                      " does not. Use a file system that all hosts share.");
     }
     s.restore(s.path / newest);
     return std::string();
@@ -222,9 +241,12 @@ void Checkpoints::wait() {
 }
 
 bool Checkpoints::save_if_terminated() {
-  if (!state_->sigterm) detail::fail("save_if_terminated() needs CheckpointOptions::save_on_sigterm.");
+  if (!state_->sigterm)
+    detail::fail("save_if_terminated() needs CheckpointOptions::save_on_sigterm.");
   int64_t anywhere = detail::SigtermFlag::arrived() ? 1 : 0;
-  if (state_->job) state_->job->all_reduce("save_if_terminated", at::from_blob(&anywhere, {1}, at::kLong), Reduce::Max);
+  if (state_->job)
+    state_->job->all_reduce("save_if_terminated", at::from_blob(&anywhere, {1}, at::kLong),
+                            Reduce::Max);
   if (anywhere == 0) return false;
   save();
   wait();
@@ -234,11 +256,13 @@ bool Checkpoints::save_if_terminated() {
 void Checkpoints::restore_tensor(const c10::IValue& saved, at::Tensor& tensor) {
   if (saved.isNone()) {
     tensor.reset();
-  } else if (tensor.defined() && tensor.sizes() == saved.toTensor().sizes() && tensor.dtype() == saved.toTensor().dtype()) {
+  } else if (tensor.defined() && tensor.sizes() == saved.toTensor().sizes() &&
+             tensor.dtype() == saved.toTensor().dtype()) {
     const c10::InferenceMode any_target;
     tensor.copy_(saved.toTensor());
   } else {
-    tensor = saved.toTensor().to(tensor.defined() ? tensor.device() : at::kCPU, saved.toTensor().scalar_type(), false, /*copy=*/true);
+    tensor = saved.toTensor().to(tensor.defined() ? tensor.device() : at::kCPU,
+                                 saved.toTensor().scalar_type(), false, /*copy=*/true);
   }
 }
 

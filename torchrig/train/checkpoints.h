@@ -33,7 +33,8 @@ class Checkpoints : detail::Immovable {
       : Checkpoints(folder, CheckpointOptions(), parts...) {}
 
   template <typename... Parts>
-  Checkpoints(const std::filesystem::path& folder, const CheckpointOptions& options, Parts&... parts)
+  Checkpoints(const std::filesystem::path& folder, const CheckpointOptions& options,
+              Parts&... parts)
       : state_(open(folder, options, {detail::checkpoint_part(parts)...})) {}
 
   /// Waits for a background save, and warns if it failed.
@@ -43,9 +44,12 @@ class Checkpoints : detail::Immovable {
   /// tensor or a vector of these. It must outlive this.
   template <typename Value>
   void track(const std::string& name, Value& value) {
-    track(name, [&value] { return to_value(value); }, [&value](const c10::IValue& saved) { from_value(saved, value); });
+    track(
+        name, [&value] { return to_value(value); },
+        [&value](const c10::IValue& saved) { from_value(saved, value); });
   }
-  void track(const std::string& name, std::function<c10::IValue()> get, std::function<void(const c10::IValue&)> set);
+  void track(const std::string& name, std::function<c10::IValue()> get,
+             std::function<void(const c10::IValue&)> set);
 
   /// Restores the newest whole checkpoint. Returns false if the folder has none.
   bool resume();
@@ -61,7 +65,8 @@ class Checkpoints : detail::Immovable {
 
  private:
   struct State;
-  static std::shared_ptr<State> open(const std::filesystem::path& folder, const CheckpointOptions& options,
+  static std::shared_ptr<State> open(const std::filesystem::path& folder,
+                                     const CheckpointOptions& options,
                                      std::vector<detail::CheckpointPart> parts);
 
   template <typename Value>
@@ -82,8 +87,10 @@ class Checkpoints : detail::Immovable {
   template <typename Value>
   static void from_value(const c10::IValue& saved, Value& value) {
     if constexpr (std::is_arithmetic_v<Value>) {
-      value = static_cast<Value>(saved.to<std::conditional_t<std::is_same_v<Value, bool>, bool,
-                                 std::conditional_t<std::is_integral_v<Value>, int64_t, double>>>());
+      value = static_cast<Value>(
+          saved.to<std::conditional_t<
+              std::is_same_v<Value, bool>, bool,
+              std::conditional_t<std::is_integral_v<Value>, int64_t, double>>>());
     } else if constexpr (std::is_same_v<Value, at::Tensor>) {
       restore_tensor(saved, value);
     } else if constexpr (requires { value.emplace_back(); }) {

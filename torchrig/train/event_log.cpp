@@ -18,7 +18,8 @@ std::string raw_bytes(Number number) {
 
 // CRC-32C, rotated and offset as TFRecord wants.
 std::string masked_crc(const std::string& bytes) {
-  return raw_bytes<uint32_t>(std::rotr(detail::crc32(bytes, detail::kCastagnoli), 15) + 0xa282ead8U);
+  return raw_bytes<uint32_t>(std::rotr(detail::crc32(bytes, detail::kCastagnoli), 15) +
+                             0xa282ead8U);
 }
 
 std::string varint(uint64_t value) {
@@ -40,7 +41,13 @@ std::string bytes_field(unsigned number, const std::string& bytes) {
   return varint(number << 3U | 2U) + varint(bytes.size()) + bytes;
 }
 
-enum EventField : uint8_t { kWallTime = 1, kStep = 2, kFileVersion = 3, kSummary = 5, kSessionLog = 7 };
+enum EventField : uint8_t {
+  kWallTime = 1,
+  kStep = 2,
+  kFileVersion = 3,
+  kSummary = 5,
+  kSessionLog = 7
+};
 
 }  // namespace
 
@@ -72,7 +79,8 @@ void EventLog::add(const std::map<std::string, double>& values, int64_t step) {
 
 void EventLog::write_event(int64_t step, const std::string& fields) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  const std::string event = real_field(kWallTime, now.count()) + integer_field(kStep, step) + fields;
+  const std::string event =
+      real_field(kWallTime, now.count()) + integer_field(kStep, step) + fields;
   const std::string length = raw_bytes<uint64_t>(event.size());
   file_ << length << masked_crc(length) << event << masked_crc(event) << std::flush;
   if (!file_) detail::fail_on(path_, "cannot write it: ", detail::errno_text(), '.');

@@ -101,7 +101,8 @@ auto make_loader(Dataset dataset, const LoaderOptions& options = {}) {
     }
   }
   return Loader<Batch>(samples, options, [copies](int worker, const Indices& indices) {
-    return std::make_shared<Batch>(detail::collate(copies[worker % copies.size()]->get_batch(indices), indices));
+    return std::make_shared<Batch>(
+        detail::collate(copies[worker % copies.size()]->get_batch(indices), indices));
   });
 }
 
@@ -109,6 +110,7 @@ auto make_loader(Dataset dataset, const LoaderOptions& options = {}) {
 Loader<torch::data::Example<>> make_loader(const at::Tensor& data, const at::Tensor& target,
                                            const LoaderOptions& options = {});
 Loader<at::Tensor> make_loader(const at::Tensor& data, const LoaderOptions& options = {});
-Loader<std::vector<at::Tensor>> make_loader(const std::vector<at::Tensor>& tensors, const LoaderOptions& options = {});
+Loader<std::vector<at::Tensor>> make_loader(const std::vector<at::Tensor>& tensors,
+                                            const LoaderOptions& options = {});
 
 }  // namespace torchrig

@@ -31,7 +31,8 @@ struct LoaderCore::State {
   int64_t stride() const { return options.batch_size * ranks; }
 
   int64_t steps_from(int64_t start) const {
-    const int64_t left = std::max<int64_t>(0, samples - start - (options.evaluation && !options.drop_last ? rank : 0));
+    const int64_t left = std::max<int64_t>(
+        0, samples - start - (options.evaluation && !options.drop_last ? rank : 0));
     return options.drop_last ? left / stride() : (left + stride() - 1) / stride();
   }
 
@@ -51,7 +52,9 @@ struct LoaderCore::State {
     }
     if (options.workers == 0 || debug_mode()) return;
     prefetcher = std::make_unique<Prefetcher>(
-        [this, from = position](int worker, int64_t step) { return make(worker, from + (step * stride())); },
+        [this, from = position](int worker, int64_t step) {
+          return make(worker, from + (step * stride()));
+        },
         steps_from(position), options.workers, options.prefetch);
   }
 
@@ -69,7 +72,8 @@ struct LoaderCore::State {
 
 LoaderCore::LoaderCore(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch)
     : state_(std::make_unique<State>(State{options, std::move(fetch)})) {
-  if (options.batch_size < 1 || options.workers < 0 || options.workers > 1024 || options.prefetch < 1) {
+  if (options.batch_size < 1 || options.workers < 0 || options.workers > 1024 ||
+      options.prefetch < 1) {
     fail("LoaderOptions need batch_size >= 1, workers from 0 to 1024 and prefetch >= 1, but have ",
          options.batch_size, ", ", options.workers, " and ", options.prefetch, '.');
   }
@@ -139,7 +143,10 @@ LoaderCore::AnyBatch LoaderCore::next() {
 
 c10::IValue LoaderCore::state_dict() const {
   const State& s = *state_;
-  return make_dict({{"seed", static_cast<int64_t>(s.seed)}, {"epoch", s.epoch}, {"position", s.position}, {"samples", s.samples}});
+  return make_dict({{"seed", static_cast<int64_t>(s.seed)},
+                    {"epoch", s.epoch},
+                    {"position", s.position},
+                    {"samples", s.samples}});
 }
 
 void LoaderCore::load_state_dict(const c10::IValue& state) {
@@ -151,8 +158,8 @@ void LoaderCore::load_state_dict(const c10::IValue& state) {
   };
   const int64_t position = integer("position");
   if (position < 0 || (position > 0 && integer("samples") != s.samples)) {
-    fail("The loader was saved in the middle of an epoch of ", integer("samples"), " samples, but now has ",
-         s.samples, ". Change the data only between epochs.");
+    fail("The loader was saved in the middle of an epoch of ", integer("samples"),
+         " samples, but now has ", s.samples, ". Change the data only between epochs.");
   }
   set_epoch(integer("epoch"));
   s.seed = integer("seed");
@@ -162,24 +169,28 @@ void LoaderCore::load_state_dict(const c10::IValue& state) {
 size_t common_length(at::TensorList tensors) {
   if (tensors.empty()) fail("A loader needs at least one tensor.");
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined() || tensor.dim() == 0) fail("A loader needs tensors with one row for each sample.");
+    if (!tensor.defined() || tensor.dim() == 0)
+      fail("A loader needs tensors with one row for each sample.");
     if (tensor.size(0) != tensors[0].size(0)) {
-      fail("The loader's tensors have ", tensors[0].size(0), " and ", tensor.size(0), " rows. They need equally many.");
+      fail("The loader's tensors have ", tensors[0].size(0), " and ", tensor.size(0),
+           " rows. They need equally many.");
     }
   }
   return tensors[0].size(0);
 }
 
 at::Tensor select_rows(const at::Tensor& tensor, const std::vector<size_t>& indices) {
-  return tensor.index_select(0, at::tensor(std::vector<int64_t>(indices.begin(), indices.end())).to(tensor.device()));
+  return tensor.index_select(
+      0, at::tensor(std::vector<int64_t>(indices.begin(), indices.end())).to(tensor.device()));
 }
 
 at::Tensor stack_samples(at::TensorList samples, const std::vector<size_t>& indices) {
   if (!samples[0].defined()) return {};
   for (size_t i = 1; i < samples.size(); ++i) {
     if (samples[i].sizes() != samples[0].sizes()) {
-      fail("Sample ", indices[0], " has shape ", samples[0].sizes(), ", but sample ", indices[i], " has ",
-           samples[i].sizes(), ". Pad them, or map the dataset with a Collate transform of your own.");
+      fail("Sample ", indices[0], " has shape ", samples[0].sizes(), ", but sample ", indices[i],
+           " has ", samples[i].sizes(),
+           ". Pad them, or map the dataset with a Collate transform of your own.");
     }
   }
   return at::stack(samples);

@@ -13,7 +13,8 @@ void Metrics::add(const std::string& name, double value, int64_t samples) {
 
 void Metrics::add(const std::string& name, const at::Tensor& value, int64_t samples) {
   if (!value.defined() || value.numel() != 1 || samples < 0) {
-    detail::fail("The metric ", detail::quote(name), " needs one value, the batch's mean, and a count of 0 or more.");
+    detail::fail("The metric ", detail::quote(name),
+                 " needs one value, the batch's mean, and a count of 0 or more.");
   }
   if (samples == 0) return;  // The mean of an empty batch is NaN.
   Total& total = totals_[name];
@@ -37,7 +38,8 @@ std::map<std::string, double> Metrics::reduce() {
   const auto job = detail::Job::for_call("Metrics::reduce");
   std::map<std::string, double> means;
   std::map<std::string, double> counts;
-  for (const std::string& text : job ? job->gather_text("Metrics::reduce", own) : std::vector{own}) {
+  for (const std::string& text :
+       job ? job->gather_text("Metrics::reduce", own) : std::vector{own}) {
     for (size_t at = 0; at < text.size();) {
       Header header{};
       at += text.copy(reinterpret_cast<char*>(&header), sizeof header, at);

@@ -23,9 +23,11 @@ uint64_t derive_seed(uint64_t seed, uint64_t index) {
   return z ^ (z >> 31U);
 }
 
-PrivateRandom::PrivateRandom(uint64_t seed) : seed_(seed), outer_(std::exchange(innermost_private_random, this)) {}
+PrivateRandom::PrivateRandom(uint64_t seed)
+    : seed_(seed), outer_(std::exchange(innermost_private_random, this)) {}
 
-PrivateRandom::PrivateRandom(at::Generator generator, const std::mt19937_64& engine) : PrivateRandom(0) {
+PrivateRandom::PrivateRandom(at::Generator generator, const std::mt19937_64& engine)
+    : PrivateRandom(0) {
   generator_ = std::move(generator);
   engine_ = engine;
 }

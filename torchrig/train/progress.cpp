@@ -17,9 +17,12 @@ namespace {
 
 std::string clock_text(double seconds) {
   const int64_t whole = std::llround(seconds);
-  const auto two_digits = [](int64_t n) { return detail::concat(std::setw(2), std::setfill('0'), n); };
+  const auto two_digits = [](int64_t n) {
+    return detail::concat(std::setw(2), std::setfill('0'), n);
+  };
   if (whole < 3600) return detail::concat(whole / 60, ':', two_digits(whole % 60));
-  return detail::concat(whole / 3600, ':', two_digits(whole / 60 % 60), ':', two_digits(whole % 60));
+  return detail::concat(whole / 3600, ':', two_digits(whole / 60 % 60), ':',
+                        two_digits(whole % 60));
 }
 
 int64_t terminal_width() {
@@ -53,7 +56,8 @@ void Progress::show(bool last) {
   const double fraction = static_cast<double>(done_) / static_cast<double>(std::max(steps_, done_));
   const auto samples = static_cast<double>(samples_);
   const std::string figures = detail::concat(
-      done_, '/', steps_, "  loss ", std::fixed, std::setprecision(4), loss_sum_ / std::max(1.0, samples), "  ",
+      done_, '/', steps_, "  loss ", std::fixed, std::setprecision(4),
+      loss_sum_ / std::max(1.0, samples), "  ",
       detail::format_count(std::llround(samples / elapsed)), " samples/s  ",
       last ? clock_text(elapsed) : clock_text((elapsed / fraction) - elapsed) + " left");
   if (!on_terminal_) {
@@ -63,8 +67,10 @@ void Progress::show(bool last) {
   const int64_t width = terminal_width();
   const int64_t cells = std::clamp<int64_t>(width - std::ssize(label_) - 58, 0, 30);
   const auto filled = static_cast<int64_t>(fraction * static_cast<double>(cells));
-  const std::string bar = cells < 5 ? "" : '[' + std::string(filled, '#') + std::string(cells - filled, '.') + "] ";
-  std::cout << (label_ + ' ' + bar + figures).substr(0, width - 1) + "\x1b[K" + (last ? '\n' : '\r') << std::flush;
+  const std::string bar =
+      cells < 5 ? "" : '[' + std::string(filled, '#') + std::string(cells - filled, '.') + "] ";
+  std::cout << (label_ + ' ' + bar + figures).substr(0, width - 1) + "\x1b[K" + (last ? '\n' : '\r')
+            << std::flush;
 }
 
 }  // namespace torchrig

@@ -57,7 +57,8 @@ void set_c_rand(const at::Tensor& table) {
 
 int64_t improve_reproducibility(int64_t seed, const SeedOptions& options) {
   if (seed < 0 || seed >= kSeedLimit) {
-    detail::fail("The seed ", seed, " is out of range. Choose one from 0 to ", kSeedLimit - 1, " (below 2^32 - 1024).");
+    detail::fail("The seed ", seed, " is out of range. Choose one from 0 to ", kSeedLimit - 1,
+                 " (below 2^32 - 1024).");
   }
   const int rank = options.per_rank ? detail::read_launch_info().rank : 0;
   const uint64_t own = rank == 0 ? seed : detail::derive_seed(seed, rank) % kSeedLimit;

@@ -12,7 +12,7 @@ class SigtermFlag : Immovable {
  public:
   SigtermFlag() {
     arrived_ = false;
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_handler = [](int) { arrived_ = true; };
     action.sa_flags = SA_RESTART;
     ::sigaction(SIGTERM, &action, &previous_);
@@ -23,7 +23,7 @@ class SigtermFlag : Immovable {
 
  private:
   static inline std::atomic<bool> arrived_ = false;
-  struct sigaction previous_ {};
+  struct sigaction previous_{};
 };
 
 }  // namespace torchrig::detail

@@ -13,7 +13,8 @@ Json encode_dict(const Dict& dict, const std::string& path, NamedTensors& tensor
   for (const auto& entry : dict) {
     const c10::IValue& key = entry.key();
     if (numbered ? !key.isInt() : !key.isString() || key.toStringRef().starts_with('$')) {
-      fail("The keys of ", quote(path), " must all be numbers, or all be text that does not start with $.");
+      fail("The keys of ", quote(path),
+           " must all be numbers, or all be text that does not start with $.");
     }
     const std::string name = numbered ? std::to_string(key.toInt()) : key.toStringRef();
     object[name] = encode_value(entry.value(), concat(path, '.', name), tensors);
@@ -39,7 +40,8 @@ Json encode_value(const c10::IValue& value, const std::string& path, NamedTensor
     return {{"$tensor", name}};
   }
   if (value.isGenericDict()) return encode_dict(value.toGenericDict(), path, tensors);
-  if (!value.isList() && !value.isTuple()) fail(quote(path), " is a ", value.tagKind(), ", which cannot be saved.");
+  if (!value.isList() && !value.isTuple())
+    fail(quote(path), " is a ", value.tagKind(), ", which cannot be saved.");
   Json array = Json::array();
   for (const c10::IValue& item : items_of(value, path)) {
     array.push_back(encode_value(item, concat(path, '.', array.size()), tensors));
@@ -60,11 +62,13 @@ c10::IValue decode_value(const Json& json, const NamedTensors& tensors) {
   }
   if (json.contains("$tensor")) return tensors[json["$tensor"].get<std::string>()];
   if (json.contains("$float")) return std::stod(json["$float"].get<std::string>());
-  if (json.contains("$tuple")) return c10::ivalue::Tuple::create(decode_value(json["$tuple"], tensors).toListRef().vec());
+  if (json.contains("$tuple"))
+    return c10::ivalue::Tuple::create(decode_value(json["$tuple"], tensors).toListRef().vec());
   const bool numbered = json.contains("$numbered");
   const Dict dict = make_dict();
   for (const auto& [key, item] : (numbered ? json["$numbered"] : json).items()) {
-    dict.insert(numbered ? c10::IValue(int64_t{std::stoll(key)}) : c10::IValue(key), decode_value(item, tensors));
+    dict.insert(numbered ? c10::IValue(int64_t{std::stoll(key)}) : c10::IValue(key),
+                decode_value(item, tensors));
   }
   return dict;
 }

@@ -28,7 +28,8 @@ std::vector<at::TensorList> batches_of(at::TensorList tensors) {
 }
 
 // Calls `exchange` on each batch as one flat tensor, and keeps what it leaves there.
-void for_each_flat_batch(at::TensorList tensors, const std::function<void(const at::Tensor&)>& exchange) {
+void for_each_flat_batch(at::TensorList tensors,
+                         const std::function<void(const at::Tensor&)>& exchange) {
   for (const at::TensorList batch : batches_of(tensors)) {
     std::vector<at::Tensor> parts;
     std::vector<int64_t> sizes;
@@ -50,8 +51,9 @@ int64_t row_length(at::TensorList batch, int ranks) {
 }
 
 // Pairs one rank's share of each tensor with its place in a row that holds them all.
-void for_each_share(at::TensorList batch, int rank, int ranks, const at::Tensor& row,
-                    const std::function<void(const at::Tensor& share, const at::Tensor& place)>& visit) {
+void for_each_share(
+    at::TensorList batch, int rank, int ranks, const at::Tensor& row,
+    const std::function<void(const at::Tensor& share, const at::Tensor& place)>& visit) {
   int64_t offset = 0;
   for (const at::Tensor& tensor : batch) {
     const Share share = Share::of(tensor.numel(), rank, ranks);
@@ -76,8 +78,9 @@ C10dTransport::C10dTransport(GroupSpec spec, at::DeviceType device, Waiter& wait
   try {
     backend_ = made.get();
   } catch (const std::exception& error) {
-    waiter.give_up(concat("Gloo could not connect the ranks: ", reason(error),
-                          "\nIf it chose the wrong network, name an interface in GLOO_SOCKET_IFNAME."));
+    waiter.give_up(
+        concat("Gloo could not connect the ranks: ", reason(error),
+               "\nIf it chose the wrong network, name an interface in GLOO_SOCKET_IFNAME."));
   }
 }
 
@@ -125,12 +128,14 @@ C10dTransport::WorkPtr C10dTransport::start_all_reduce(const at::Tensor& tensor,
 }
 
 void C10dTransport::all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter) {
-  for_each_flat_batch(tensors, [&](const at::Tensor& flat) { wait(start_all_reduce(flat, op), waiter); });
+  for_each_flat_batch(tensors,
+                      [&](const at::Tensor& flat) { wait(start_all_reduce(flat, op), waiter); });
 }
 
 Transport::Completion C10dTransport::start_sum(const at::Tensor& tensor, bool compress) {
   const at::Tensor flat = flat_view(tensor);
-  const at::Tensor wire = compress && flat.scalar_type() == at::kFloat ? flat.to(at::kBFloat16) : flat;
+  const at::Tensor wire =
+      compress && flat.scalar_type() == at::kFloat ? flat.to(at::kBFloat16) : flat;
   return [this, flat, wire, work = start_all_reduce(wire, Reduce::Sum)](Waiter& waiter) {
     wait(work, waiter);
     if (!wire.is_same(flat)) flat.copy_(wire);
@@ -161,7 +166,8 @@ void C10dTransport::reduce_shares(at::TensorList batch, Waiter& waiter) {
   at::Tensor sent = at::zeros({spec_.size, row_length(batch, spec_.size)}, batch[0].options());
   if (sent.numel() == 0) return;
   for (int rank = 0; rank < spec_.size; ++rank) {
-    for_each_share(batch, rank, spec_.size, sent[rank], [](auto& share, auto& place) { place.copy_(share); });
+    for_each_share(batch, rank, spec_.size, sent[rank],
+                   [](auto& share, auto& place) { place.copy_(share); });
   }
   at::Tensor received = at::empty_like(sent);
   std::vector<int64_t> even;
@@ -173,12 +179,14 @@ void C10dTransport::reduce_shares(at::TensorList batch, Waiter& waiter) {
 
 void C10dTransport::gather_shares(at::TensorList batch, Waiter& waiter) {
   const at::Tensor own = at::zeros({row_length(batch, spec_.size)}, batch[0].options());
-  for_each_share(batch, spec_.rank, spec_.size, own, [](auto& share, auto& place) { place.copy_(share); });
+  for_each_share(batch, spec_.rank, spec_.size, own,
+                 [](auto& share, auto& place) { place.copy_(share); });
   const at::Tensor all = at::empty({spec_.size, own.numel()}, own.options());
   all_gather(own, all, waiter);
   for (int rank = 0; rank < spec_.size; ++rank) {
     if (rank == spec_.rank) continue;
-    for_each_share(batch, rank, spec_.size, all[rank], [](auto& share, auto& place) { share.copy_(place); });
+    for_each_share(batch, rank, spec_.size, all[rank],
+                   [](auto& share, auto& place) { share.copy_(place); });
   }
 }
 

@@ -21,7 +21,8 @@ inline Value combine(Value a, Value b) {
 }
 
 template <Reduce Op, typename T>
-TORCHRIG_WIDE_VECTORS void reduce_as(T* out, std::span<const std::byte* const> inputs, size_t count) {
+TORCHRIG_WIDE_VECTORS void reduce_as(T* out, std::span<const std::byte* const> inputs,
+                                     size_t count) {
   using Wide = at::opmath_type<T>;
   constexpr size_t kTile = 512;
   const auto input = [&](size_t k) { return reinterpret_cast<const T*>(inputs[k]); };

@@ -51,11 +51,13 @@ std::byte* element_at(const at::Tensor& tensor, int64_t index) {
 }
 
 void copy_out(const at::Tensor& tensor, Share range, std::byte* to) {
-  if (range.size() > 0) std::memcpy(to, element_at(tensor, range.begin), range.size() * tensor.element_size());
+  if (range.size() > 0)
+    std::memcpy(to, element_at(tensor, range.begin), range.size() * tensor.element_size());
 }
 
 void copy_in(const at::Tensor& tensor, Share range, const std::byte* from) {
-  if (range.size() > 0) std::memcpy(element_at(tensor, range.begin), from, range.size() * tensor.element_size());
+  if (range.size() > 0)
+    std::memcpy(element_at(tensor, range.begin), from, range.size() * tensor.element_size());
 }
 
 Share range_of(const Piece& piece) {
@@ -87,12 +89,14 @@ void SharedMemoryTransport::all_reduce(at::TensorList tensors, Reduce op, Waiter
 void SharedMemoryTransport::reduce_in_one_pass(at::TensorList tensors, Reduce op, Waiter& waiter) {
   for_each_round(*segment_, tensors, 1, SharedSegment::kBufferBytes, [&](const auto& pieces) {
     for (const Piece& piece : pieces) {
-      copy_out(tensors[piece.tensor], range_of(piece), segment_->buffer(segment_->index()) + piece.place);
+      copy_out(tensors[piece.tensor], range_of(piece),
+               segment_->buffer(segment_->index()) + piece.place);
     }
     segment_->barrier(waiter);
     for (const Piece& piece : pieces) {
       const at::Tensor& tensor = tensors[piece.tensor];
-      reduce_piece(element_at(tensor, piece.first), piece.place, piece.count, tensor.scalar_type(), op);
+      reduce_piece(element_at(tensor, piece.first), piece.place, piece.count, tensor.scalar_type(),
+                   op);
     }
   });
 }
@@ -134,7 +138,8 @@ void SharedMemoryTransport::reduce_by_shares(at::TensorList reduced, at::TensorL
     if (visit) visit(ready);
     if (gathered.empty()) return;
     for (const Piece& piece : pieces) {
-      copy_out(gathered[piece.tensor], range(piece, own), segment_->buffer(own) + (own * lane) + piece.place);
+      copy_out(gathered[piece.tensor], range(piece, own),
+               segment_->buffer(own) + (own * lane) + piece.place);
     }
     segment_->barrier(waiter);
     for_others(pieces, [&](const Piece& piece, int rank, size_t place) {
@@ -153,14 +158,16 @@ void SharedMemoryTransport::broadcast(at::TensorList tensors, int root, Waiter& 
   for_each_round(*segment_, tensors, 1, SharedSegment::kBufferBytes, [&](const auto& pieces) {
     if (!sends) segment_->barrier(waiter);
     for (const Piece& piece : pieces) {
-      (sends ? copy_out(tensors[piece.tensor], range_of(piece), segment_->buffer(root) + piece.place)
-             : copy_in(tensors[piece.tensor], range_of(piece), segment_->buffer(root) + piece.place));
+      (sends
+           ? copy_out(tensors[piece.tensor], range_of(piece), segment_->buffer(root) + piece.place)
+           : copy_in(tensors[piece.tensor], range_of(piece), segment_->buffer(root) + piece.place));
     }
     if (sends) segment_->barrier(waiter);
   });
 }
 
-void SharedMemoryTransport::all_gather(const at::Tensor& own, const at::Tensor& all, Waiter& waiter) {
+void SharedMemoryTransport::all_gather(const at::Tensor& own, const at::Tensor& all,
+                                       Waiter& waiter) {
   for_each_round(*segment_, own, 1, SharedSegment::kBufferBytes, [&](const auto& pieces) {
     const Share range = pieces.empty() ? Share{} : range_of(pieces.front());
     copy_out(own, range, segment_->buffer(segment_->index()));

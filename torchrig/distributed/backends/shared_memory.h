@@ -26,7 +26,8 @@ class SharedMemoryTransport : public Transport {
   void reduce_in_one_pass(at::TensorList tensors, Reduce op, Waiter& waiter);
   void reduce_by_shares(at::TensorList reduced, at::TensorList gathered, Reduce op,
                         const ShareVisitor& visit, Waiter& waiter);
-  void reduce_piece(std::byte* own, size_t place, int64_t count, at::ScalarType dtype, Reduce op) const;
+  void reduce_piece(std::byte* own, size_t place, int64_t count, at::ScalarType dtype,
+                    Reduce op) const;
 
   std::unique_ptr<SharedSegment> segment_;
 };

@@ -20,7 +20,7 @@ constexpr std::chrono::microseconds kSpinTime{2000};
 
 // Each member holds a lock on one byte, which the kernel drops when the process ends.
 struct flock member_lock(int member) {
-  struct flock lock {};
+  struct flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;
   lock.l_start = member;
@@ -42,7 +42,9 @@ std::string SharedSegment::folder() {
 }
 
 SharedSegment::SharedSegment(std::vector<int> ranks, int index, const std::string& ticket)
-    : ranks_(std::move(ranks)), index_(index), has_own_core_(size() <= ::sysconf(_SC_NPROCESSORS_ONLN)) {
+    : ranks_(std::move(ranks)),
+      index_(index),
+      has_own_core_(size() <= ::sysconf(_SC_NPROCESSORS_ONLN)) {
   if (index == 0) {
     create();
   } else {
@@ -68,7 +70,7 @@ void SharedSegment::create() {
 }
 
 std::string SharedSegment::ticket() const {
-  struct stat info {};
+  struct stat info{};
   ::fstat(fd_.get(), &info);
   return concat("/proc/", ::getpid(), "/fd/", fd_.get(), ' ', info.st_dev, ' ', info.st_ino);
 }
@@ -79,7 +81,7 @@ void SharedSegment::attach(const std::string& ticket) {
   ino_t inode = 0;
   std::istringstream(ticket) >> path >> device >> inode;
   // In another container the same path may lead elsewhere, so look before opening.
-  struct stat info {};
+  struct stat info{};
   if (::stat(path.c_str(), &info) == 0 && info.st_dev == device && info.st_ino == inode &&
       info.st_uid == ::geteuid() && std::cmp_equal(info.st_size, bytes())) {
     fd_ = Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC));
@@ -100,7 +102,8 @@ SharedSegment::Slot& SharedSegment::slot(int member) const {
 }
 
 std::byte* SharedSegment::buffer(int member) const {
-  return memory_->data() + (ranks_.size() * kSlotBytes) + (((2 * member) + (round_ % 2)) * kBufferBytes);
+  return memory_->data() + (ranks_.size() * kSlotBytes) +
+         (((2 * member) + (round_ % 2)) * kBufferBytes);
 }
 
 bool SharedSegment::has_arrived(int member) const {
@@ -125,7 +128,8 @@ void SharedSegment::barrier(Waiter& waiter) {
 
 void SharedSegment::wait_for(int member, Waiter& waiter) const {
   // Yielding costs little on a core of our own, and on a shared one lets the late rank run.
-  const auto spin_until = std::chrono::steady_clock::now() + (has_own_core_ ? kSpinTime : kSpinTime / 40);
+  const auto spin_until =
+      std::chrono::steady_clock::now() + (has_own_core_ ? kSpinTime : kSpinTime / 40);
   while (std::chrono::steady_clock::now() < spin_until) {
     if (has_arrived(member)) return;
     ::sched_yield();
@@ -152,7 +156,8 @@ void SharedSegment::check_members(Waiter& waiter) const {
     // A launcher blames whoever exits first, so that rank gets a head start.
     std::this_thread::sleep_for(std::chrono::seconds(1));
     waiter.give_up(concat(
-        "Rank ", ranks_[index_], " waited in ", waiter.call().describe(), ", but rank ", ranks_[member],
+        "Rank ", ranks_[index_], " waited in ", waiter.call().describe(), ", but rank ",
+        ranks_[member],
         slot(member).left
             ? " has left the job. It failed, or ran out of batches early: see its output, and give "
               "all ranks the same number of steps, or use join()."

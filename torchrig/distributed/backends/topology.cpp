@@ -26,7 +26,9 @@ class BackgroundWaiter : public Waiter {
     if (cancelled_) give_up("cancelled");
   }
   [[noreturn]] void give_up(const std::string& message) override { throw Failure{message, true}; }
-  [[noreturn]] void connection_lost(const std::string& symptom) override { throw Failure{symptom, false}; }
+  [[noreturn]] void connection_lost(const std::string& symptom) override {
+    throw Failure{symptom, false};
+  }
 
  private:
   const std::atomic<bool>& cancelled_;
@@ -38,7 +40,10 @@ class TwoLevelTransport : public Transport {
  public:
   TwoLevelTransport(C10dTransport& gloo, std::vector<std::string> hosts,
                     std::unique_ptr<Transport> local, std::unique_ptr<Transport> leaders)
-      : gloo_(gloo), hosts_(std::move(hosts)), local_(std::move(local)), leaders_(std::move(leaders)) {}
+      : gloo_(gloo),
+        hosts_(std::move(hosts)),
+        local_(std::move(local)),
+        leaders_(std::move(leaders)) {}
 
   ~TwoLevelTransport() override {
     cancelled_ = true;
@@ -68,7 +73,8 @@ class TwoLevelTransport : public Transport {
   }
 
   Completion start_sum(const at::Tensor& tensor, bool compress) override {
-    last_ = std::async(std::launch::async, [this, flat = flat_view(tensor), compress, previous = last_]() mutable {
+    last_ = std::async(std::launch::async, [this, flat = flat_view(tensor), compress,
+                                            previous = last_]() mutable {
               if (previous.valid()) std::exchange(previous, {}).get();
               BackgroundWaiter waiter(Call("the gradient reduction", flat), cancelled_);
               reduce(std::exchange(flat, {}), Reduce::Sum, compress, waiter);
@@ -92,7 +98,8 @@ class TwoLevelTransport : public Transport {
     const Reduce step = op == Reduce::Mean ? Reduce::Sum : op;
     if (local_) local_->all_reduce(flat, step, waiter);
     if (leaders_) {
-      const at::Tensor wire = compress && flat.scalar_type() == at::kFloat ? flat.to(at::kBFloat16) : flat;
+      const at::Tensor wire =
+          compress && flat.scalar_type() == at::kFloat ? flat.to(at::kBFloat16) : flat;
       leaders_->all_reduce(wire, step, waiter);
       if (!wire.is_same(flat)) flat.copy_(wire);
     }
@@ -158,10 +165,12 @@ std::unique_ptr<Transport> make_host_aware_transport(C10dTransport& gloo,
   const auto index = static_cast<int>(std::ranges::find(members, spec.rank) - members.begin());
 
   std::unique_ptr<SharedSegment> segment;
-  if (const auto problem = open_segment(gloo, spec.size, members, index, segment, waiter); !problem.empty()) {
-    rank_zero_warn_once(concat("Falling back from shared memory to Gloo, which is slower: ", problem,
-                               ". Enlarge /dev/shm or set TORCHRIG_SHM_DIR; or set "
-                               "TORCHRIG_TRANSPORT=gloo to silence this."));
+  if (const auto problem = open_segment(gloo, spec.size, members, index, segment, waiter);
+      !problem.empty()) {
+    rank_zero_warn_once(
+        concat("Falling back from shared memory to Gloo, which is slower: ", problem,
+               ". Enlarge /dev/shm or set TORCHRIG_SHM_DIR; or set "
+               "TORCHRIG_TRANSPORT=gloo to silence this."));
     return nullptr;
   }
   auto local = segment ? std::make_unique<SharedMemoryTransport>(std::move(segment)) : nullptr;
@@ -171,8 +180,8 @@ std::unique_ptr<Transport> make_host_aware_transport(C10dTransport& gloo,
   if (index == 0) {
     // Hosts are numbered by their first ranks, so that the order of a sum is the same in every run.
     const int own_rank = spec.rank;
-    spec.rank = static_cast<int>(
-        std::ranges::count_if(by_host, [&](const auto& host) { return host.second[0] < own_rank; }));
+    spec.rank = static_cast<int>(std::ranges::count_if(
+        by_host, [&](const auto& host) { return host.second[0] < own_rank; }));
     spec.size = static_cast<int>(by_host.size());
     leaders = std::make_unique<C10dTransport>(spec, at::kCPU, waiter);
   }

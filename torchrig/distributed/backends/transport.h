@@ -91,7 +91,8 @@ class Transport {
   /// start_sum(). Null where working in the background gains nothing. Collective.
   virtual std::unique_ptr<Transport> open_channel(Waiter& waiter) = 0;
 
-  /// Starts to sum a tensor over the ranks. With `compress`, float32 crosses the network as bfloat16.
+  /// Starts to sum a tensor over the ranks. With `compress`, float32 crosses the network as
+  /// bfloat16.
   virtual Completion start_sum(const at::Tensor& tensor, bool compress);
 };
 

@@ -1,0 +1,65 @@
+"""The job of examples/finetune.cpp in Accelerate, in order and in fp32 with dropout off."""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from published import import_without_torchvision
+from safetensors.torch import load_file
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("tokens")
+    for name in ("steps", "warmup", "batch-size", "accumulate", "context"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    args = parser.parse_args()
+
+    transformers = import_without_torchvision("transformers")
+    accelerator = Accelerator(
+        cpu=True,
+        gradient_accumulation_steps=args.accumulate,
+        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+    )
+    net = transformers.GPT2LMHeadModel.from_pretrained(
+        args.model, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False
+    ).train()
+    groups = [
+        {
+            "params": [p for p in net.parameters() if (p.dim() > 1) == (decay > 0)],
+            "weight_decay": decay,
+        }
+        for decay in (0.1, 0.0)
+    ]
+    adamw = torch.optim.AdamW(groups, 5e-5, fused=True)
+    schedule = transformers.get_cosine_schedule_with_warmup(adamw, args.warmup, args.steps)
+    length = args.context + 1
+    needed = args.steps * args.accumulate * args.batch_size * accelerator.num_processes
+    rows = load_file(args.tokens)["tokens"].long()[: needed * length].view(needed, length)
+    model, optimizer, loader = accelerator.prepare(
+        net, adamw, torch.utils.data.DataLoader(rows, args.batch_size)
+    )
+
+    losses = []
+    for batch in loader:
+        with accelerator.accumulate(model):
+            loss = F.cross_entropy(
+                model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten()
+            )
+            accelerator.backward(loss)
+            losses.append(loss.detach())
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+                mean = accelerator.reduce(torch.stack(losses[-args.accumulate :]).mean(), "mean")
+                step = len(losses) // args.accumulate
+                accelerator.print(f"step {step} train/loss {mean.item():.6f}", flush=True)
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The published models that tests and benchmarks use, in Python."""
+
+import sys
+from pathlib import Path
+from typing import Any
+from unittest.mock import MagicMock
+
+from huggingface_hub import snapshot_download
+
+REPOSITORIES = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.a1_in1k",
+    "bert": "google-bert/bert-base-uncased",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+
+
+def download(name: str) -> Path:
+    patterns = ["model.safetensors", "config.json", "tokenizer.json"]
+    return Path(snapshot_download(REPOSITORIES[name], allow_patterns=patterns))
+
+
+def import_without_torchvision(package: str) -> Any:
+    """Imports timm or transformers. PyPI's torchvision does not load on conda's torch, and these
+    models use none of it."""
+    for name in [name for name in sys.modules if name.startswith("torchvision")]:
+        del sys.modules[name]
+    if package == "transformers":
+        sys.modules["torchvision"] = None  # type: ignore[assignment]
+        return __import__(package)
+    parts = ["", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets"]
+    parts += [".models", ".models.feature_extraction"]
+    for part in parts:
+        stand_in = MagicMock()
+        for name in ("ToTensor", "FrozenBatchNorm2d"):
+            setattr(stand_in, name, type(name, (), {}))
+        sys.modules["torchvision" + part] = stand_in
+    return __import__(package)

@@ -1,0 +1,177 @@
+// Fine-tunes distilgpt2: torchrig run -n 2 -- finetune MODEL_FOLDER tokens.safetensors runs/gpt2
+
+#include <filesystem>
+#include <iomanip>
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+#include <torch/torch.h>
+#include <torchrig/torchrig.h>
+
+#include "models/gpt2.h"
+
+namespace rig = torchrig;
+namespace fs = std::filesystem;
+
+namespace {
+
+struct Settings {
+  fs::path model;
+  fs::path tokens;
+  fs::path out;
+  std::string precision = "bf16";
+  int64_t steps = 200;
+  int64_t warmup = 20;
+  int64_t batch_size = 2;
+  int64_t accumulate = 2;
+  int64_t context = 128;
+  int64_t every = 50;
+  double lr = 5e-5;
+  double dropout = 0.1;
+  bool in_order = false;
+  bool sharded = false;
+};
+
+// Rows of context + 1 tokens. The last twentieth is for evaluation.
+std::pair<torch::Tensor, torch::Tensor> read_rows(const Settings& settings,
+                                                  const Gpt2Config& config) {
+  const torch::Tensor tokens =
+      rig::TensorFile(settings.tokens).read("tokens").to(torch::kLong).flatten();
+  const int64_t count = tokens.numel() / (settings.context + 1);
+  if (count < 2 || tokens.min().item<int64_t>() < 0 ||
+      tokens.max().item<int64_t>() >= config.vocabulary) {
+    throw rig::Error(
+        settings.tokens.string() +
+        " needs GPT-2's tokens, enough for two rows. Use more text, or a lower --context.");
+  }
+  const torch::Tensor rows = tokens.slice(0, 0, count * (settings.context + 1)).view({count, -1});
+  const int64_t held_out = std::max<int64_t>(1, count / 20);
+  return {rows.slice(0, 0, -held_out), rows.slice(0, -held_out)};
+}
+
+torch::Tensor next_token_loss(const rig::Ddp<Gpt2Impl>& model, const rig::Optimizer& optimizer,
+                              const torch::Tensor& rows) {
+  const auto scope = optimizer.autocast();
+  return torch::cross_entropy_loss(model(rows.slice(1, 0, -1)).flatten(0, 1),
+                                   rows.slice(1, 1).flatten());
+}
+
+// Biases and LayerNorm's gains have no weight decay.
+std::vector<torch::optim::OptimizerParamGroup> parameter_groups(const Gpt2& net, double lr) {
+  std::vector<torch::optim::OptimizerParamGroup> groups;
+  for (const double decay : {0.1, 0.0}) {
+    auto parameters = rig::parameters(net);
+    std::erase_if(parameters, [&](const torch::Tensor& p) { return (p.dim() > 1) != (decay > 0); });
+    groups.emplace_back(parameters, std::make_unique<torch::optim::AdamWOptions>(
+                                        torch::optim::AdamWOptions(lr).weight_decay(decay)));
+  }
+  return groups;
+}
+
+void finetune(const Settings& settings) {
+  const rig::World world;
+  rig::improve_reproducibility(0, {.per_rank = true});
+  const Gpt2Config config{.dropout = settings.dropout};
+  const auto [train_rows, eval_rows] = read_rows(settings, config);
+  Gpt2 net = [&] {
+    const rig::SkipInit scope;
+    return Gpt2(config);
+  }();
+  rig::load(net, settings.model, Gpt2Impl::load_options());
+  rig::move_to(net, world.device());
+
+  const auto model = rig::make_ddp(net);
+  torch::optim::AdamW adamw(parameter_groups(net, settings.lr));
+  rig::Optimizer optimizer(
+      adamw, {.precision = rig::parse_precision(settings.precision), .sharded = settings.sharded});
+  rig::LambdaLR schedule(
+      adamw, rig::warmup_cosine(std::min(settings.warmup, settings.steps), settings.steps));
+  // A loader's batch is a whole step, which is cut into parts below.
+  auto loader =
+      rig::make_loader(train_rows, {.batch_size = settings.batch_size * settings.accumulate,
+                                    .shuffle = !settings.in_order,
+                                    .drop_last = true});
+  auto eval_loader =
+      rig::make_loader(eval_rows, {.batch_size = settings.batch_size, .evaluation = true});
+
+  int64_t step = 0;
+  rig::Checkpoints checkpoints(settings.out,
+                               {.keep = 2, .background = true, .save_on_sigterm = true}, net,
+                               optimizer, schedule, loader);
+  checkpoints.track("step", step);
+  checkpoints.resume();
+  rig::EventLog log(settings.out / "events", step + 1);
+  rig::Metrics metrics;
+  const auto report = [&] {
+    for (const auto& [name, value] : metrics.reduce()) {
+      log.add(name, value, step);
+      rig::rank_zero_print("step ", step, ' ', name, ' ', std::fixed, std::setprecision(6), value);
+    }
+  };
+
+  while (step < settings.steps) {
+    for (const torch::Tensor& batch : loader) {
+      optimizer.zero_grad();
+      const auto parts = batch.chunk(settings.accumulate);
+      for (const torch::Tensor& rows : parts) {
+        const auto local = model.no_sync(&rows != &parts.back());
+        const torch::Tensor loss = next_token_loss(model, optimizer, rows);
+        optimizer.scale_loss(loss / settings.accumulate).backward();
+        metrics.add("train/loss", loss, rows.size(0));
+      }
+      optimizer.clip_grad_norm(1);
+      optimizer.step();
+      schedule.step();
+      ++step;
+      report();
+      if (checkpoints.save_if_terminated()) return;
+      if (step % settings.every == 0 || step == settings.steps) {
+        const rig::Evaluation scope(net);
+        for (const torch::Tensor& rows : eval_loader)
+          metrics.add("eval/loss", next_token_loss(model, optimizer, rows), rows.size(0));
+        report();
+        checkpoints.save();
+      }
+      if (step == settings.steps) break;
+    }
+  }
+
+  checkpoints.wait();
+  if (world.rank() > 0) return;
+  rig::save(net, settings.out / "model.safetensors", Gpt2Impl::save_options());
+  fs::copy_file(settings.model / "config.json", settings.out / "config.json",
+                fs::copy_options::skip_existing);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Settings s;
+  CLI::App app("Fine-tunes distilgpt2, and writes a folder that transformers loads.");
+  app.option_defaults()->always_capture_default();
+  app.add_option("MODEL", s.model, "The downloaded folder of distilbert/distilgpt2")
+      ->required()
+      ->check(CLI::ExistingDirectory);
+  app.add_option("TOKENS", s.tokens, "A file from make_tokens.py")->required();
+  app.add_option("OUT", s.out, "The folder for checkpoints, events and the result")->required();
+  app.add_option("--precision", s.precision)->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  app.add_option("--steps", s.steps)->check(CLI::PositiveNumber);
+  app.add_option("--warmup", s.warmup)->check(CLI::NonNegativeNumber);
+  app.add_option("--batch-size", s.batch_size, "Rows for each rank in one forward pass")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--accumulate", s.accumulate, "Forward passes in one step")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--context", s.context)->check(CLI::Range(1, 1024));
+  app.add_option("--every", s.every, "Steps between evaluations and checkpoints")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--lr", s.lr)->check(CLI::PositiveNumber);
+  app.add_option("--dropout", s.dropout)->check(CLI::Range(0.0, 1.0));
+  app.add_flag("--in-order", s.in_order, "Do not shuffle");
+  app.add_flag("--sharded", s.sharded, "Shard the optimizer's step and state");
+  CLI11_PARSE(app, argc, argv);
+  finetune(s);
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "finetune: " << error.what() << '\n';
+  return 1;
+}

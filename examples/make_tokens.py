@@ -1,0 +1,38 @@
+"""Turns a text file into the token ids that the finetune example reads."""
+
+import argparse
+import codecs
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    with path.open("rb") as file:
+        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return path.read_text(encoding or ("utf-16" if is_utf16 else "utf-8-sig"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="the downloaded folder of distilbert/distilgpt2")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("out", type=Path, help="a .safetensors file")
+    parser.add_argument("--encoding", help="by default UTF-8, or UTF-16 with a byte order mark")
+    args = parser.parse_args()
+    try:
+        text = read_text(args.text, args.encoding)
+        tokenizer = Tokenizer.from_str((args.model / "tokenizer.json").read_text("utf-8"))
+    except UnicodeError as error:
+        parser.error(f"{args.text}: {error}. Name its encoding with --encoding.")
+    except (OSError, LookupError) as error:
+        parser.error(str(error))
+    ids = tokenizer.encode(text).ids
+    save_file({"tokens": np.array(ids, dtype=np.int32)}, args.out)
+    print(f"{len(ids)} tokens")
+
+
+if __name__ == "__main__":
+    main()

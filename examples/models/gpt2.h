@@ -1,0 +1,106 @@
+#pragma once
+
+#include <torch/nn.h>
+#include <torchrig/torchrig.h>
+
+// GPT-2 as plain LibTorch modules, with the names that its published files use. The sizes are
+// those of distilbert/distilgpt2.
+struct Gpt2Config {
+  int64_t vocabulary = 50257;
+  int64_t positions = 1024;
+  int64_t width = 768;
+  int64_t heads = 12;
+  int64_t layers = 6;
+  double dropout = 0.1;
+};
+
+struct Gpt2AttentionImpl : torch::nn::Module {
+  explicit Gpt2AttentionImpl(const Gpt2Config& sizes)
+      : config(sizes),
+        c_attn(register_module("c_attn", torch::nn::Linear(config.width, 3 * config.width))),
+        c_proj(register_module("c_proj", torch::nn::Linear(config.width, config.width))) {}
+
+  torch::Tensor forward(const torch::Tensor& x) {
+    const auto qkv =
+        c_attn(x).unflatten(2, {3, config.heads, -1}).permute({2, 0, 3, 1, 4}).unbind();
+    const auto mixed = torch::scaled_dot_product_attention(
+        qkv[0], qkv[1], qkv[2], {}, is_training() ? config.dropout : 0, /*is_causal=*/true);
+    return c_proj(mixed.transpose(1, 2).flatten(2));
+  }
+
+  Gpt2Config config;
+  torch::nn::Linear c_attn;
+  torch::nn::Linear c_proj;
+};
+TORCH_MODULE(Gpt2Attention);
+
+struct Gpt2BlockImpl : torch::nn::Module {
+  explicit Gpt2BlockImpl(const Gpt2Config& config)
+      : ln_1(register_module("ln_1", torch::nn::LayerNorm(std::vector{config.width}))),
+        attn(register_module("attn", Gpt2Attention(config))),
+        ln_2(register_module("ln_2", torch::nn::LayerNorm(std::vector{config.width}))),
+        drop(register_module("drop", torch::nn::Dropout(config.dropout))) {
+    mlp->push_back("c_fc", torch::nn::Linear(config.width, 4 * config.width));
+    mlp->push_back("act", torch::nn::GELU(torch::nn::GELUOptions().approximate("tanh")));
+    mlp->push_back("c_proj", torch::nn::Linear(4 * config.width, config.width));
+  }
+
+  torch::Tensor forward(torch::Tensor x) {
+    x = x + drop(attn(ln_1(x)));
+    return x + drop(mlp->forward(ln_2(x)));
+  }
+
+  torch::nn::LayerNorm ln_1;
+  Gpt2Attention attn;
+  torch::nn::LayerNorm ln_2;
+  torch::nn::Sequential mlp = register_module("mlp", torch::nn::Sequential());
+  torch::nn::Dropout drop;
+};
+TORCH_MODULE(Gpt2Block);
+
+struct Gpt2BodyImpl : torch::nn::Module {
+  explicit Gpt2BodyImpl(const Gpt2Config& config)
+      : wte(register_module("wte", torch::nn::Embedding(config.vocabulary, config.width))),
+        wpe(register_module("wpe", torch::nn::Embedding(config.positions, config.width))),
+        drop(register_module("drop", torch::nn::Dropout(config.dropout))),
+        h(register_module("h", torch::nn::Sequential())),
+        ln_f(register_module("ln_f", torch::nn::LayerNorm(std::vector{config.width}))) {
+    for (int64_t i = 0; i < config.layers; ++i) h->push_back(Gpt2Block(config));
+  }
+
+  torch::Tensor forward(const torch::Tensor& tokens) {
+    return ln_f(
+        h->forward(drop(wte(tokens) + wpe(torch::arange(tokens.size(1), tokens.options())))));
+  }
+
+  torch::nn::Embedding wte;
+  torch::nn::Embedding wpe;
+  torch::nn::Dropout drop;
+  torch::nn::Sequential h;
+  torch::nn::LayerNorm ln_f;
+};
+TORCH_MODULE(Gpt2Body);
+
+/// From tokens [batch, length] to logits [batch, length, vocabulary].
+struct Gpt2Impl : torch::nn::Module {
+  explicit Gpt2Impl(const Gpt2Config& config = {})
+      : transformer(register_module("transformer", Gpt2Body(config))),
+        lm_head(register_module(
+            "lm_head",
+            torch::nn::Linear(
+                torch::nn::LinearOptions(config.width, config.vocabulary).bias(false)))) {
+    torchrig::tie(*this, "lm_head.weight", "transformer.wte.weight");
+  }
+
+  torch::Tensor forward(const torch::Tensor& tokens) { return lm_head(transformer(tokens)); }
+
+  // The published files store the blocks' matrices as [in, out], and may hold causal masks.
+  static torchrig::LoadOptions load_options() {
+    return {.skip = {"*.attn.bias", "*.attn.masked_bias"}, .transpose = {"*.c_*.weight"}};
+  }
+  static torchrig::SaveOptions save_options() { return {.transpose = load_options().transpose}; }
+
+  Gpt2Body transformer;
+  torch::nn::Linear lm_head;
+};
+TORCH_MODULE(Gpt2);

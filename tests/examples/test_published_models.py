@@ -1,0 +1,79 @@
+"""The examples on published models, against transformers, timm and Accelerate."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+from finetuning import finetune, make_tokens
+from peers.published import download, import_without_torchvision
+from safetensors.torch import load_file, save_file
+
+transformers = import_without_torchvision("transformers")
+Gpt2 = transformers.GPT2LMHeadModel
+
+
+def run(*words):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def cpp_logits(name, sample, saved):
+    inputs, logits = saved.parent / "input.safetensors", saved.parent / "logits.safetensors"
+    save_file({"input": sample}, inputs)
+    run("pretrained", name, download(name), "--input", inputs, "--logits", logits, "--save", saved)
+    return load_file(logits)["logits"]
+
+
+@pytest.fixture(scope="module")
+def tokens(tmp_path_factory):
+    return make_tokens(tmp_path_factory.mktemp("tokens"))
+
+
+@torch.no_grad()
+def test_distilgpt2_gives_pythons_logits_and_goes_back(tmp_path, tokens):
+    sample = load_file(tokens)["tokens"][:48].long().view(2, 24)
+    logits = cpp_logits("distilgpt2", sample, tmp_path / "model.safetensors")
+    expected = Gpt2.from_pretrained(download("distilgpt2"))(sample).logits
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+    shutil.copyfile(download("distilgpt2") / "config.json", tmp_path / "config.json")
+    torch.testing.assert_close(Gpt2.from_pretrained(tmp_path)(sample).logits, expected)
+
+
+@torch.no_grad()
+def test_resnet18_gives_pythons_logits_and_goes_back(tmp_path):
+    sample = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    logits = cpp_logits("resnet18", sample, tmp_path / "saved.pth")
+    net = import_without_torchvision("timm").create_model("resnet18").eval()
+    net.load_state_dict(load_file(download("resnet18") / "model.safetensors"))
+    expected = net(sample)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+    net.fc.weight.zero_()
+    net.load_state_dict(torch.load(tmp_path / "saved.pth", weights_only=True))
+    assert torch.equal(net(sample), expected)
+
+
+def test_three_models_are_served_under_a_cap_while_another_trains():
+    output = run("serve", *map(download, ("resnet18", "resnet50", "distilgpt2")), "--requests", 6)
+    assert len(re.findall(r"(resident|switched) [\d.]+ ms", output)) == 6
+    hits, loads, steps = map(
+        int, re.search(r"(\d+) hits, (\d+) loads.*; (\d+) tr", output).groups()
+    )
+    assert (hits + loads, loads > 3, steps > 0) == (6, True, True)
+
+
+def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_path, tokens):
+    ours = finetune("ours", tokens, steps=50, context=12, out=tmp_path)
+    theirs = finetune("python", tokens, steps=50, context=12)
+    assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-3)
+
+    sample = load_file(tokens)["tokens"][:260].long().view(20, 13)
+    with torch.no_grad():
+        before, after = (
+            Gpt2.from_pretrained(folder)(sample, labels=sample).loss
+            for folder in (download("distilgpt2"), tmp_path)
+        )
+    assert after < before - 0.5
+    shutil.rmtree(tmp_path)

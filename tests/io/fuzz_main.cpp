@@ -1,0 +1,22 @@
+// fuzz_files SECONDS [SEED]
+
+#include <chrono>
+#include <iostream>
+
+#include "tests/io/fuzzer.h"
+
+int main(int argc, char** argv) try {
+  using Clock = std::chrono::steady_clock;
+  const uint64_t seed = argc > 2 ? std::stoull(argv[2]) : std::random_device()();
+  Fuzzer fuzzer(seed);
+  std::cout << "seed " << seed << "; after a crash, the input is " << fuzzer.input() << std::endl;
+  const auto end = Clock::now() + std::chrono::seconds(argc > 1 ? std::stoll(argv[1]) : 60);
+  int64_t tried = 0;
+  int64_t readable = 0;
+  for (; Clock::now() < end; ++tried) readable += fuzzer.try_one() ? 1 : 0;
+  std::cout << tried << " damaged files: " << readable << " were read, and the rest refused\n";
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "an exception that is no rig::Error: " << error.what() << '\n';
+  return 1;
+}

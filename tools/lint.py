@@ -1,0 +1,98 @@
+"""Checks format, style, types and the order of the rooms. ./dev lint runs this."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# A room includes only itself and those before it.
+ROOMS = ["core", "io", "module", "distributed", "optim", "train", "serve"]
+FOLDERS = ["benchmarks", "cli", "examples", "tests", "tools", "torchrig"]
+
+
+def sources(*suffixes: str) -> list[Path]:
+    paths = (path for folder in FOLDERS for path in (ROOT / folder).rglob("*"))
+    return sorted(path.relative_to(ROOT) for path in paths if path.suffix in suffixes)
+
+
+def passes(*command: object) -> bool:
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True)
+    if done.returncode != 0:
+        print(done.stdout + done.stderr, flush=True)
+    return done.returncode == 0
+
+
+def rooms_are_in_order() -> bool:
+    faults = []
+    for path in sources(".h", ".cpp"):
+        if path.parts[0] == "torchrig" and len(path.parts) > 2:
+            allowed = ROOMS[: ROOMS.index(path.parts[1]) + 1]
+            included = re.findall(r'#include ["<]torchrig/([\w.]+)', (ROOT / path).read_text())
+            faults += [
+                f"{path} includes {room}, which comes later"
+                for room in included
+                if room not in allowed
+            ]
+    print(*faults, sep="\n", end="\n" if faults else "")
+    return not faults
+
+
+def tidy_passes(build: Path) -> bool:
+    """Runs on the build's units, in which each source is an included file."""
+    units = json.loads((build / "compile_commands.json").read_text())
+    units = [u for u in units if "_deps" not in u["file"] and "public_headers" not in u["command"]]
+
+    def check(unit: dict[str, str]) -> bool:
+        compiler, *flags = shlex.split(unit["command"])
+        flags = [
+            flag
+            for flag in flags
+            if re.match("-[DI]|-isystem|-std|/", flag) and flag != unit["file"]
+        ]
+        version = subprocess.check_output([compiler, "-print-libgcc-file-name"], text=True)
+        flags.append(f"--gcc-install-dir={Path(version.strip()).parent}")
+        sysroot = subprocess.check_output([compiler, "-print-sysroot"], text=True).strip()
+        flags += [f"--sysroot={sysroot}"] if sysroot else []
+        own_files = f"--header-filter=^{re.escape(str(ROOT))}/({'|'.join(FOLDERS)})/"
+        return passes(
+            "clang-tidy",
+            "--quiet",
+            f"--config-file={ROOT / '.clang-tidy'}",
+            own_files,
+            unit["file"],
+            "--",
+            *flags,
+        )
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return all(list(pool.map(check, units)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--fix", action="store_true", help="reformat, and skip clang-tidy")
+    args = parser.parse_args()
+    cpp, python = sources(".h", ".cpp"), sources(".py")
+    results = {
+        "rooms": rooms_are_in_order(),
+        "clang-format": passes("clang-format", *(["-i"] if args.fix else ["-n", "-Werror"]), *cpp),
+        "ruff format": passes("ruff", "format", *([] if args.fix else ["--diff"]), *python),
+        "ruff": passes("ruff", "check", *(["--fix"] if args.fix else []), *python),
+        "mypy": passes("mypy", *(path for path in python if path.parts[0] != "tests")),
+    }
+    if not args.fix:
+        results["clang-tidy"] = tidy_passes(args.build)
+    for name, passed in results.items():
+        print(f"{name}: {'ok' if passed else 'FAILED'}")
+    sys.exit(0 if all(results.values()) else 1)
+
+
+if __name__ == "__main__":
+    main()
