@@ -1,0 +1,142 @@
+// The code that the pages under docs/ quote.
+
+#include "tests/support.h"
+
+namespace {
+
+TEST(Docs, CollectivesInAWorldOfOneKeepTheValues) {
+  const rig::World world;
+  const auto own = torch::full({2}, world.rank() + 1.0, world.device());
+  const auto largest = world.all_reduce(own.clone(), rig::Reduce::Max);
+  const auto joined = world.concatenate(own);
+  EXPECT_TRUE(same(largest, own));
+  EXPECT_TRUE(same(joined, own));
+}
+
+TEST(Docs, JoinRunsTheWholeLoop) {
+  const rig::World world({.device_type = torch::kCPU});
+  const auto net = make_mlp(0);
+  const auto model = rig::make_ddp(net);
+  torch::optim::SGD sgd(net->parameters(), 0.1);
+  rig::Optimizer optimizer(sgd);
+  const std::vector<Tensor> batches{torch::randn({4, 8}), torch::randn({3, 8})};
+  rig::join(
+      [&] {
+        for (const auto& batch : batches) {
+          optimizer.zero_grad();
+          model(batch).square().mean().backward();
+          optimizer.step();
+        }
+      },
+      [&] { optimizer.step(); });
+  EXPECT_FALSE(same_state(net, make_mlp(0)));
+}
+
+TEST(Docs, AMixedPrecisionStepChangesTheWeights) {
+  auto net = make_mlp(0);
+  const auto input = torch::randn({4, 8});
+  const auto target = torch::zeros({4}, torch::kLong);
+  torch::optim::AdamW adamw(net->parameters(), 1e-3);
+  rig::Optimizer optimizer(adamw, {.precision = rig::Precision::BFloat16});
+
+  optimizer.zero_grad();
+  torch::Tensor loss;
+  {
+    const auto scope = optimizer.autocast();
+    loss = torch::cross_entropy_loss(net->forward(input), target);
+  }
+  optimizer.scale_loss(loss).backward();
+  optimizer.clip_grad_norm(1.0);
+  optimizer.step();
+  EXPECT_FALSE(same_state(net, make_mlp(0)));
+}
+
+TEST(Docs, TwoOptimizersShareOneScale) {
+  torch::optim::Adam adam(make_mlp(0)->parameters());
+  torch::optim::SGD sgd(make_mlp(1)->parameters(), 0.1);
+  rig::Optimizer first(adam, {.precision = rig::Precision::Float16});
+  const rig::Optimizer second(sgd, {.share_scale_with = &first});
+  EXPECT_EQ(second.loss_scale(), 65536);
+}
+
+TEST(Docs, OptimizerStateGoesThroughAFile) {
+  const TempFolder folder;
+  const auto path = folder / "optimizer.pt";
+  auto net = make_mlp(0);
+  torch::optim::AdamW adamw(net->parameters(), 0.25);
+  rig::Optimizer optimizer(adamw);
+  net->forward(torch::ones({1, 8})).sum().backward();
+  optimizer.step();
+  rig::save_object(optimizer.state_dict(), path);
+  optimizer.load_state_dict(rig::load_object(path));
+  EXPECT_EQ(adamw.state().size(), 4U);
+  EXPECT_EQ(adamw.param_groups()[0].options().get_lr(), 0.25);
+}
+
+TEST(Docs, ATieSurvivesAMove) {
+  const LanguageModel net;
+  rig::tie(net, "head.weight", "embed.weight");
+  rig::move_to(net, torch::kBFloat16);
+  const int64_t count = rig::count_parameters(net);  // The shared matrix counts once.
+  EXPECT_EQ(count, 40);
+}
+
+TEST(Docs, EvaluationRestoresTrainingMode) {
+  auto net = make_mlp(0);
+  const auto input = torch::randn({4, 8});
+  auto predict = rig::evaluating([&](const torch::Tensor& x) { return net->forward(x); }, net);
+  const auto output = predict(input);
+  EXPECT_FALSE(output.requires_grad());
+  EXPECT_TRUE(net->is_training());
+}
+
+TEST(Docs, MetricsAreWeightedBySamples) {
+  const TempFolder folder;
+  rig::Metrics metrics;
+  metrics.add("loss", 1.0, 30);
+  metrics.add("loss", 3.0, 10);
+  const auto means = metrics.reduce();  // {"loss": 1.5}
+  rig::EventLog events(folder / "events");
+  events.add(means, /*step=*/1);
+  EXPECT_DOUBLE_EQ(means.at("loss"), 1.5);
+}
+
+TEST(Docs, LoadingSkipsASubmodule) {
+  const TempFolder folder;
+  const LanguageModel trained;
+  const LanguageModel net;
+  rig::save(trained, folder / "model.safetensors");
+  rig::load(net, folder / "model.safetensors", {.skip = {"head"}});
+  EXPECT_TRUE(same(net->embed->weight, trained->embed->weight));
+  EXPECT_FALSE(same(net->head->weight, trained->head->weight));
+}
+
+TEST(Docs, APoolServesAModelFromItsFile) {
+  const TempFolder folder;
+  auto net = make_mlp(0);
+  const auto input = torch::randn({4, 8});
+  const auto expected = net->forward(input).detach();
+  rig::save(net, folder / "model.safetensors");
+  rig::ModelPool pool({.device = torch::kCPU, .capacity_bytes = 64 << 20});
+  const auto model = pool.add(net, folder / "model.safetensors");
+  const auto output = model(input);  // Starts while the weights are being read.
+  EXPECT_TRUE(same(output, expected));
+
+  model.plan().save(folder / "plan.json");
+  rig::write_pack(rig::TensorFile(folder / "model.safetensors"), folder / "model.pack",
+                  rig::LoadPlan::load(folder / "plan.json"));
+  EXPECT_EQ(rig::TensorFile(folder / "model.pack").format(), "pack");
+}
+
+TEST(Docs, AGroupLeavesItsBlockAndComesBack) {
+  const nn::Linear first(8, 4);
+  const nn::Linear second(4, 2);
+  const auto weight = first->weight.detach().clone();
+  const rig::Group group{first, second};
+  const rig::GroupBatch batch = rig::group_to_batch(group);
+  rig::release_group(group);
+  rig::bind_group(group, batch.tensor);
+  EXPECT_TRUE(same(first->weight, weight));
+}
+
+}  // namespace
