@@ -10,7 +10,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    sides = {part: ["bench_optim", part] for part in ("step", "precision", "walk")}
+    sides: dict[str, list[object]] = {
+        part: ["bench_optim", part] for part in ("step", "precision", "walk")
+    }
     commands = {**sides, "python": peer("optim")}
     measured = Rounds(
         {k: partial(run, v, OMP_NUM_THREADS="1") for k, v in commands.items()}, rounds

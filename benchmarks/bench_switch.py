@@ -40,7 +40,8 @@ def print_model(title: str, measured: Rounds) -> None:
     print(
         f"\nResident: {measured.spread('ours', 'resident')} ms, and "
         f"{measured.median('ours', 'pool ratio') - 1:+.1%} through the pool. A cold pack takes "
-        f"{measured.median('ours', 'pack cold') / bound:.2f} times the larger of reading and running."
+        f"{measured.median('ours', 'pack cold') / bound:.2f} times the larger of "
+        "reading and running."
     )
 
 
@@ -68,14 +69,13 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "switch.svg")
     parser.add_argument("--folder", type=Path, default=ROOT / ".dev", help="on the disk to test")
     args = parser.parse_args()
-    python = partial(run, PYTHONPATH=str(ROOT / "benchmarks"))
     results = {}
     for name, title in MODELS.items():
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            python([*peer("switch"), "prepare", name, folder])
+            run([*peer("switch"), "prepare", name, folder])
             sides = {
                 "ours": partial(run, ["bench_switch", name, folder]),
-                "python": partial(python, [*peer("switch"), "measure", name, folder]),
+                "python": partial(run, [*peer("switch"), "measure", name, folder]),
             }
             results[title] = Rounds(sides, args.rounds)
             results[title].require_agreement("ours", "python", "mean", 1e-4)

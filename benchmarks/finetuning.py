@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from harness import ROOT, Result, peer
-from peers.published import download
+from published import download
 
 
 def make_tokens(folder: Path) -> Path:

@@ -14,7 +14,9 @@ Result = dict[str, Any]
 
 
 def peer(name: str) -> list[object]:
-    return [sys.executable, ROOT / "benchmarks" / "peers" / f"{name}.py"]
+    """The command for a script in peers/, which may import the modules of this folder."""
+    folder = ROOT / "benchmarks"
+    return ["env", f"PYTHONPATH={folder}", sys.executable, folder / "peers" / f"{name}.py"]
 
 
 def run(command: Sequence[object], ranks: int = 0, **variables: str) -> Result:

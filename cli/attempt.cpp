@@ -17,6 +17,7 @@
 
 #include "cli/line_relay.h"
 #include "cli/processes.h"
+#include "torchrig/core/environment.h"
 
 namespace torchrig::cli {
 namespace {
@@ -63,7 +64,7 @@ class Attempt : detail::Immovable {
     set_variable("WORLD_SIZE", options.ranks);
     set_variable("LOCAL_WORLD_SIZE", options.ranks);
     set_variable("TORCHELASTIC_RESTART_COUNT", restarts);
-    set_variable("OMP_NUM_THREADS", std::max(1, usable_cores() / options.ranks), false);
+    set_variable("OMP_NUM_THREADS", std::max(1, detail::usable_cores() / options.ranks), false);
   }
   ~Attempt() { kill_descendants(); }
 
@@ -80,8 +81,13 @@ class Attempt : detail::Immovable {
 
  private:
   bool start(int rank) {
-    const Descriptor out = relays_.emplace_back(STDOUT_FILENO).take_writer();
-    const Descriptor err = relays_.emplace_back(STDERR_FILENO).take_writer();
+    // Output that nobody reads must not keep a job that was told to end.
+    const auto keep_waiting = [this] {
+      handle_signals();
+      return outcome_.may_restart || !running_.empty();
+    };
+    const Descriptor out = relays_.emplace_back(STDOUT_FILENO, keep_waiting).take_writer();
+    const Descriptor err = relays_.emplace_back(STDERR_FILENO, keep_waiting).take_writer();
     // This pipe closes at a successful exec, and otherwise carries errno.
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0)
@@ -123,6 +129,10 @@ class Attempt : detail::Immovable {
     for (size_t i = 0; i < relays_.size(); ++i) {
       if (watched[i + 1].revents != 0) relays_[i].pump();
     }
+    handle_signals();
+  }
+
+  void handle_signals() {
     for (signalfd_siginfo info{}; ::read(signal_fd_, &info, sizeof info) > 0;) {
       on_signal(static_cast<int>(info.ssi_signo), info.ssi_pid);
     }

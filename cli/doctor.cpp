@@ -9,9 +9,9 @@
 #include <torch/version.h>
 
 #include "cli/commands.h"
-#include "cli/processes.h"
 #include "cli/run.h"
 #include "torchrig/core/debug.h"
+#include "torchrig/core/environment.h"
 #include "torchrig/core/print.h"
 #include "torchrig/distributed/backends/c10d_backends.h"
 #include "torchrig/distributed/backends/shared_segment.h"
@@ -30,7 +30,7 @@ std::string libtorch_path() {
 
 std::string devices_text() {
   std::string text =
-      detail::concat("CPU (", usable_cores(), " cores, ", at::get_cpu_capability(), ')');
+      detail::concat("CPU (", detail::usable_cores(), " cores, ", at::get_cpu_capability(), ')');
   if (const auto type = at::accelerator::getAccelerator()) {
     text += detail::concat(", ", int{at::accelerator::deviceCount()}, " of ", *type);
   }

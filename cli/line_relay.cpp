@@ -6,6 +6,7 @@
 #include <termios.h>
 
 #include <array>
+#include <climits>
 #include <cstdlib>
 
 namespace torchrig::cli {
@@ -16,7 +17,8 @@ constexpr size_t kLongestLine = 64 << 20;
 
 }  // namespace
 
-LineRelay::LineRelay(int destination) : destination_(destination) {
+LineRelay::LineRelay(int destination, std::function<bool()> keep_waiting)
+    : destination_(destination), keep_waiting_(std::move(keep_waiting)) {
   if (::isatty(destination) != 0) open_terminal();
   if (!is_terminal_) {
     std::array<int, 2> ends{};
@@ -71,13 +73,17 @@ void LineRelay::finish() {
 
 void LineRelay::emit(size_t count) {
   for (size_t done = 0; done < count;) {
-    const ssize_t put = ::write(destination_, pending_.data() + done, count - done);
+    // A pipe that has any room takes this much without blocking.
+    if (pollfd writable{destination_, POLLOUT, 0}; ::poll(&writable, 1, 100) == 0) {
+      if (keep_waiting_()) continue;
+      reader_ = {};
+      break;
+    }
+    const ssize_t put =
+        ::write(destination_, pending_.data() + done, std::min<size_t>(count - done, PIPE_BUF));
     if (put >= 0) {
       done += put;
-    } else if (errno == EAGAIN) {
-      pollfd writable{destination_, POLLOUT, 0};
-      ::poll(&writable, 1, -1);
-    } else if (errno != EINTR) {
+    } else if (errno != EINTR && errno != EAGAIN) {
       // Our reader has gone, and the rank learns of that as it would without us.
       if (errno == EPIPE) reader_ = {};
       break;

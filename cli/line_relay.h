@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "torchrig/core/posix.h"
@@ -10,7 +11,8 @@ namespace torchrig::cli {
 /// rank gets a terminal too, and a carriage return also ends a line, for progress bars.
 class LineRelay {
  public:
-  explicit LineRelay(int destination);
+  /// While our reader is not reading, `keep_waiting` is called a few times a second.
+  LineRelay(int destination, std::function<bool()> keep_waiting);
 
   /// The end for the rank to write to. The caller closes it once the rank has it.
   detail::Descriptor take_writer() { return std::move(writer_); }
@@ -27,6 +29,7 @@ class LineRelay {
   void emit(size_t count);
 
   int destination_;
+  std::function<bool()> keep_waiting_;
   bool is_terminal_ = false;
   detail::Descriptor reader_;
   detail::Descriptor writer_;

@@ -1,14 +1,10 @@
 #include "cli/processes.h"
 
-#include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
-#include <thread>
 
 #include "torchrig/core/text.h"
 
@@ -62,19 +58,6 @@ std::string describe_exit(int status) {
   if (!WIFSIGNALED(status)) return detail::concat("exited with status ", WEXITSTATUS(status));
   return detail::concat("was ended by signal ", WTERMSIG(status), " (",
                         ::strsignal(WTERMSIG(status)), ')');
-}
-
-int usable_cores() {
-  cpu_set_t allowed;
-  int64_t cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : static_cast<int>(std::thread::hardware_concurrency());
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, (quota + period - 1) / period);
-  }
-  return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
 }  // namespace torchrig::cli

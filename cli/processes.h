@@ -20,7 +20,4 @@ void kill_descendants();
 int exit_code(int status);
 std::string describe_exit(int status);
 
-/// The cores that this process may use, within its affinity and its cgroup's quota.
-int usable_cores();
-
 }  // namespace torchrig::cli

@@ -1,15 +1,13 @@
 include(FetchContent)
 
 if(NOT TARGET torch)
-  find_package(Torch REQUIRED GLOBAL)
+  include(${CMAKE_CURRENT_LIST_DIR}/find_torch.cmake)
 endif()
 if(Torch_VERSION AND Torch_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "torchrig needs LibTorch 2.11 or later, but ${Torch_DIR} has ${Torch_VERSION}. "
     "Point CMAKE_PREFIX_PATH at a newer one, or use ./dev --with conda.")
 endif()
-get_target_property(torch_library c10 LOCATION)
-cmake_path(GET torch_library PARENT_PATH TORCHRIG_TORCH_LIBDIR)
-list(APPEND CMAKE_INSTALL_RPATH ${TORCHRIG_TORCH_LIBDIR})
+list(APPEND CMAKE_INSTALL_RPATH ${TORCH_INSTALL_PREFIX}/lib)
 
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)

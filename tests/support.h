@@ -22,7 +22,7 @@ using torch::Tensor;
 template <typename Exception = rig::Error, typename Action>
 std::string error_of(const Action& action) {
   try {
-    action();
+    static_cast<void>(action());
   } catch (const Exception& error) {
     return error.what();
   }

@@ -34,9 +34,10 @@ def is_flat(name: str, samples: list[tuple[float, int]]) -> bool:
         for part in (samples[fifth : 2 * fifth], samples[-fifth:])
     )
     print(
-        f"{name}: {memory:.0f} to {later_memory:.0f} MiB, {descriptors:.0f} to {later_descriptors:.0f} descriptors"
+        f"{name}: {memory:.0f} to {later_memory:.0f} MiB, "
+        f"{descriptors:.0f} to {later_descriptors:.0f} descriptors"
     )
-    return later_memory <= 1.02 * memory and later_descriptors <= descriptors + 1
+    return bool(later_memory <= 1.02 * memory and later_descriptors <= descriptors + 1)
 
 
 def main() -> None:

@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -234,3 +236,13 @@ def test_every_command_has_help():
     assert set(commands) >= {"run", "inspect", "convert", "diff", "pack", "doctor"}
     for command in commands:
         assert f"torchrig {command} [OPTIONS]" in run(["torchrig", command, "--help"]).out
+
+
+def test_a_reader_that_stalls_does_not_keep_a_terminated_job():
+    with subprocess.Popen(
+        ["torchrig", "run", "-n", "2", "--", "yes"], stdout=subprocess.PIPE
+    ) as job:
+        assert job.stdout.readline() == b"y\n"
+        time.sleep(0.3)
+        job.terminate()
+        assert job.wait(timeout=10) == 128 + signal.SIGTERM

@@ -84,6 +84,7 @@ TEST(Ranks, ShareADrawnSeedAndMayHaveTheirOwnStreams) {
 
 TEST(Ranks, TakeEqualStepsInTrainingAndEachSampleOnceInEvaluation) {
   const rig::World world;
+  rig::improve_reproducibility(42 + world.rank());  // The order must still be one for all.
   for (const int64_t samples : {1, 12, 13, 25}) {
     for (const bool evaluation : {false, true}) {
       std::vector<Tensor> batches{torch::empty(0, torch::kLong)};

@@ -68,6 +68,20 @@ TEST(Ddp, TakesFrozenUnusedAndOddParameters) {
   });
 }
 
+TEST(Ddp, TakesParametersThatAutogradGivesOneGradient) {
+  const auto make = [] {
+    auto bag = std::make_shared<Bag>();
+    for (const char* name : {"a", "b"}) bag->parameter(name, torch::randn(1 << 20));
+    return bag;
+  };
+  expect_like_one_process(make, [](const std::shared_ptr<Bag>& bag, int rank) {
+    const auto p = bag->parameters();
+    // A copy keeps the gradients of the reference, which adds up several passes, apart.
+    const Tensor second = rank == rig::World().rank() && rank > 0 ? p[1] : p[1].clone() * 1;
+    return ((p[0].unsqueeze(0) + second.unsqueeze(0)) * torch::randn({1, 1 << 20})).sum();
+  });
+}
+
 TEST(Ddp, TakesTiedAndSparseGradients) {
   for (const bool tied : {false, true}) {
     const auto make = [&] {

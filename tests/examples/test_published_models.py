@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 from finetuning import finetune, make_tokens
-from peers.published import download, import_without_torchvision
+from published import download, import_without_torchvision
 from safetensors.torch import load_file, save_file
 
 transformers = import_without_torchvision("transformers")

@@ -122,6 +122,20 @@ TEST(Optimizer, AForeignStateIsRefused) {
               AllOf(HasSubstr("SGD"), HasSubstr("lr=0.25"), HasSubstr("fused")));
 }
 
+TEST(Optimizer, ASharedGradientIsClippedOnceAndOldGraphsAreRefused) {
+  const Tensor a = torch::ones(1).requires_grad_();
+  const Tensor b = torch::ones(1).requires_grad_();
+  optim::SGD sgd({a, b}, 1.0);
+  rig::Optimizer optimizer(sgd);
+  const Tensor old_graph = (a * b).sum();
+  a.mutable_grad() = torch::full(1, 4.0);
+  b.mutable_grad() = a.grad().detach();
+  optimizer.clip_grad_norm(2, 1);
+  optimizer.step();
+  EXPECT_TRUE(close(torch::cat({a, b}), torch::zeros(2)));
+  EXPECT_THAT(error_of<c10::Error>([&] { old_graph.backward(); }), HasSubstr("inplace"));
+}
+
 TEST(Optimizer, ZeroGradTakesGradientsThatAreViews) {
   const Tensor p = torch::ones(2).requires_grad_();
   optim::SGD sgd({p}, 1.0);

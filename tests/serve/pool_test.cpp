@@ -48,6 +48,8 @@ TEST(Pool, AnEvictedModelIsAnErrorBehindItsBackUntilLoaded) {
   EXPECT_THAT(error_of<std::exception>([&] { net->forward(model->input); }),
               HasSubstr("ModelPool"));
   EXPECT_THAT(error_of([&] { pool.add(net, model->path); }), HasSubstr("already in a pool"));
+  EXPECT_THAT(error_of([&] { rig::load(net, model->path); }), HasSubstr("already in a pool"));
+  EXPECT_THAT(error_of([&] { rig::move_to(net, torch::kDouble); }), HasSubstr("already in a pool"));
   model.reset();
   rig::load(net, folder / "0.safetensors");
   EXPECT_TRUE(same_state(net, make_mlp(0, 64, 3)));
@@ -197,6 +199,11 @@ TEST(Pool, StreamsALargeModelButRefusesATooLargeTensor) {
   rig::ModelPool pool({.capacity_bytes = 17'000}, slow_source());
   const Served large(pool, folder, 0, 64, 6);
   for (int i = 0; i < 3; ++i) EXPECT_TRUE(large.answers());
+  const auto peek = [](nn::SequentialImpl& net) {
+    return *net.parameters()[0].t().data_ptr<float>();
+  };
+  EXPECT_THAT(error_of<std::exception>([&] { large.handle.run(peek); }),
+              HasSubstr("not in memory"));
   const auto wide = make_mlp(1, 70, 2);
   EXPECT_THAT(error_of([&] { pool.add(wide); }),
               AllOf(HasSubstr("\"2.weight\" needs 19600"), HasSubstr("16896")));

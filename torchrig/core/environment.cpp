@@ -1,8 +1,13 @@
 #include "torchrig/core/environment.h"
 
+#include <sched.h>
+
+#include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cstdlib>
+#include <fstream>
+#include <thread>
 
 #include "torchrig/core/text.h"
 
@@ -34,6 +39,19 @@ bool env_flag(const char* name) {
   if (value == "1" || value == "true" || value == "on" || value == "yes") return true;
   if (value == "0" || value == "false" || value == "off" || value == "no") return false;
   fail(name, " is ", quote(value), ". Set it to 1 or 0.");
+}
+
+int usable_cores() {
+  cpu_set_t allowed;
+  int64_t cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                      ? CPU_COUNT(&allowed)
+                      : static_cast<int>(std::thread::hardware_concurrency());
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
+    cores = std::min(cores, (quota + period - 1) / period);
+  }
+  return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
 }  // namespace torchrig::detail

@@ -17,4 +17,9 @@ void make_present(const c10::Storage& storage, void* memory);
 /// Points the storage at a tensor's memory, and keeps that alive.
 void make_present(const c10::Storage& storage, const at::Tensor& memory);
 
+/// Marks a storage whose memory a ModelPool decides about.
+void set_pooled(const c10::Storage& storage, bool pooled);
+/// Throws if the tensor is in such a storage: a change to it would not last.
+void require_unpooled(const at::Tensor& tensor, const std::string& name);
+
 }  // namespace torchrig::detail

@@ -26,6 +26,12 @@ at::Tensor dense_gradient(const at::Tensor& parameter) {
   return at::empty_like(parameter).detach().copy_(gradient.detach());
 }
 
+at::Tensor writable_gradient(const at::Tensor& parameter) {
+  at::Tensor gradient = dense_gradient(parameter);
+  return gradient.is_same(parameter.grad()) && gradient.storage().use_count() > 1 ? gradient.clone()
+                                                                                  : gradient;
+}
+
 Buckets::Buckets(std::vector<at::Tensor> parameters, std::array<Transport*, 2> channels, int ranks,
                  size_t bucket_bytes, bool compress)
     : parameters_(std::move(parameters)),
@@ -89,7 +95,7 @@ void Buckets::send(Bucket& bucket, const at::Tensor& flags) {
   int64_t offset = 0;
   for (const size_t member : bucket.members) {
     const at::Tensor& parameter = parameters_[member];
-    const at::Tensor gradient = dense_gradient(parameter);
+    const at::Tensor gradient = is_lone ? writable_gradient(parameter) : dense_gradient(parameter);
     had_gradient_[member] = parameter.grad().defined() && !parameter.grad().is_sparse();
     if (had_gradient_[member]) parameter.mutable_grad().reset();
     // The mean stays in the bucket. It shares that memory but is no view, which zero_grad()

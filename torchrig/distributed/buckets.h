@@ -56,4 +56,7 @@ class Buckets {
 /// The parameter's dense gradient, in the parameter's own layout, or zeros in that layout.
 at::Tensor dense_gradient(const at::Tensor& parameter);
 
+/// The same, in memory that nothing else shares. Autograd can give two parameters one gradient.
+at::Tensor writable_gradient(const at::Tensor& parameter);
+
 }  // namespace torchrig::detail

@@ -3,7 +3,6 @@
 #include <malloc.h>
 
 #include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -129,9 +128,8 @@ void Job::connect(const WorldOptions& options) {
   if (shared_memory) host_aware_ = make_host_aware_transport(*gloo_, meeting.hosts, wait);
   if (device_.is_cuda())
     nccl_ = std::make_unique<C10dTransport>(gloo_->next_spec(), at::kCUDA, wait);
-  // Being last, this also keeps rank 0, and so the store, up until all are connected.
-  const uint64_t seed = at::detail::getDefaultCPUGenerator().current_seed();
-  shared_seed_ = std::stoull(detail::gather_text(*gloo_, size(), std::to_string(seed), wait)[0]);
+  // Rank 0, and so the store, must stay up until all are connected.
+  gloo_->agree(wait);
 }
 
 std::string Job::transport_name() const {

@@ -45,8 +45,6 @@ class Job : Immovable {
   int size() const { return info_.size; }
   int local_rank() const { return info_.local_rank; }
   at::Device device() const { return device_; }
-  /// The seed of rank 0's CPU generator when the job started.
-  uint64_t shared_seed() const { return shared_seed_; }
   std::string transport_name() const;
   c10::intrusive_ptr<c10d::ProcessGroup> process_group();
 
@@ -79,7 +77,6 @@ class Job : Immovable {
 
   LaunchInfo info_;
   at::Device device_;
-  uint64_t shared_seed_ = 0;
   std::unique_ptr<Watch> watch_;
   std::unique_ptr<C10dTransport> gloo_;
   std::unique_ptr<C10dTransport> nccl_;

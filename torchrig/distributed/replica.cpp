@@ -216,7 +216,7 @@ std::vector<at::Tensor> Replica::reduce_dense(const at::Tensor& flags) {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const float* any = flags.data_ptr<float>() + (i * kFlagsPerParameter);
     if (any[kInBucket] == 0) means[i].reset();
-    if (any[kDense] > 0) to_reduce.push_back(rest[i] = dense_gradient(parameters_[i]));
+    if (any[kDense] > 0) to_reduce.push_back(rest[i] = writable_gradient(parameters_[i]));
   }
   by_device(to_reduce,
             [&](at::TensorList list) { job_->all_reduce(kGradientCall, list, Reduce::Mean); });

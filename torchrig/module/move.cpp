@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
@@ -45,6 +46,7 @@ void move_module(const ModuleView& module, const Conversion& convert,
   const detail::ModuleTree tree(module);
   std::vector<at::Tensor> tensors;
   for (const auto* slot : tree.handles()) {
+    detail::require_unpooled(slot->tensor, slot->name);
     tensors.push_back(slot->tensor);
     if (slot->tensor.is_leaf() && slot->tensor.grad().defined()) {
       tensors.push_back(slot->tensor.grad());

@@ -4,6 +4,7 @@
 
 #include "torchrig/core/tensors.h"
 #include "torchrig/distributed/replica.h"
+#include "torchrig/module/overlap.h"
 #include "torchrig/optim/clipping.h"
 #include "torchrig/optim/loss_scaler.h"
 #include "torchrig/optim/optimizer_state.h"
@@ -76,6 +77,11 @@ struct Optimizer::State {
     for_each_parameter([&](const at::Tensor& p) {
       if (p.grad().defined()) list.push_back(p.grad());
     });
+    // Autograd can give two parameters one gradient, which must not be scaled twice.
+    for (const auto& set : detail::overlap_sets(list)) {
+      for (size_t i = 1; i < set.size(); ++i)
+        detail::replace_data(list[set[i]], list[set[i]].clone());
+    }
     return list;
   }
 
@@ -140,6 +146,8 @@ struct Optimizer::State {
       wrapped.step();
     }
     fused->apply(items);
+    // The fused kernels leave versions alone, which would hide a backward pass through old weights.
+    for (const auto& item : items) item.values.unsafeGetTensorImpl()->bump_version();
   }
 
   void apply() {

@@ -59,7 +59,7 @@ void ShardedStep::find_active() {
       if (*flag++ == 0) continue;
       at::Tensor& gradient = parameter.mutable_grad();
       if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
-      gradient = dense_gradient(parameter);
+      gradient = writable_gradient(parameter);
       parameters_.push_back(parameter);
       groups_.push_back(g);
     }
@@ -101,6 +101,7 @@ void ShardedStep::step() {
                      .gradient = own_view(parameters_[i].grad()),
                      .group = groups_[i]});
     kernel_.advance(parameters_[i], items.back());
+    parameters_[i].unsafeGetTensorImpl()->bump_version();
   }
   const auto step_pieces = [&](const std::vector<std::pair<size_t, Share>>& ranges) {
     std::vector<StepItem> pieces;

@@ -65,6 +65,10 @@ void CopyRoute::copy(const at::Tensor& to, const at::Tensor& host) {
   copy_(to, host);
 }
 
+std::optional<c10::Stream> CopyRoute::compute_stream() const {
+  return copies_ ? std::optional(current_stream(copies_->device())) : std::nullopt;
+}
+
 Fence CopyRoute::after_copies() const {
   return copies_ ? fence_on(*copies_) : nullptr;
 }

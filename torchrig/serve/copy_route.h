@@ -36,6 +36,7 @@ class CopyRoute : Immovable {
   void fill(const at::Tensor& to, const std::function<void(std::span<std::byte>)>& read);
   void copy(const at::Tensor& to, const at::Tensor& host);
 
+  std::optional<c10::Stream> compute_stream() const;
   Fence after_copies() const;
   Fence after_compute() const;
   void copies_wait_for(const Fence& fence) const;

@@ -135,6 +135,8 @@ void bind_group(const Group& group, const at::Tensor& block) {
                  " bytes, aligned to 16, but this one has ", given,
                  ". Use one from group_to_batch().");
   }
+  for (const auto& entry : layout.entries)
+    detail::require_unpooled(entry.place.tensor, entry.place.key);
   const c10::InferenceMode trainable(false);
   const at::Tensor bytes = detail::flat_view(block).view(at::kByte);
   for (const auto& entry : layout.entries) {
@@ -144,7 +146,10 @@ void bind_group(const Group& group, const at::Tensor& block) {
 }
 
 void release_group(const Group& group) {
-  for (const auto& entry : BlockLayout(group).entries) {
+  const BlockLayout layout(group);
+  for (const auto& entry : layout.entries)
+    detail::require_unpooled(entry.place.tensor, entry.place.key);
+  for (const auto& entry : layout.entries) {
     if (entry.place.tensor.numel() == 0) continue;
     detail::rehome(entry.handles,
                    entry.place.tensor.is_meta() ? at::kCPU : entry.place.tensor.device(),

@@ -1,5 +1,8 @@
 #include "torchrig/serve/model_handle.h"
 
+#include <c10/core/StreamGuard.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+
 #include "torchrig/core/debug.h"
 #include "torchrig/core/values.h"
 #include "torchrig/serve/pipeline.h"
@@ -13,8 +16,10 @@ thread_local int pool_depth = 0;
 // Sole use of a model, then the pool's mutex, then a Turn.
 class Access : Immovable {
  public:
-  explicit Access(PoolEntry& entry) : model_(take(entry.model)), lock_(entry.pool->mutex) {
-    turn_.emplace(*entry.pool, lock_);
+  explicit Access(PoolEntry& entry, bool only_runs = false)
+      : model_(take(entry.model)), lock_(entry.pool->mutex) {
+    if (!only_runs || !entry.pool->is_ready_and_pinned(entry.model))
+      turn_.emplace(*entry.pool, lock_);
   }
 
   PoolLock& lock() { return lock_; }
@@ -106,7 +111,7 @@ void HandleCore::call(const std::function<void()>& body) const {
   Residency& pool = *entry_->pool;
   PooledModel& model = entry_->model;
   const Request request(pool);
-  Access access(*entry_);
+  Access access(*entry_, /*only_runs=*/true);
   std::optional<Pipeline> pipeline;
   if (admit(pool, model, access.lock())) pipeline.emplace(pool, model);
   model.in_use = true;
@@ -132,6 +137,8 @@ void HandleCore::call(const std::function<void()>& body) const {
   pool.route.compute_waits_for(model.last_compute);
   const InsidePool inside;
   const c10::InferenceMode inference;
+  // A kernel that TorchScript has fused would read weights outside any operator.
+  const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
   std::optional<InterceptScope> scope;
   if (pipeline) scope.emplace(*pipeline);
   body();
@@ -142,7 +149,11 @@ void HandleCore::post(std::function<void()> task) const {
   const auto workers = entry_->workers.lock();
   if (!workers)
     fail("submit() needs the ModelPool, which is gone. Keep it, or call the handle directly.");
-  workers->run(std::move(task));
+  // On the caller's stream, the inputs are ready for the call, and its result for the caller.
+  workers->run([task = std::move(task), stream = entry_->pool->route.compute_stream()] {
+    const c10::OptionalStreamGuard guard(stream);
+    task();
+  });
 }
 
 bool HandleCore::prefetch() const {
@@ -166,9 +177,11 @@ void HandleCore::pin() const {
   if (model.weights->room() > pool.room_for(model) || !pool.bring_in(model, true, access.lock())) {
     reject_size(pool, model, "it is to be pinned");
   }
-  for (const Region* region : model.weights->order())
-    pool.transfers.wait_for(model, *region, access.lock());
   model.pinned = true;
+  access.leave_pool();
+  PoolLock lock(pool.mutex);
+  const AtExit roll_back([&] { model.pinned = model.pinned && !model.error; });
+  for (const Region* region : model.weights->order()) pool.transfers.wait_for(model, *region, lock);
 }
 
 void HandleCore::unpin() const {

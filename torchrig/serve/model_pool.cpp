@@ -1,7 +1,5 @@
 #include "torchrig/serve/model_pool.h"
 
-#include <set>
-
 #include <ATen/ATen.h>
 
 #include "torchrig/module/evaluation.h"
@@ -9,38 +7,6 @@
 
 namespace torchrig {
 namespace {
-
-// The tensors that are in any pool. Two owners of one would each take it from the other.
-class Claims : detail::Immovable {
- public:
-  explicit Claims(const detail::ModuleTree& tree) : tree_(tree) {
-    const std::scoped_lock lock(mutex());
-    for (const auto& slot : tree.slots) {
-      if (all().contains(slot.tensor.unsafeGetTensorImpl())) {
-        detail::fail(detail::quote(slot.name),
-                     " is already in a pool. Share its handle, or give this model its own copy.");
-      }
-    }
-    for (const auto& slot : tree.slots) all().insert(slot.tensor.unsafeGetTensorImpl());
-  }
-  ~Claims() {
-    const std::scoped_lock lock(mutex());
-    for (const auto& slot : tree_.slots) all().erase(slot.tensor.unsafeGetTensorImpl());
-  }
-
- private:
-  // Never freed: a handle may be a static too.
-  static std::set<const void*>& all() {
-    static auto& claimed = *new std::set<const void*>;
-    return claimed;
-  }
-  static std::mutex& mutex() {
-    static std::mutex guard;
-    return guard;
-  }
-
-  detail::ModuleTree tree_;
-};
 
 PoolOptions with_device_index(PoolOptions options) {
   if (options.workers < 0 || options.workers > 1024)
@@ -69,7 +35,6 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
                                                         const std::filesystem::path& path,
                                                         const ModelOptions& options) {
   const detail::ModuleTree tree(module);
-  auto claims = std::make_shared<Claims>(tree);
   std::string name = !options.name.empty() ? options.name
                      : path.empty()        ? module.type_name()
                                            : path.filename().string();
@@ -82,7 +47,7 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
   auto entry = std::make_shared<detail::PoolEntry>();
   entry->pool = pool_;
   entry->workers = workers_;
-  entry->keep_alive = {std::move(owner), std::move(claims)};
+  entry->module = std::move(owner);
   entry->model.name = std::move(name);
   entry->model.pipelined = options.pipelined;
   entry->model.has_plan = options.plan.has_value();

@@ -23,7 +23,11 @@ void Pipeline::intercept(OperatorCall& call) {
   }
   const auto count_use = [&](int change) {
     const std::scoped_lock lock(pool_.mutex);
-    for (Region* region : regions) region->busy += change;
+    for (Region* region : regions) {
+      region->busy += change;
+      // Its place may be reused at the next operator, so nothing outside one may see it.
+      if (region->busy == 0 && pool_.streaming == &model_) pool_.unbind(model_, *region);
+    }
   };
   count_use(1);
   const AtExit done([&] { count_use(-1); });
@@ -52,7 +56,8 @@ void Pipeline::acquire(const std::vector<Region*>& regions) {
     if (is_first_use || !region->bound) {
       pool_.route.compute_waits_for(region->arrival);
       pool_.bind(*region);
-      used_.push_back(region);
+      if (pool_.streaming == &model_ && std::ranges::find(used_, region) == used_.end())
+        used_.push_back(region);
     }
     if (is_first_use && learns_) {
       first_uses_.push_back(region);

@@ -12,7 +12,7 @@ struct PoolEntry : Immovable {
   std::shared_ptr<Residency> pool;
   /// The ModelPool owns these, so that no task can be what ends its own thread.
   std::weak_ptr<Workers> workers;
-  std::vector<std::shared_ptr<void>> keep_alive;
+  std::shared_ptr<void> module;
   PooledModel model;
 };
 

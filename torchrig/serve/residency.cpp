@@ -80,9 +80,13 @@ bool Residency::place(PooledModel& model, const std::vector<Region*>& regions) {
   return true;
 }
 
-void Residency::unplace(PooledModel& model, Region& region) {
+void Residency::unbind(PooledModel& model, Region& region) const {
   if (std::exchange(region.bound, false)) model.weights->make_absent(region);
   model.is_settled = false;
+}
+
+void Residency::unplace(PooledModel& model, Region& region) {
+  unbind(model, region);
   if (region.mapped != nullptr) discard_pages(std::exchange(region.mapped, nullptr), region.bytes);
   if (hooks.poison && route.is_direct())
     std::memset(arena.address(region.offset), 0xff, region.room());

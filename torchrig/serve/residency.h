@@ -44,6 +44,11 @@ class Residency : Immovable {
   void unplace(PooledModel& model, Region& region);
   /// Points an arrived region's storage at its memory.
   void bind(Region& region) const;
+  void unbind(PooledModel& model, Region& region) const;
+  /// Whether the model can run without a Turn, since nobody may take its memory.
+  bool is_ready_and_pinned(const PooledModel& model) const {
+    return model.pinned && model.is_settled && evicting_ == nullptr;
+  }
 
   const PoolOptions options;
   const PoolHooks hooks;

@@ -161,7 +161,9 @@ class TrainingTask::State : detail::Interceptor {
     if (!is_unwinding_ && !pool_->wants_reservation) {
       const detail::Moment start = detail::now();
       ++pool_->stats.preemptions;
-      pool_->changed.wait(lock, [&] { return pool_->requests == 0 || pool_->wants_reservation; });
+      // The step may hold a lock that a request needs, so it never stands still for good.
+      pool_->changed.wait_for(lock, std::chrono::seconds(2),
+                              [&] { return pool_->requests == 0 || pool_->wants_reservation; });
       pool_->timeline.add("wait", "training", start);
     }
     if (pool_->wants_reservation && !is_committed_) is_unwinding_ = true;

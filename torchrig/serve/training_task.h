@@ -22,7 +22,8 @@ struct TrainingOptions {
 };
 
 /// Training that gives way to a pool's requests: it stands still at its next operator, in forward
-/// or backward, until there are none. Its weights end bit-identical to an undisturbed run's.
+/// or backward, until there are none, but for one operator every two seconds. Its weights end
+/// bit-identical to an undisturbed run's.
 ///
 /// `step(i)` clears the gradients, runs forward and backward, and steps the optimizer. Until its
 /// first backward() has returned it may be unwound by an exception and called again with the same

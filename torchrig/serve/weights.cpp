@@ -117,6 +117,7 @@ Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptio
   for (const auto& entry : match) has_source[entry.first->first] = true;
   for (const auto& slot : tree_.slots) {
     const at::Tensor& tensor = slot.tensor;
+    require_unpooled(tensor, slot.name);
     const bool has_values =
         !tensor.is_meta() && !(tensor.has_storage() && is_absent(tensor.storage()));
     if (!has_values && !has_source[slot.first] && slot.key != "num_batches_tracked") {
@@ -157,7 +158,14 @@ Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptio
       for (const auto& part : region.parts) place_in(host, part.layout).copy_(values.at(part.name));
     });
   }
-  for (const Region& region : regions_) make_absent(region);
+  for (const Region& region : regions_) {
+    make_absent(region);
+    set_pooled(region.storage, true);
+  }
+}
+
+Weights::~Weights() {
+  for (const Region& region : regions_) set_pooled(region.storage, false);
 }
 
 void Weights::add_region(const Slots& slots, const c10::Storage& storage) {

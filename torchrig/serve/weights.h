@@ -59,6 +59,8 @@ class Weights : Immovable {
   Weights(const ModuleView& module, std::filesystem::path path, LoadOptions options,
           bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name);
 
+  ~Weights();
+
   Region* find(const at::Tensor& tensor) const;
   const std::vector<Region*>& order() const { return order_; }
   int64_t room() const { return room_; }

@@ -51,7 +51,11 @@ CheckpointPart checkpoint_part(Optimizer& optimizer) {
 }
 
 CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
-  const auto as_is = [](const at::Tensor& /*parameter*/, const at::Tensor& state) { return state; };
+  const auto as_is = [](const at::Tensor& parameter, const at::Tensor& state) {
+    if (state.sizes() != parameter.sizes())
+      fail("This optimizer is sharded. Give Checkpoints its wrapper instead.");
+    return state;
+  };
   return {.kind = "optimizer",
           .get = [&optimizer, as_is] { return export_optimizer(optimizer, as_is); },
           .set = [&optimizer,

@@ -84,7 +84,13 @@ struct Checkpoints::State {
   c10::IValue own_state() const {
     const detail::Dict tracked = detail::make_dict();
     for (const auto& [name, value] : values) tracked.insert(name, value.get());
-    return detail::make_dict({{"random", detail::random_state_value()}, {"values", tracked}});
+    // A loader that is not sharded has its own data, and so its own place, on each rank.
+    const detail::Dict loaders = detail::make_dict();
+    for (const auto& [name, part] : parts) {
+      if (part.kind == "loader") loaders.insert(name, part.get());
+    }
+    return detail::make_dict(
+        {{"random", detail::random_state_value()}, {"values", tracked}, {"loaders", loaders}});
   }
 
   detail::Snapshot take_snapshot() {
@@ -139,16 +145,18 @@ struct Checkpoints::State {
                         ". Give Checkpoints the parts that it was saved with.");
       }
     }
+    // A rank that is new to the job takes the values of rank 0, and keeps its own generators.
+    const bool is_new = std::cmp_greater_equal(rank(), state.at("ranks").size());
+    const c10::IValue own = detail::decode_value(state["ranks"].at(is_new ? 0 : rank()), tensors);
     for (const auto& [name, part] : parts) {
       if (part.module) {
         load(*part.module, checkpoint / (name + ".safetensors"));
+      } else if (part.kind == "loader") {
+        part.set(detail::lookup(detail::lookup(own, "loaders"), name));
       } else {
         part.set(detail::decode_value(state["parts"][name], tensors));
       }
     }
-    // A rank that is new to the job takes the values of rank 0, and keeps its own generators.
-    const bool is_new = std::cmp_greater_equal(rank(), state.at("ranks").size());
-    const c10::IValue own = detail::decode_value(state["ranks"].at(is_new ? 0 : rank()), tensors);
     const detail::Dict tracked = detail::lookup(own, "values").toGenericDict();
     for (const auto& [name, value] : values) {
       try {

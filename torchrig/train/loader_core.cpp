@@ -81,12 +81,15 @@ LoaderCore::LoaderCore(std::optional<size_t> samples, const LoaderOptions& optio
   State& s = *state_;
   s.samples = static_cast<int64_t>(*samples);
   s.options.batch_size = std::min(options.batch_size, s.samples + 1);
+  s.seed = options.seed ? *options.seed : job_seed();
   if (const auto job = options.shard ? Job::for_call("make_loader") : nullptr) {
     s.rank = job->rank();
     s.ranks = job->size();
+    if (options.shuffle)
+      job->broadcast("make_loader", at::from_blob(&s.seed, {1}, at::kLong), 0, true);
   }
   s.device = options.device.value_or(Job::current_device());
-  s.seed = options.seed ? *options.seed : job_seed();
+
   if (!options.evaluation && size() == 0) {
     fail("The dataset has ", s.samples, " samples, too few for one step",
          options.drop_last ? ". Lower batch_size, or turn drop_last off." : ".");

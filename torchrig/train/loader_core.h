@@ -29,7 +29,8 @@ struct LoaderOptions {
   int prefetch = 2;
   /// Whether the ranks share the samples out. If not, this rank sees them all.
   bool shard = true;
-  /// By default the seed of improve_reproducibility().
+  /// By default the seed of improve_reproducibility(). Ranks that share out a shuffled order all
+  /// take rank 0's, so making such a loader is collective.
   std::optional<uint64_t> seed = {};
   /// By default world.device(), or the CPU if there is no World.
   std::optional<at::Device> device = {};

@@ -12,8 +12,7 @@ namespace torchrig::detail {
 /// A seed for the stream `index` of `seed`, unrelated to its neighbours.
 uint64_t derive_seed(uint64_t seed, uint64_t index);
 
-/// The last seed of improve_reproducibility(). Failing that, the seed of the CPU's generator, as
-/// rank 0 had it when the World was made.
+/// The last seed of improve_reproducibility(). Failing that, the seed of the CPU's generator.
 uint64_t job_seed();
 
 /// Until the scope ends, random_engine() and LibTorch's random operators on the CPU draw, on this

@@ -125,8 +125,7 @@ void set_random_state(const RandomState& state) {
 
 uint64_t detail::job_seed() {
   if (const int64_t seed = chosen_seed; seed >= 0) return seed;
-  const auto job = Job::if_distributed();
-  return job ? job->shared_seed() : at::detail::getDefaultCPUGenerator().current_seed();
+  return at::detail::getDefaultCPUGenerator().current_seed();
 }
 
 }  // namespace torchrig

@@ -42,9 +42,7 @@ std::string SharedSegment::folder() {
 }
 
 SharedSegment::SharedSegment(std::vector<int> ranks, int index, const std::string& ticket)
-    : ranks_(std::move(ranks)),
-      index_(index),
-      has_own_core_(size() <= ::sysconf(_SC_NPROCESSORS_ONLN)) {
+    : ranks_(std::move(ranks)), index_(index), has_own_core_(size() <= usable_cores()) {
   if (index == 0) {
     create();
   } else {
