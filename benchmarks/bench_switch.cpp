@@ -85,8 +85,9 @@ json switches(const Make& make, const fs::path& folder, const rig::LoadOptions& 
     if (side != "pack") continue;
     std::vector<double> direct_times(7);
     std::vector<double> ratios;
+    ratios.reserve(direct_times.size());
     for (double& time : direct_times)
-      ratios.push_back(milliseconds(call) / (time = milliseconds(direct)));
+      ratios.push_back(milliseconds(call) / (time = milliseconds([&] { output = direct(); })));
     result["resident"] = median(direct_times);
     result["pool ratio"] = median(ratios);
   }
@@ -135,10 +136,11 @@ json memory(const fs::path& folder) {
   const double activations = peak_of([&] {
     for (int i = 0; i < 5; ++i) resident(input);
   });
+  // The arena's pages are first touched by the calls.
+  rig::ModelPool pool({.capacity_bytes = 200 << 20});
+  std::vector<rig::ModelHandle<ResNetImpl>> models;
+  while (models.size() < 21) models.push_back(pool.add(make(), folder));
   const double used = peak_of([&] {
-    rig::ModelPool pool({.capacity_bytes = 200 << 20});
-    std::vector<rig::ModelHandle<ResNetImpl>> models;
-    while (models.size() < 21) models.push_back(pool.add(make(), folder));
     for (const auto& model : models) model(input);
   });
   return {{"arena_mib", 200}, {"activations_mib", activations}, {"used_mib", used}};

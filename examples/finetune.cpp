@@ -71,6 +71,9 @@ std::vector<torch::optim::OptimizerParamGroup> parameter_groups(const Gpt2& net,
 void finetune(const Settings& settings) {
   const rig::World world;
   rig::improve_reproducibility(0, {.per_rank = true});
+  if (!fs::exists(settings.model / "config.json")) {
+    throw rig::Error(settings.model.string() + " has no config.json. Download that file too.");
+  }
   const Gpt2Config config{.dropout = settings.dropout};
   const auto [train_rows, eval_rows] = read_rows(settings, config);
   Gpt2 net = [&] {

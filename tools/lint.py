@@ -59,6 +59,8 @@ def tidy_passes(build: Path) -> bool:
         flags.append(f"--gcc-install-dir={Path(version.strip()).parent}")
         sysroot = subprocess.check_output([compiler, "-print-sysroot"], text=True).strip()
         flags += [f"--sysroot={sysroot}"] if sysroot else []
+        # conda's compiler searches its environment unasked.
+        flags += ["-idirafter", str(Path(compiler).parents[1] / "include")]
         own_files = f"--header-filter=^{re.escape(str(ROOT))}/({'|'.join(FOLDERS)})/"
         return passes(
             "clang-tidy",

@@ -9,7 +9,8 @@ int main(int argc, char** argv) try {
   using Clock = std::chrono::steady_clock;
   const uint64_t seed = argc > 2 ? std::stoull(argv[2]) : std::random_device()();
   Fuzzer fuzzer(seed);
-  std::cout << "seed " << seed << "; after a crash, the input is " << fuzzer.input() << std::endl;
+  std::cout << "seed " << seed << "; after a crash, the input is " << fuzzer.input() << '\n'
+            << std::flush;
   const auto end = Clock::now() + std::chrono::seconds(argc > 1 ? std::stoll(argv[1]) : 60);
   int64_t tried = 0;
   int64_t readable = 0;

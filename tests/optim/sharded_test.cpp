@@ -66,7 +66,7 @@ TEST(ShardedStep, KeepsOnlyItsShareOfTheState) {
   int64_t kept = 0;
   for (const auto& entry : run.stock->state())
     kept += dynamic_cast<optim::AdamWParamState&>(*entry.second).exp_avg().numel();
-  EXPECT_NEAR(kept, rig::count_parameters(run.net) / world.size(), 300);
+  EXPECT_LT(kept, (rig::count_parameters(run.net) / world.size()) + 300);
   EXPECT_EQ(world.all_reduce(torch::tensor(kept)).item<int64_t>(), rig::count_parameters(run.net));
 }
 

@@ -9,7 +9,7 @@ struct Learner {
     torch::manual_seed(0);
     net = nn::Sequential(nn::Linear(8, 16), nn::BatchNorm1d(16), nn::Dropout(0.3), nn::Tanh(),
                          nn::Linear(16, 2));
-    adam.emplace(net->parameters(), 0.01);
+    adam = std::make_unique<torch::optim::Adam>(net->parameters(), 0.01);
   }
 
   // Calls `at` in the forward pass, in backward, and before the optimizer's step.
@@ -26,7 +26,7 @@ struct Learner {
   }
 
   nn::Sequential net;
-  std::optional<torch::optim::Adam> adam;
+  std::unique_ptr<torch::optim::Adam> adam;
 };
 
 nn::Sequential undisturbed(int64_t steps) {

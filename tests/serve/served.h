@@ -50,7 +50,7 @@ inline void switch_at_random(const rig::detail::PoolHooks& hooks, int calls,
   models.emplace_back(pool, folder, 98, 64, 12, ".pack");
   models.emplace_back(pool, folder, 99, 64, 12, "");
   std::atomic<int> answered = 0;
-  std::vector<std::jthread> threads;
+  std::deque<std::jthread> threads;
   for (uint64_t seed = 0; seed < 4; ++seed) {
     threads.emplace_back([&, seed] {
       std::mt19937_64 random(seed);

@@ -41,7 +41,12 @@ at::Device pick_device(const LaunchInfo& info, const WorldOptions& options) {
          ", but there is no such device that this job can use. `torchrig doctor` lists the "
          "devices.");
   }
-  if (!usable) return at::kCPU;
+  if (!usable && count > 0) {
+    rank_zero_warn_once(
+        "This job runs on the CPU: several ranks on GPUs need NCCL. Build torchrig "
+        "with the CUDA toolkit installed, or set WorldOptions::device_type to the CPU.");
+  }
+  if (!usable || !accelerator) return at::kCPU;
   // With --gpus-per-task, SLURM shows each task only its own device.
   const int index = count == 1 && info.launcher == "SLURM" ? 0 : info.local_rank;
   if (index >= count) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -38,7 +39,7 @@ class InputFile {
   void read(uint64_t offset, std::span<std::byte> out) const;
   std::string read(uint64_t offset, uint64_t size) const;
 
-  /// Like read(), but where the range is large and not in the page cache, it goes around the cache.
+  /// Like read(), but where the range is not in the page cache, it goes around the cache.
   void read_once(uint64_t offset, std::span<std::byte> out) const;
 
   /// A new private mapping of the whole file.
@@ -58,6 +59,7 @@ class InputFile {
   Descriptor fd_;
   uint64_t size_ = 0;
   timespec modified_{};
+  mutable std::atomic<uint64_t> small_reads_ = 0;
   mutable std::once_flag direct_opened_;
   mutable Descriptor direct_;
   mutable std::shared_ptr<Mapping> residency_;

@@ -10,7 +10,8 @@ namespace torchrig::detail {
 namespace {
 
 constexpr uint64_t kDirectAlignment = 4096;
-constexpr uint64_t kSmallestDirectRead = 256 << 10;
+constexpr uint64_t kSmallRead = 256 << 10;
+constexpr uint64_t kMostSmallDirectReads = 100;
 constexpr uint64_t kBounceBytes = 4 << 20;
 
 }  // namespace
@@ -67,7 +68,11 @@ std::string InputFile::read(uint64_t offset, uint64_t size) const {
 
 void InputFile::read_once(uint64_t offset, std::span<std::byte> out) const {
   require(offset, out.size());
-  const bool is_cold = out.size() >= kSmallestDirectRead && !is_cached(offset, out.size());
+  // A lone small read through the cache would start read-ahead, which then competes with the direct
+  // reads around it. A long run of small ones is what read-ahead is for.
+  small_reads_ = out.size() < kSmallRead ? small_reads_ + 1 : 0;
+  const bool is_cold =
+      !out.empty() && small_reads_ <= kMostSmallDirectReads && !is_cached(offset, out.size());
   const size_t done = is_cold && direct_ ? read_direct(offset, out) : 0;
   read(offset + done, out.subspan(done));
 }
@@ -91,7 +96,7 @@ size_t InputFile::read_direct(uint64_t offset, std::span<std::byte> out) const {
   if (offset % 512 == 0 && reinterpret_cast<uintptr_t>(out.data()) % 512 == 0) {
     const ssize_t got =
         ::pread(direct_.get(), out.data(), out.size() / 512 * 512, static_cast<off_t>(offset));
-    if (got > 0) return got;
+    if (got > 0) done = got;
   }
   thread_local const Mapping bounce(kBounceBytes, MAP_PRIVATE | MAP_ANONYMOUS);
   while (done < out.size()) {

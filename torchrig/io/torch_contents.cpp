@@ -78,7 +78,7 @@ std::optional<std::vector<PickleValue*>> entries_of(const PickleValue& value) {
 const PickleValue& without_type_tag(const PickleValue& value) {
   const bool tagged = value.kind == ValueKind::Call && !value.arguments->items.empty() &&
                       value.callee->text.starts_with("torch.jit._pickle\n");
-  return tagged ? *value.arguments->items[0] : value;
+  return tagged ? *value.arguments->items[0] : value;  // NOLINT(*-return-const-ref-from-parameter)
 }
 
 std::string skip_note(const std::string& name, const PickleValue& value) {

@@ -66,14 +66,14 @@ auto evaluating(Function function, Modules&&... modules) {
     static_assert(!detail::CoroutineResult<std::invoke_result_t<Function&>>,
                   "evaluating() cannot wrap a coroutine. Put an Evaluation between its awaits.");
   }
-  return [function = std::move(function),
+  return [function = std::make_shared<Function>(std::move(function)),
           held = std::tuple(
               detail::share_module(std::forward<Modules>(modules))...)]<typename... Args>(
-             Args&&... args) mutable -> std::invoke_result_t<Function&, Args...>
+             Args&&... args) -> std::invoke_result_t<Function&, Args...>
            requires(!detail::CoroutineResult<std::invoke_result_t<Function&, Args...>>)
   {
     const auto scope = std::apply([](const auto&... m) { return Evaluation(*m...); }, held);
-    return std::invoke(function, std::forward<Args>(args)...);
+    return std::invoke(*function, std::forward<Args>(args)...);
   };
 }
 

@@ -37,9 +37,10 @@ at::Tensor* member_in(nn::Module* module, const std::string& key) {
 
 template <typename... Layers>
 at::Tensor* member_in_any(nn::Module* module, const std::string& key) {
-  at::Tensor* member = nullptr;
-  static_cast<void>((... || (member = member_in<Layers>(module, key))));
-  return member;
+  for (const auto find : {&member_in<Layers>...}) {
+    if (at::Tensor* member = find(module, key)) return member;
+  }
+  return nullptr;
 }
 
 }  // namespace

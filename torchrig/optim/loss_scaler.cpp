@@ -83,7 +83,7 @@ void LossScaler::load(const c10::IValue& state) {
                      std::llround(number_at(state, "growth_interval"))});
   loaded.good_steps_ = std::llround(number_at(state, "_growth_tracker"));
   loaded.users_ = users_;
-  *this = loaded;
+  *this = std::move(loaded);
 }
 
 bool unscale_and_check(at::TensorList gradients, float scale) {

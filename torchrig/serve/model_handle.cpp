@@ -1,9 +1,11 @@
 #include "torchrig/serve/model_handle.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
 #include "torchrig/core/debug.h"
+#include "torchrig/core/environment.h"
 #include "torchrig/core/values.h"
 #include "torchrig/serve/pipeline.h"
 #include "torchrig/serve/pool_entry.h"
@@ -79,6 +81,8 @@ void bind_all(Residency& pool, PooledModel& model, PoolLock& lock) {
 // Gives the model its memory, and returns whether its weights have to be waited for one by one.
 bool admit(Residency& pool, PooledModel& model, PoolLock& lock) {
   pool.recover(model, lock);
+  static const int cores = usable_cores();
+  model.copies_on_demand = pool.route.is_direct() && at::get_num_threads() >= cores;
   if (model.placed == model.regions()) {
     ++pool.stats.hits;
   } else if (model.weights->room() > pool.room_for(model)) {
@@ -112,6 +116,10 @@ void HandleCore::call(const std::function<void()>& body) const {
   PooledModel& model = entry_->model;
   const Request request(pool);
   Access access(*entry_, /*only_runs=*/true);
+  const AtExit hand_over([&] {
+    if (!access.lock().owns_lock()) access.lock().lock();
+    pool.transfers.end_call(model);
+  });
   std::optional<Pipeline> pipeline;
   if (admit(pool, model, access.lock())) pipeline.emplace(pool, model);
   model.in_use = true;

@@ -19,8 +19,7 @@ class HandleCore {
  public:
   explicit HandleCore(std::shared_ptr<PoolEntry> entry) : entry_(std::move(entry)) {}
 
-  /// Starts to load the model, if there is room without waiting for a call. Returns whether there
-  /// is.
+  /// Starts to load the model, if evicting idle models makes room. Returns whether it does.
   bool prefetch() const;
   /// Loads the model, and keeps it in memory until unpin() or evict().
   void pin() const;

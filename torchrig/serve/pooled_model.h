@@ -48,6 +48,9 @@ struct PooledModel {
   // Guarded by the pool's mutex.
   bool in_use = false;
   bool pinned = false;
+  /// Set for a call whose compute takes all cores. Copies from memory would only get in its way in
+  /// the background, so its own threads do them, just before each use.
+  bool copies_on_demand = false;
   bool has_plan = false;
   size_t placed = 0;        ///< How many regions have a place.
   bool is_settled = false;  ///< Whether all regions are bound, and their copies have ended.

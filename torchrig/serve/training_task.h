@@ -17,7 +17,7 @@ struct TrainingOptions {
   int64_t steps = std::numeric_limits<int64_t>::max();
   /// What a step needs for activations and gradients. While it runs, that much of the arena holds
   /// no model, and on the CPU is given back to the system. A request that needs it unwinds the
-  /// step.
+  /// step. A GPU's arena cannot be lent out, so there the step needs its memory beside the arena.
   int64_t workspace_bytes = 0;
 };
 

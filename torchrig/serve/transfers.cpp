@@ -47,8 +47,12 @@ void Transfers::add(PooledModel& model, const std::vector<Region*>& regions) {
     // A checksum, or a conversion, needs all of a region at once.
     const bool divisible = region->host.defined() || (region->is_verbatim() && region->verified);
     const int64_t step = divisible ? kLongestTransfer : region->bytes;
+    const StoredTensor& stored = region->parts[0].stored;
+    const bool from_memory = model.copies_on_demand &&
+                             (region->host.defined() || stored.blob->inflate ||
+                              stored.blob->file->is_cached(region->file_offset(), stored.extent()));
     for (int64_t from = 0; from < region->bytes; from += step) {
-      queue_.push_back({&model, {region}, from, std::min(step, region->bytes - from)});
+      queue_.push_back({&model, {region}, from, std::min(step, region->bytes - from), from_memory});
       ++region->pending;
       ++model.pending;
     }
@@ -61,11 +65,18 @@ void Transfers::add(PooledModel& model, const std::vector<Region*>& regions) {
 
 void Transfers::work(const std::stop_token& stop) {
   PoolLock lock(mutex_);
-  while (changed_.wait(lock, stop, [&] {
-    return !queue_.empty() && !debug_mode() && (running_ == 0 || route_.is_direct());
-  })) {
-    run(queue_.begin(), lock);
-  }
+  Queue::iterator next;
+  const auto has_work = [&] {
+    next = std::ranges::find_if(
+        queue_, [](const Transfer& t) { return !t.from_memory || !t.model->copies_on_demand; });
+    return next != queue_.end() && !debug_mode() && (running_ == 0 || route_.is_direct());
+  };
+  while (changed_.wait(lock, stop, has_work)) run(next, lock);
+}
+
+void Transfers::end_call(PooledModel& model) {
+  model.copies_on_demand = false;
+  if (model.pending > 0) changed_.notify_all();
 }
 
 void Transfers::wait_for(PooledModel& model, const Region& region, PoolLock& lock) {
@@ -97,13 +108,14 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
   queue_.erase(which);
   PooledModel& model = *transfer.model;
   const bool measures = !model.has_plan;
+  const bool in_parallel = transfer.from_memory && model.copies_on_demand;
   ++running_;
   lock.unlock();
   const Moment start = now();
   std::exception_ptr error;
   Fence arrival;
   try {
-    carry_out(transfer);
+    carry_out(transfer, in_parallel);
     arrival = route_.after_copies();
     if (measures) wait_on_host(arrival);
   } catch (...) {
@@ -129,20 +141,31 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
   changed_.notify_all();
 }
 
-void Transfers::carry_out(const Transfer& transfer) {
+void Transfers::carry_out(const Transfer& transfer, bool in_parallel) {
   const NoInterception hidden;
   const c10::InferenceMode plain(false);
   if (hooks_.before_transfer) hooks_.before_transfer();
   const Region& first = *transfer.regions[0];
   const at::Tensor to = arena_.bytes(first.offset + transfer.from, transfer.bytes);
+  const auto in_pieces = [&](const std::function<void(int64_t begin, int64_t count)>& copy) {
+    if (!in_parallel) return copy(0, transfer.bytes);
+    at::parallel_for(0, transfer.bytes, 128 << 10,
+                     [&](int64_t begin, int64_t end) { copy(begin, end - begin); });
+  };
   if (first.host.defined()) {
-    route_.copy(to, first.host.as_strided({transfer.bytes}, {1},
-                                          first.host.storage_offset() + transfer.from));
+    const at::Tensor from =
+        first.host.as_strided({transfer.bytes}, {1}, first.host.storage_offset() + transfer.from);
+    in_pieces([&](int64_t begin, int64_t count) {
+      route_.copy(to.narrow(0, begin, count), from.narrow(0, begin, count));
+    });
     return;
   }
   route_.fill(to, [&](std::span<std::byte> out) {
-    if (transfer.regions.size() == 1) return first.read(transfer.from, out);
-    first.parts[0].stored.blob->file->read_once(first.file_offset(), out);
+    if (!first.is_verbatim()) return first.read(out);
+    in_pieces([&](int64_t begin, int64_t count) {
+      first.parts[0].stored.blob->file->read_once(first.file_offset() + transfer.from + begin,
+                                                  out.subspan(begin, count));
+    });
     for (const Region* region : transfer.regions) {
       if (!region->verified)
         region->parts[0].stored.verify(out.subspan(region->offset - first.offset, region->bytes));

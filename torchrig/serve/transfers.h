@@ -32,6 +32,9 @@ class Transfers : Immovable {
   /// error, if a transfer has failed.
   void wait_for(PooledModel& model, const Region& region, PoolLock& lock);
 
+  /// Hands what a call has not needed to the background.
+  void end_call(PooledModel& model);
+
   /// Drops the model's transfers, and waits for any that has started.
   void cancel(PooledModel& model, PoolLock& lock);
 
@@ -41,13 +44,15 @@ class Transfers : Immovable {
     std::vector<Region*> regions;
     int64_t from;  // Within the first region.
     int64_t bytes;
+    bool
+        from_memory;  // From host memory or the page cache, so that its cost is all processor time.
   };
   using Queue = std::list<Transfer>;
 
   bool extend_last(const PooledModel& model, Region& region);
   void work(const std::stop_token& stop);
   void run(Queue::iterator which, PoolLock& lock);
-  void carry_out(const Transfer& transfer);
+  void carry_out(const Transfer& transfer, bool in_parallel);
   void drop_queued(PooledModel& model);
 
   std::mutex& mutex_;

@@ -77,12 +77,7 @@ bool Region::is_verbatim() const {
          (layout.strides() == stored.strides || (layout.is_contiguous() && stored.is_contiguous()));
 }
 
-void Region::read(int64_t from, std::span<std::byte> out) const {
-  if (is_verbatim()) {
-    parts[0].stored.blob->read(parts[0].stored.start + from, out);
-    if (!verified) parts[0].stored.verify(out);
-    return;
-  }
+void Region::read(std::span<std::byte> out) const {
   const at::Tensor memory = at::from_blob(out.data(), {std::ssize(out)}, at::kByte);
   for (const Part& part : parts) {
     if (!verified) part.stored.verify();
@@ -101,7 +96,7 @@ c10::Storage rehome(at::TensorList handles, at::Device device, const std::string
   return empty.storage();
 }
 
-Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptions options,
+Weights::Weights(const ModuleView& module, const std::filesystem::path& path, LoadOptions options,
                  bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name)
     : tree_(module),
       path_(path.empty() ? path : std::filesystem::absolute(path)),
@@ -154,7 +149,7 @@ Weights::Weights(const ModuleView& module, std::filesystem::path path, LoadOptio
   if (has_file()) use_sources(match);
   if (!has_file() || keep_in_memory) {
     copy_to_host(device, [&](const Region& region, const at::Tensor& host) {
-      if (has_file()) return region.read(0, bytes_of(host));
+      if (has_file()) return region.read(bytes_of(host));
       for (const auto& part : region.parts) place_in(host, part.layout).copy_(values.at(part.name));
     });
   }

@@ -48,15 +48,15 @@ struct Region {
   /// Whether its bytes are in a file just as they are in memory.
   bool is_verbatim() const;
   uint64_t file_offset() const { return parts[0].stored.blob->offset + parts[0].stored.start; }
-  /// Fills CPU memory with its bytes from `from` on. Only a verbatim region can be read in parts.
-  void read(int64_t from, std::span<std::byte> out) const;
+  /// Fills CPU memory with its bytes, from its file.
+  void read(std::span<std::byte> out) const;
 };
 
 /// A module's weights, taken out of it. They come back from a file, or from host memory.
 class Weights : Immovable {
  public:
   /// With an empty path, the module's present values are kept in host memory.
-  Weights(const ModuleView& module, std::filesystem::path path, LoadOptions options,
+  Weights(const ModuleView& module, const std::filesystem::path& path, LoadOptions options,
           bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name);
 
   ~Weights();

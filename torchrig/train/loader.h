@@ -31,17 +31,18 @@ void move_batch(Batch& batch, at::Device device) {
 /// Stacks a list of examples. Any other batch, such as one that is stacked already, stays as it is.
 template <typename Batch>
 auto collate(Batch batch, const std::vector<size_t>& indices) {
-  [[maybe_unused]] const auto stack = [&](auto member) {
+  [[maybe_unused]] const auto stack = [&](const auto& examples, auto member) {
     std::vector<at::Tensor> samples;
-    for (auto& example : batch) samples.push_back(example.*member);
+    samples.reserve(examples.size());
+    for (const auto& example : examples) samples.push_back(example.*member);
     return stack_samples(samples, indices);
   };
   using Pair = torch::data::Example<>;
   using Single = torch::data::TensorExample;
   if constexpr (std::same_as<Batch, std::vector<Pair>>) {
-    return Pair(stack(&Pair::data), stack(&Pair::target));
+    return Pair(stack(batch, &Pair::data), stack(batch, &Pair::target));
   } else if constexpr (std::same_as<Batch, std::vector<Single>>) {
-    return Single(stack(&Single::data));
+    return Single(stack(batch, &Single::data));
   } else {
     return batch;
   }

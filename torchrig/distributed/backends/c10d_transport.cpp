@@ -86,10 +86,7 @@ C10dTransport::C10dTransport(GroupSpec spec, at::DeviceType device, Waiter& wait
 
 C10dTransport::~C10dTransport() {
   // Gloo's destructor would wait for ranks that are not coming, so it is left to the exit.
-  if (unfinished_ > 0) {
-    static auto& abandoned = *new std::vector<BackendPtr>;
-    abandoned.push_back(std::move(backend_));
-  }
+  if (unfinished_ > 0) static_cast<void>(backend_.release());
 }
 
 GroupSpec C10dTransport::next_spec() {

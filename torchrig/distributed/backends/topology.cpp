@@ -15,8 +15,8 @@ namespace {
 // The wait of a background thread. The thread that needs the result does the diagnosis.
 class BackgroundWaiter : public Waiter {
  public:
-  struct Failure {
-    std::string message;
+  struct Failure : Error {
+    Failure(const std::string& message, bool known) : Error(message), cause_known(known) {}
     bool cause_known;
   };
 
@@ -86,8 +86,8 @@ class TwoLevelTransport : public Transport {
       try {
         done.get();
       } catch (const BackgroundWaiter::Failure& failure) {
-        if (failure.cause_known) waiter.give_up(failure.message);
-        waiter.connection_lost(failure.message);
+        if (failure.cause_known) waiter.give_up(failure.what());
+        waiter.connection_lost(failure.what());
       }
     };
   }
