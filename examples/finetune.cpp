@@ -141,7 +141,7 @@ void finetune(const Settings& settings) {
 
   checkpoints.wait();
   if (world.rank() > 0) return;
-  rig::save(net, settings.out / "model.safetensors", Gpt2Impl::save_options());
+  rig::save(net, settings.out / "model.safetensors");
   fs::copy_file(settings.model / "config.json", settings.out / "config.json",
                 fs::copy_options::skip_existing);
 }

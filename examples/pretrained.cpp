@@ -21,8 +21,7 @@ struct Settings {
 };
 
 template <typename Net>
-void run(Net net, const Settings& settings, const rig::LoadOptions& load = {},
-         const rig::SaveOptions& save = {}) {
+void run(Net net, const Settings& settings, const rig::LoadOptions& load = {}) {
   rig::load(net, settings.weights, load);
   std::cout << settings.model << ": " << rig::count_parameters(net) << " parameters\n";
   const rig::Evaluation scope(net);
@@ -30,7 +29,7 @@ void run(Net net, const Settings& settings, const rig::LoadOptions& load = {},
     rig::save_tensors({{"logits", net(rig::TensorFile(settings.input).read("input"))}},
                       settings.logits);
   }
-  if (!settings.save.empty()) rig::save(net, settings.save, save);
+  if (!settings.save.empty()) rig::save(net, settings.save);
 }
 
 template <typename Net, typename... Args>
@@ -54,7 +53,7 @@ int main(int argc, char** argv) try {
   app.add_option("--save", settings.save, "Where to save the weights again");
   CLI11_PARSE(app, argc, argv);
   if (settings.model == "distilgpt2") {
-    run(uninitialised<Gpt2>(), settings, Gpt2Impl::load_options(), Gpt2Impl::save_options());
+    run(uninitialised<Gpt2>(), settings, Gpt2Impl::load_options());
   } else {
     run(uninitialised<ResNet>(settings.model == "resnet18" ? 18 : 50), settings);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numbers>
+
 #include <torch/nn.h>
 #include <torchrig/torchrig.h>
 
@@ -14,11 +16,34 @@ struct Gpt2Config {
   double dropout = 0.1;
 };
 
+/// A linear layer whose weight is [in, out], as in GPT-2's files.
+struct Gpt2LinearImpl : torch::nn::Module {
+  Gpt2LinearImpl(int64_t in, int64_t out)
+      : weight(register_parameter("weight", torch::empty({in, out}))),
+        bias(register_parameter("bias", torch::zeros(out))) {
+    torch::nn::init::normal_(weight, 0, 0.02);
+  }
+
+  torch::Tensor forward(const torch::Tensor& x) const {
+    return torch::addmm(bias, x.flatten(0, 1), weight).unflatten(0, {x.size(0), x.size(1)});
+  }
+
+  torch::Tensor weight;
+  torch::Tensor bias;
+};
+TORCH_MODULE(Gpt2Linear);
+
+/// GELU, term by term as transformers has it. The fused one rounds differently, which the logits
+/// show.
+inline torch::Tensor gpt2_gelu(torch::Tensor x) {
+  return 0.5 * x * (1 + torch::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x.pow(3))));
+}
+
 struct Gpt2AttentionImpl : torch::nn::Module {
   explicit Gpt2AttentionImpl(const Gpt2Config& sizes)
       : config(sizes),
-        c_attn(register_module("c_attn", torch::nn::Linear(config.width, 3 * config.width))),
-        c_proj(register_module("c_proj", torch::nn::Linear(config.width, config.width))) {}
+        c_attn(register_module("c_attn", Gpt2Linear(config.width, 3 * config.width))),
+        c_proj(register_module("c_proj", Gpt2Linear(config.width, config.width))) {}
 
   torch::Tensor forward(const torch::Tensor& x) {
     const auto qkv =
@@ -29,8 +54,8 @@ struct Gpt2AttentionImpl : torch::nn::Module {
   }
 
   Gpt2Config config;
-  torch::nn::Linear c_attn;
-  torch::nn::Linear c_proj;
+  Gpt2Linear c_attn;
+  Gpt2Linear c_proj;
 };
 TORCH_MODULE(Gpt2Attention);
 
@@ -40,9 +65,9 @@ struct Gpt2BlockImpl : torch::nn::Module {
         attn(register_module("attn", Gpt2Attention(config))),
         ln_2(register_module("ln_2", torch::nn::LayerNorm(std::vector{config.width}))),
         drop(register_module("drop", torch::nn::Dropout(config.dropout))) {
-    mlp->push_back("c_fc", torch::nn::Linear(config.width, 4 * config.width));
-    mlp->push_back("act", torch::nn::GELU(torch::nn::GELUOptions().approximate("tanh")));
-    mlp->push_back("c_proj", torch::nn::Linear(4 * config.width, config.width));
+    mlp->push_back("c_fc", Gpt2Linear(config.width, 4 * config.width));
+    mlp->push_back("act", torch::nn::Functional(gpt2_gelu));
+    mlp->push_back("c_proj", Gpt2Linear(4 * config.width, config.width));
   }
 
   torch::Tensor forward(torch::Tensor x) {
@@ -94,11 +119,10 @@ struct Gpt2Impl : torch::nn::Module {
 
   torch::Tensor forward(const torch::Tensor& tokens) { return lm_head(transformer(tokens)); }
 
-  // The published files store the blocks' matrices as [in, out], and may hold causal masks.
+  /// The published files also hold causal masks.
   static torchrig::LoadOptions load_options() {
-    return {.skip = {"*.attn.bias", "*.attn.masked_bias"}, .transpose = {"*.c_*.weight"}};
+    return {.skip = {"*.attn.bias", "*.attn.masked_bias"}};
   }
-  static torchrig::SaveOptions save_options() { return {.transpose = load_options().transpose}; }
 
   Gpt2Body transformer;
   torch::nn::Linear lm_head;

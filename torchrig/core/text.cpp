@@ -72,7 +72,8 @@ std::string format_bytes(int64_t bytes) {
 
 std::string format_count(int64_t count) {
   std::string digits = std::to_string(count);
-  for (size_t at = digits.size(); at > (count < 0 ? 4U : 3U); at -= 3) digits.insert(at - 3, ",");
+  for (size_t at = digits.size(); at > (count < 0 ? 4U : 3U); at -= 3)
+    digits.insert(at - 3, 1, ',');
   return digits;
 }
 
