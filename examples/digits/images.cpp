@@ -78,24 +78,28 @@ Images read_mnist_part(const fs::path& folder, const std::string& part) {
   return {pixels.unsqueeze(1).to(at::kFloat).div_(255), labels.to(at::kLong)};
 }
 
-// The numbers of a row, whatever separates and quotes them. None if it has other text, unless
-// that is to be passed over.
-std::vector<float> parse_row(std::string line, bool pass_over_text = false) {
+struct Row {
+  std::vector<float> numbers;
+  size_t other_words = 0;
+};
+
+// Any of the usual characters may separate and quote the cells.
+Row parse_row(std::string line) {
   for (char& c : line) {
-    if (std::string_view(",;\"\t\r").find(c) != std::string_view::npos) c = ' ';
+    if (std::string_view(",;\"\t\r\x1a").find(c) != std::string_view::npos) c = ' ';
   }
   std::istringstream words(line);
-  std::vector<float> numbers;
+  Row row;
   for (std::string word; words >> word;) {
     float number = 0;
     const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
     if (error == std::errc() && *end == '\0') {
-      numbers.push_back(number);
-    } else if (!pass_over_text) {
-      return {};
+      row.numbers.push_back(number);
+    } else {
+      ++row.other_words;
     }
   }
-  return numbers;
+  return row;
 }
 
 Split read_csv(const fs::path& path) {
@@ -108,12 +112,11 @@ Split read_csv(const fs::path& path) {
   size_t number = 0;
   for (std::string line; std::getline(lines, line, line_end);) {
     ++number;
-    const std::vector<float> row = parse_row(line);
-    const bool is_blank = line.find_first_not_of(",;\" \t\r\x1a") == std::string::npos;
-    // A title or a header has few numbers; a row with one bad cell has many.
-    const bool is_heading = values.empty() && row.empty() && parse_row(line, true).size() < 32;
-    if (is_blank || line.starts_with('#') || is_heading) continue;
-    if (row.size() != 65 || row.back() != std::floor(row.back()) ||
+    const auto [row, other_words] = parse_row(line);
+    // A title or a header is mostly text; a row with a bad cell is mostly numbers.
+    const bool is_heading = values.empty() && other_words > 0 && row.size() < other_words + 32;
+    if ((row.empty() && other_words == 0) || line.starts_with('#') || is_heading) continue;
+    if (other_words > 0 || row.size() != 65 || row.back() != std::floor(row.back()) ||
         !std::ranges::all_of(row, [](float v) { return v >= 0 && v <= 16; })) {
       reject(path,
              "line " + std::to_string(number) + " should be 64 pixels from 0 to 16, and a label.");

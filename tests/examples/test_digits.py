@@ -7,6 +7,7 @@ import pty
 import random
 import re
 import struct
+import subprocess
 import termios
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -161,3 +162,10 @@ def test_a_bad_csv_file_is_explained(data, complaint, tmp_path):
     write(tmp_path, {"digits.csv": data})
     error = run(["digits", "--data", tmp_path / "digits.csv"], status=1).err
     assert f"digits.csv: {complaint}" in error
+
+
+@pytest.mark.parametrize("row", ["NA," + "0," * 63 + "3", "0," * 64 + "3.7"])
+def test_a_bad_cell_in_the_first_row_is_no_header(tmp_path, row):
+    (tmp_path / "a.csv").write_text(row + "\n" + ("0," * 64 + "1\n") * 20)
+    done = subprocess.run(["digits", "--data", tmp_path / "a.csv"], capture_output=True, text=True)
+    assert (done.returncode, "line 1 should be" in done.stderr) == (1, True)
