@@ -24,7 +24,7 @@ struct Gpt2LinearImpl : torch::nn::Module {
     torch::nn::init::normal_(weight, 0, 0.02);
   }
 
-  torch::Tensor forward(const torch::Tensor& x) const {
+  torch::Tensor forward(const torch::Tensor& x) {
     return torch::addmm(bias, x.flatten(0, 1), weight).unflatten(0, {x.size(0), x.size(1)});
   }
 

@@ -35,8 +35,9 @@ void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 void register_fallback() {
-  // Never freed: operators may run during static destruction.
-  [[maybe_unused]] static const torch::Library* const library = [] {
+  // Never freed: operators may run during static destruction. Volatile, so that leak checkers
+  // still find the pointer.
+  [[maybe_unused]] static const torch::Library* volatile library = [] {
     auto made = std::make_unique<torch::Library>(torch::Library::IMPL, "_", kInterceptKey,
                                                  "torchrig", __LINE__);
     try {

@@ -30,6 +30,7 @@ void move_batch(Batch& batch, at::Device device) {
 
 /// Stacks a list of examples. Any other batch, such as one that is stacked already, stays as it is.
 template <typename Batch>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the last branch moves it.
 auto collate(Batch batch, const std::vector<size_t>& indices) {
   [[maybe_unused]] const auto stack = [&](const auto& examples, auto member) {
     std::vector<at::Tensor> samples;
