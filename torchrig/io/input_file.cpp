@@ -98,7 +98,10 @@ size_t InputFile::read_direct(uint64_t offset, std::span<std::byte> out) const {
         ::pread(direct_.get(), out.data(), out.size() / 512 * 512, static_cast<off_t>(offset));
     if (got > 0) done = got;
   }
+  // A disk fills a few huge pages much faster than many small ones.
   thread_local const Mapping bounce(kBounceBytes, MAP_PRIVATE | MAP_ANONYMOUS);
+  [[maybe_unused]] thread_local const int advised =
+      ::madvise(bounce.data(), bounce.size(), MADV_HUGEPAGE);
   while (done < out.size()) {
     const uint64_t lead = (offset + done) % kDirectAlignment;
     const uint64_t want =
