@@ -1,13 +1,14 @@
 # Defines the target `torch`, for torchrig's own build and for its installed package. It looks in
 # the project's usual places, and then in `torchrig_torch_fallback`.
 
-find_file(TORCHRIG_TORCH_CONFIG TorchConfig.cmake HINTS ${Torch_DIR} ENV Torch_DIR
+find_file(torchrig_torch_config TorchConfig.cmake HINTS ${Torch_DIR} ENV Torch_DIR
   PATHS ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH ${torchrig_torch_fallback} ${CMAKE_SYSTEM_PREFIX_PATH}
-  PATH_SUFFIXES share/cmake/Torch Torch NO_DEFAULT_PATH)
-if(NOT TORCHRIG_TORCH_CONFIG)
+  PATH_SUFFIXES share/cmake/Torch Torch NO_DEFAULT_PATH NO_CACHE)
+if(NOT torchrig_torch_config)
   message(FATAL_ERROR "LibTorch was not found. Add its folder to CMAKE_PREFIX_PATH, or use ./dev.")
 endif()
-cmake_path(GET TORCHRIG_TORCH_CONFIG PARENT_PATH Torch_DIR)
+cmake_path(GET torchrig_torch_config PARENT_PATH torchrig_torch_dir)
+set(Torch_DIR "${torchrig_torch_dir}" CACHE PATH "The folder of TorchConfig.cmake" FORCE)
 get_filename_component(TORCH_INSTALL_PREFIX "${Torch_DIR}/../../.." ABSOLUTE)
 find_program(TORCHRIG_NVCC nvcc HINTS ENV CUDA_PATH ENV CUDA_HOME ${CUDAToolkit_ROOT} /usr/local/cuda
   PATH_SUFFIXES bin)

@@ -49,30 +49,14 @@ std::pair<torch::Tensor, torch::Tensor> read_rows(const Settings& settings,
   return {rows.slice(0, 0, -held_out), rows.slice(0, -held_out)};
 }
 
-torch::Tensor next_token_loss(const rig::Ddp<Gpt2Impl>& model, const rig::Optimizer& optimizer,
-                              const torch::Tensor& rows) {
-  const auto scope = optimizer.autocast();
-  return torch::cross_entropy_loss(model(rows.slice(1, 0, -1)).flatten(0, 1),
-                                   rows.slice(1, 1).flatten());
-}
-
-// Biases and LayerNorm's gains have no weight decay.
-std::vector<torch::optim::OptimizerParamGroup> parameter_groups(const Gpt2& net, double lr) {
-  std::vector<torch::optim::OptimizerParamGroup> groups;
-  for (const double decay : {0.1, 0.0}) {
-    auto parameters = rig::parameters(net);
-    std::erase_if(parameters, [&](const torch::Tensor& p) { return (p.dim() > 1) != (decay > 0); });
-    groups.emplace_back(parameters, std::make_unique<torch::optim::AdamWOptions>(
-                                        torch::optim::AdamWOptions(lr).weight_decay(decay)));
-  }
-  return groups;
-}
-
 void finetune(const Settings& settings) {
   const rig::World world;
   rig::improve_reproducibility(0, {.per_rank = true});
   if (!fs::exists(settings.model / "config.json")) {
     throw rig::Error(settings.model.string() + " has no config.json. Download that file too.");
+  }
+  if (fs::exists(settings.out) && fs::equivalent(settings.out, settings.model)) {
+    throw rig::Error("OUT is the model's own folder, whose weights would be lost. Name another.");
   }
   const Gpt2Config config{.dropout = settings.dropout};
   const auto [train_rows, eval_rows] = read_rows(settings, config);
@@ -84,7 +68,12 @@ void finetune(const Settings& settings) {
   rig::move_to(net, world.device());
 
   const auto model = rig::make_ddp(net);
-  torch::optim::AdamW adamw(parameter_groups(net, settings.lr));
+  const auto next_token_loss = [&](const torch::Tensor& rows) {
+    return torch::cross_entropy_loss(model(rows.slice(1, 0, -1)).flatten(0, 1),
+                                     rows.slice(1, 1).flatten());
+  };
+  torch::optim::AdamW adamw(
+      rig::weight_decay_groups(net, torch::optim::AdamWOptions(settings.lr).weight_decay(0.1)));
   rig::Optimizer optimizer(
       adamw, {.precision = rig::parse_precision(settings.precision), .sharded = settings.sharded});
   rig::LambdaLR schedule(
@@ -102,7 +91,7 @@ void finetune(const Settings& settings) {
                                {.keep = 2, .background = true, .save_on_sigterm = true}, net,
                                optimizer, schedule, loader);
   checkpoints.track("step", step);
-  checkpoints.resume();
+  if (checkpoints.resume()) rig::rank_zero_print("resumed at step ", step, " of ", settings.steps);
   rig::EventLog log(settings.out / "events", step + 1);
   rig::Metrics metrics;
   const auto report = [&] {
@@ -115,23 +104,20 @@ void finetune(const Settings& settings) {
   while (step < settings.steps) {
     for (const torch::Tensor& batch : loader) {
       optimizer.zero_grad();
-      const auto parts = batch.chunk(settings.accumulate);
-      for (const torch::Tensor& rows : parts) {
-        const auto local = model.no_sync(&rows != &parts.back());
-        const torch::Tensor loss = next_token_loss(model, optimizer, rows);
-        optimizer.scale_loss(loss / settings.accumulate).backward();
-        metrics.add("train/loss", loss, rows.size(0));
-      }
+      const torch::Tensor loss = rig::accumulate_gradients(
+          model, optimizer, batch.chunk(settings.accumulate), next_token_loss);
       optimizer.clip_grad_norm(1);
       optimizer.step();
-      schedule.step();
+      if (!optimizer.step_was_skipped()) schedule.step();
       ++step;
+      metrics.add("train/loss", loss, batch.size(0));
       report();
       if (checkpoints.save_if_terminated()) return;
       if (step % settings.every == 0 || step == settings.steps) {
         const rig::Evaluation scope(net);
+        const auto precision = optimizer.autocast();
         for (const torch::Tensor& rows : eval_loader)
-          metrics.add("eval/loss", next_token_loss(model, optimizer, rows), rows.size(0));
+          metrics.add("eval/loss", next_token_loss(rows), rows.size(0));
         report();
         checkpoints.save();
       }

@@ -14,7 +14,7 @@ torchrig_unit(unit_tests serving
 
 torchrig_test_program(rank_tests)
 torchrig_unit(rank_tests ranks
-  distributed/batch_norm_test.cpp distributed/collectives_test.cpp distributed/ddp_test.cpp
+  distributed/batch_norm_test.cpp distributed/collectives_test.cpp distributed/ddp_test.cpp distributed/join_test.cpp
   distributed/ranks_main.cpp optim/sharded_test.cpp)
 
 torchrig_test_program(scenario)

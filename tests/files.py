@@ -1,32 +1,27 @@
 """Runs the file commands, and compares tensors bit for bit."""
 
 import json
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import processes
 import safetensors.torch
 import torch
 
 Tensors = dict[str, torch.Tensor]
 
 
-def call(*command: object, status: int = 0) -> subprocess.CompletedProcess[str]:
-    words = [str(word) for word in command]
-    result = subprocess.run(words, capture_output=True, encoding="utf-8", timeout=300)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result
+def call(*command: object, status: int = 0) -> processes.Process:
+    return processes.run(command, status=status, timeout=300)
 
 
-def scenario(which: str, status: int = 0, **args: object) -> subprocess.CompletedProcess[str]:
-    """A trailing underscore is dropped from a key, for `in_` and `from_`."""
-    words = [f"{key.rstrip('_')}={value}" for key, value in args.items()]
-    return call("scenario", which, *words, status=status)
+def scenario(which: str, status: int = 0, **args: object) -> processes.Process:
+    return call(*processes.scenario(which, **args), status=status)
 
 
 def inspect(path: Path) -> Any:
-    return json.loads(call("torchrig", "inspect", "--json", path).stdout)
+    return json.loads(call("torchrig", "inspect", "--json", path).out)
 
 
 def save(value: Any, path: Path, **options: Any) -> Path:

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 PATIENCE = 120
+NOBODY = 65534
 TRANSPORTS = {"auto": "shared memory", "gloo": "Gloo"}
 
 
@@ -153,8 +154,9 @@ def start_ranks(size, command, env=None):
     )
 
 
-def scenario(name, **arguments):
-    return ["scenario", name, *(f"{key}={value}" for key, value in arguments.items())]
+def scenario(name, /, **arguments):
+    """A trailing underscore is dropped from a key, for `in_` and `from_`."""
+    return ["scenario", name, *(f"{key.rstrip('_')}={value}" for key, value in arguments.items())]
 
 
 def torchrig_run(size, command, *options):
@@ -164,6 +166,30 @@ def torchrig_run(size, command, *options):
 def torchrun(size, command, *options, address="127.0.0.1", port=None):
     meeting = [f"--master-addr={address}", f"--master-port={port or free_port()}"]
     return ["torchrun", f"--nproc-per-node={size}", *meeting, *options, "--no-python", *command]
+
+
+def mpirun(hosts, command, *options):
+    return ["mpirun", "--host", hosts, "--bind-to", "none", *options, *command]
+
+
+def as_mpi_user():
+    """What to put before a command. mpirun declines to run as root, so root runs it as nobody."""
+    prefix = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+    prefix = ["env", *prefix] if os.geteuid() == 0 else ["env"]
+    if "Open MPI" not in run([*prefix, "mpirun", "--version"], status=None).out:
+        pytest.skip("needs Open MPI's mpirun")
+    if (trial := run([*prefix, *scenario("info")], status=None)).status != 0:
+        pytest.skip(f"an ordinary user cannot run the programs: {trial.err.strip()}")
+    return prefix
+
+
+@contextlib.contextmanager
+def mpi_folder():
+    """A folder that the user of as_mpi_user() owns. pytest's own are closed to other users."""
+    with tempfile.TemporaryDirectory() as name:
+        if os.geteuid() == 0:
+            os.chown(name, NOBODY, NOBODY)
+        yield Path(name)
 
 
 def on_tmpfs(folder, size, command):

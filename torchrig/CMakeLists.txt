@@ -7,7 +7,8 @@ torchrig_unit(torchrig core
 torchrig_unit(torchrig io
   io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp
   io/pack_format.cpp io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp
-  io/tensor_file.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_writer.cpp)
+  io/tensor_file.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_writer.cpp
+  io/zip_archive.cpp)
 torchrig_unit(torchrig module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/skip_init.cpp
@@ -20,20 +21,22 @@ torchrig_unit(torchrig transports
   distributed/rendezvous.cpp distributed/sockets.cpp distributed/watch.cpp)
 torchrig_unit(torchrig distributed
   distributed/batch_norm_interceptor.cpp distributed/buckets.cpp distributed/channel_math.cpp
-  distributed/collectives.cpp distributed/ddp.cpp distributed/replica.cpp
+  distributed/collectives.cpp distributed/ddp.cpp distributed/join.cpp distributed/replica.cpp
   distributed/sync_batch_norm.cpp distributed/world.cpp)
 torchrig_unit(torchrig optim
   optim/autocast.cpp optim/clipping.cpp optim/fused_step.cpp optim/loss_scaler.cpp
-  optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp optim/sharded_step.cpp)
+  optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp optim/sharded_step.cpp
+  optim/stepped_parameters.cpp)
 torchrig_unit(torchrig train
   train/checkpoint_folder.cpp train/checkpoint_part.cpp train/checkpoints.cpp train/event_log.cpp
   train/loader.cpp train/loader_core.cpp train/metrics.cpp train/prefetcher.cpp
-  train/private_random.cpp train/progress.cpp train/seeds.cpp train/value_codec.cpp)
+  train/private_random.cpp train/progress.cpp train/run_state.cpp train/seeds.cpp
+  train/value_codec.cpp)
 torchrig_unit(torchrig serve
   serve/arena.cpp serve/copy_route.cpp serve/groups.cpp serve/model_handle.cpp
-  serve/model_pool.cpp serve/pack.cpp serve/pipeline.cpp serve/plan.cpp serve/residency.cpp
-  serve/timeline.cpp serve/training_task.cpp serve/transfers.cpp serve/weights.cpp
-  serve/workers.cpp)
+  serve/model_pool.cpp serve/pack.cpp serve/pipeline.cpp serve/plan.cpp serve/region.cpp
+  serve/residency.cpp serve/timeline.cpp serve/training_task.cpp serve/transfers.cpp
+  serve/weights.cpp serve/workers.cpp)
 
 target_sources(torchrig PRIVATE distributed/backends/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)

@@ -18,7 +18,7 @@ def tied_weights() -> Tensors:
 
 def diff(folder: Path, a: Any, b: Any, *options: str, status: int) -> str:
     files = save(a, folder / "a.pt"), save(b, folder / "b.safetensors")
-    return call("torchrig", "diff", *files, *options, status=status).stdout
+    return call("torchrig", "diff", *files, *options, status=status).out
 
 
 def pack(folder: Path, tensors: Any, *options: object) -> Path:
@@ -34,7 +34,7 @@ def plan(folder: Path, groups: Any, version: int = 1) -> Path:
 
 
 def test_inspect_lists_shapes_ties_and_totals(tmp_path: Path) -> None:
-    text = call("torchrig", "inspect", save(tied_weights(), tmp_path / "in.pt")).stdout
+    text = call("torchrig", "inspect", save(tied_weights(), tmp_path / "in.pt")).out
     assert [" ".join(line.split()) for line in text.splitlines()] == [
         "fc.weight float32 [3, 4]",
         "fc.bias float32 [3]",
@@ -77,9 +77,9 @@ def test_control_characters_from_a_file_are_printed_escaped(tmp_path: Path) -> N
     metadata = {UNPRINTABLE: UNPRINTABLE}
     path = save({UNPRINTABLE: torch.ones(1)}, tmp_path / "in.safetensors", metadata=metadata)
     for text in [
-        call("torchrig", "inspect", path).stdout,
-        call("torchrig", "diff", path, save({}, tmp_path / "none.pt"), status=1).stdout,
-        call("torchrig", "convert", path, tmp_path / "x.pt", "--key", "k", status=2).stderr,
+        call("torchrig", "inspect", path).out,
+        call("torchrig", "diff", path, save({}, tmp_path / "none.pt"), status=1).out,
+        call("torchrig", "convert", path, tmp_path / "x.pt", "--key", "k", status=2).err,
     ]:
         assert r"a\x1b[2J\n\x0d\x7f\xc2\x9b\xe2\x80\xaeé" in text
         assert text.replace("\n", "").isprintable()
@@ -91,7 +91,7 @@ def test_convert_key_picks_a_nested_entry(tmp_path: Path) -> None:
     checkpoint = {"model": {"w": torch.ones(1)}, "ema": {"net": weights(), "net2": weights()}}
     path = save(checkpoint, tmp_path / "in.pt")
     assert_same(convert(path, "--key", "ema.net", to=".safetensors"), weights())
-    message = call("torchrig", "convert", path, tmp_path / "x.pt", "--key", "net", status=2).stderr
+    message = call("torchrig", "convert", path, tmp_path / "x.pt", "--key", "net", status=2).err
     assert '"ema", "model"' in message
 
 
@@ -104,7 +104,7 @@ def test_convert_may_replace_its_own_input(tmp_path: Path) -> None:
 @pytest.mark.parametrize(("out", "cause"), [("x.onnx", "extension"), ("in.pt/x.pt", "Not a dir")])
 def test_convert_names_an_output_that_it_cannot_write(tmp_path: Path, out: str, cause: str) -> None:
     path = save(weights(), tmp_path / "in.pt")
-    message = call("torchrig", "convert", path, tmp_path / out, status=2).stderr
+    message = call("torchrig", "convert", path, tmp_path / out, status=2).err
     assert out in message and cause in message
     assert list(tmp_path.iterdir()) == [path]
 
@@ -142,7 +142,7 @@ def test_diff_tolerance_is_the_largest_gap_that_is_equal(
 
 def test_diff_exits_with_2_on_a_missing_file(tmp_path: Path) -> None:
     path = save(weights(), tmp_path / "a.pt")
-    assert "b.pt" in call("torchrig", "diff", path, tmp_path / "b.pt", status=2).stderr
+    assert "b.pt" in call("torchrig", "diff", path, tmp_path / "b.pt", status=2).err
 
 
 def test_pack_is_safetensors_with_aligned_groups_and_converts_back(tmp_path: Path) -> None:
@@ -163,7 +163,7 @@ def test_flipped_bit_in_a_pack_is_detected(tmp_path: Path, place: str) -> None:
     content = bytearray(path.read_bytes())
     content[read_header(path)[1] + 5 if place == "data" else content.index(b"fc.bias")] ^= 1
     path.write_bytes(content)
-    message = call("torchrig", "convert", path, tmp_path / "out.pt", status=2).stderr
+    message = call("torchrig", "convert", path, tmp_path / "out.pt", status=2).err
     assert str(path) in message and "checksum" in message
 
 
@@ -184,5 +184,5 @@ def test_plan_gives_the_order_and_the_groups_of_a_pack(tmp_path: Path) -> None:
 def test_unfit_plan_is_refused(tmp_path: Path, groups: Any, version: int, cause: str) -> None:
     files = save(weights(), tmp_path / "in.pt"), tmp_path / "out.safetensors"
     result = call("torchrig", "pack", *files, "--plan", plan(tmp_path, groups, version), status=2)
-    assert cause in result.stderr
+    assert cause in result.err
     assert not files[1].exists()

@@ -218,36 +218,4 @@ TEST(Ddp, NamesTheFirstParameterThatDiffers) {
             HasSubstr("rank 1 has the parameter \"2.weight\" [16, 16]")));
 }
 
-TEST(Join, LetsRanksWithMoreBatchesFinish) {
-  const rig::World world;
-  const auto make = [] {
-    torch::manual_seed(0);
-    return nn::Sequential(nn::Linear(8, 4), nn::Tanh(), nn::BatchNorm1d(4), nn::Linear(4, 2));
-  };
-  auto reference = make();
-  const Tensor x = torch::randn({world.size(), world.size(), 3, 8});  // Step, rank, row.
-  torch::optim::AdamW reference_adamw(reference->parameters(), 0.01);
-  for (int step = 0; step < world.size(); ++step) {
-    reference_adamw.zero_grad();
-    (reference->forward(x[step].slice(0, step).flatten(0, 1)).sin().sum() / world.size())
-        .backward();
-    reference_adamw.step();
-  }
-  for (const std::string mode : {"alone", "stepping", "sharded"}) {
-    auto net = make();
-    const auto model = rig::make_ddp(net, {.bucket_bytes = 8});
-    torch::optim::AdamW adamw(net->parameters(), 0.01);
-    rig::Optimizer optimizer(adamw, {.sharded = mode == "sharded"});
-    const auto loop = [&] {
-      for (int step = 0; step <= world.rank(); ++step) {
-        optimizer.zero_grad();
-        model(x[step][world.rank()]).sin().sum().backward();
-        optimizer.step();
-      }
-    };
-    rig::join(loop, mode == "alone" ? std::function<void()>() : [&] { optimizer.step(); });
-    EXPECT_TRUE(same_state(net, reference, 1e-4)) << mode;
-  }
-}
-
 }  // namespace

@@ -102,6 +102,17 @@ def test_slurm_steps_have_their_own_sizes_and_ports():
     assert first[2] != second[2]
 
 
+@pytest.mark.parametrize(
+    ("text", "job"),
+    [
+        (f"{SLURM} WORLD_SIZE=8", "SLURM, rank 5 of 8"),
+        (f"{OPEN_MPI} WORLD_SIZE=4", "MPI, rank 3 of 4"),
+    ],
+)
+def test_a_script_may_export_the_size_and_leave_the_rank_to_its_launcher(text, job):
+    assert job in job_seen_by_doctor(f"{text} MASTER_ADDR=127.0.0.1")
+
+
 def test_master_variables_give_open_mpi_its_meeting_place():
     job = job_seen_by_doctor(f"{OPEN_MPI} MASTER_ADDR=127.0.0.9 MASTER_PORT=1234")
     assert "Open MPI, rank 3 of 4, local rank 1, meeting at 127.0.0.9:1234" in job

@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 from processes import (
@@ -16,6 +17,7 @@ from processes import (
     scenario,
     start_ranks,
     together,
+    wait_until,
 )
 
 NOTICE_SECONDS = 10
@@ -50,6 +52,20 @@ def test_a_killed_rank_fails_its_peers_within_ten_seconds(victim, batch_norm):
         wait_until_training(ranks)
         ranks.pop(victim).send(signal.SIGKILL)
         assert_all_fail(ranks, rf"rank {victim}\b.*(has died|has ended)")
+
+
+def test_only_gloos_threads_are_safe_from_a_broken_pipe():
+    """Whether a write meets a dead rank's socket is a matter of chance, so this reads the masks."""
+    with start_ranks(2, scenario("fault", steps=10**6), {"TORCHRIG_TRANSPORT": "gloo"}) as ranks:
+        wait_until_training(ranks)
+        threads = [path.read_text() for path in Path(f"/proc/{ranks[1].pid}/task").glob("*/status")]
+
+    def blocking(name):
+        masks = [re.search(r"SigBlk:\s*(\w+)", text)[1] for text in threads if re.match(name, text)]
+        return {bool(int(mask, 16) >> (signal.SIGPIPE - 1) & 1) for mask in masks}
+
+    assert blocking("Name:.*gloo") == {True}
+    assert False in blocking("Name:.*scenario")
 
 
 @on_both_transports
@@ -99,6 +115,14 @@ def test_a_late_starter_is_waited_for(late):
         time.sleep(2)
         run(scenario("fault"), rank_variables(late, 2, port))
         finish_all([early])
+
+
+def test_a_long_wait_at_the_start_says_what_it_is_for():
+    with Process(scenario("fault"), rank_variables(0, 3, free_port())) as alone:
+        wait_until(
+            lambda: "is waiting for ranks 1, 2. It gives up within 600 s" in alone.err, "a notice"
+        )
+        assert alone.status is None
 
 
 @pytest.mark.parametrize(

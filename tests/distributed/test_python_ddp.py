@@ -1,9 +1,7 @@
 """Training on several ranks, against Python's DDP and against one process on the joined batch."""
 
 import os
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,7 +9,10 @@ import torch
 import torch.distributed as dist
 from processes import (
     TRANSPORTS,
+    as_mpi_user,
     finish_all,
+    mpi_folder,
+    mpirun,
     run,
     scenario,
     start_ranks,
@@ -22,7 +23,6 @@ from safetensors.torch import load, save_file
 from torch import nn
 
 SIZES = [2, 3, 4]
-NOBODY = 65534
 CLIP = 0.5
 
 
@@ -171,24 +171,14 @@ def test_without_a_launcher_the_same_program_trains_alone(tmp_path):
     problem.assert_close(common_weights(tmp_path, 1), problem.train_in_python(CLIP))
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
 def test_training_under_mpirun_matches_one_process():
-    # mpirun declines to run as root, so root runs it as nobody.
-    user = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
-    try:
-        if "Open MPI" not in run(["mpirun", "--version"], **user).out:
-            pytest.skip("this mpirun is not Open MPI's")
-        run(scenario("info"), **user)
-    except OSError as error:
-        pytest.skip(f"an ordinary user cannot run the programs: {error}")
-    problem = Problem("plain")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    user, problem = as_mpi_user(), Problem("plain")
+    with mpi_folder() as folder:
         command = problem.command(folder)
-        for path in [folder, *folder.iterdir()] if user else []:
-            os.chown(path, NOBODY, NOBODY)
-        mpirun = ["mpirun", "-n", 3, "--host", "localhost:3", "--bind-to", "none"]
-        job = run([*mpirun, *command], {"HOME": folder, "OMP_NUM_THREADS": 1}, cwd=folder, **user)
+        for path in folder.iterdir():
+            path.chmod(0o644)
+        env = {"HOME": folder, "OMP_NUM_THREADS": 1}
+        job = run([*user, *mpirun("localhost:3", command)], env, cwd=folder)
         assert "transport=shared memory\n" in job.out
         problem.assert_close(common_weights(folder, 3), problem.train_in_python())
 

@@ -7,7 +7,6 @@ import pty
 import random
 import re
 import struct
-import subprocess
 import termios
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -167,5 +166,4 @@ def test_a_bad_csv_file_is_explained(data, complaint, tmp_path):
 @pytest.mark.parametrize("row", ["NA," + "0," * 63 + "3", "0," * 64 + "3.7"])
 def test_a_bad_cell_in_the_first_row_is_no_header(tmp_path, row):
     (tmp_path / "a.csv").write_text(row + "\n" + ("0," * 64 + "1\n") * 20)
-    done = subprocess.run(["digits", "--data", tmp_path / "a.csv"], capture_output=True, text=True)
-    assert (done.returncode, "line 1 should be" in done.stderr) == (1, True)
+    assert "line 1 should be" in run(["digits", "--data", tmp_path / "a.csv"], status=1).err

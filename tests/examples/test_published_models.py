@@ -2,11 +2,12 @@
 
 import re
 import shutil
-import subprocess
 
 import pytest
 import torch
+from files import call
 from finetuning import finetune, make_tokens
+from processes import run, torchrig_run
 from published import download, import_without_torchvision
 from safetensors.torch import load_file, save_file
 
@@ -14,16 +15,10 @@ transformers = import_without_torchvision("transformers")
 Gpt2 = transformers.GPT2LMHeadModel
 
 
-def run(*words):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def cpp_logits(name, sample, saved):
     inputs, logits = saved.parent / "input.safetensors", saved.parent / "logits.safetensors"
     save_file({"input": sample}, inputs)
-    run("pretrained", name, download(name), "--input", inputs, "--logits", logits, "--save", saved)
+    call("pretrained", name, download(name), "--input", inputs, "--logits", logits, "--save", saved)
     return load_file(logits)["logits"]
 
 
@@ -56,7 +51,9 @@ def test_resnet18_gives_pythons_logits_and_goes_back(tmp_path):
 
 
 def test_three_models_are_served_under_a_cap_while_another_trains():
-    output = run("serve", *map(download, ("resnet18", "resnet50", "distilgpt2")), "--requests", 6)
+    output = call(
+        "serve", *map(download, ("resnet18", "resnet50", "distilgpt2")), "--requests", 6
+    ).out
     assert len(re.findall(r"(resident|switched) [\d.]+ ms", output)) == 6
     hits, loads, steps = map(
         int, re.search(r"(\d+) hits, (\d+) loads.*; (\d+) tr", output).groups()
@@ -77,3 +74,36 @@ def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_pat
         )
     assert after < before - 0.5
     shutil.rmtree(tmp_path)
+
+
+def test_finetuning_in_bf16_evaluates_as_transformers_does_and_resumes_exactly(tmp_path, tokens):
+    rows = load_file(tokens)["tokens"][: 60 * 5]
+    save_file({"tokens": rows}, tmp_path / "tokens.safetensors")
+    out = tmp_path / "out"
+    words = ["finetune", download("distilgpt2"), tmp_path / "tokens.safetensors", out, "--sharded"]
+    words += ["--context=4", "--batch-size=1", "--steps=3", "--warmup=1", "--every=2"]
+    first = run(torchrig_run(2, words), timeout=900).out
+    weights = (out / "model.safetensors").read_bytes()
+
+    held_out = rows.long().view(60, 5)[-3:]
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        logits = Gpt2.from_pretrained(out)(held_out[:, :-1]).logits
+    expected = torch.nn.functional.cross_entropy(
+        logits.float().flatten(0, 1), held_out[:, 1:].flatten()
+    )
+    assert float(re.search(r"step 3 eval/loss (\S+)", first)[1]) == pytest.approx(
+        expected.item(), rel=0.02
+    )
+
+    shutil.rmtree(max(out.glob("checkpoint-*")))
+    (out / "model.safetensors").unlink()
+    second = run(torchrig_run(2, words), timeout=900).out
+    assert second.splitlines() == ["resumed at step 2 of 3", *first.splitlines()[-2:]]
+    is_same = (out / "model.safetensors").read_bytes() == weights
+    assert is_same
+    shutil.rmtree(tmp_path)
+
+
+def test_finetuning_does_not_overwrite_its_model(tmp_path, tokens):
+    (tmp_path / "config.json").write_text("{}")
+    assert "weights would be lost" in call("finetune", tmp_path, tokens, tmp_path, status=1).err

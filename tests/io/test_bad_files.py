@@ -33,7 +33,7 @@ def measure(path: Path, status: int) -> tuple[str, int]:
     command = ["torchrig", "convert", path, out]
     result = call(sys.executable, "-S", "-c", MEASURE, *command, status=status)
     assert out.exists() == (status == 0)
-    return result.stderr, int(result.stdout) // 1024
+    return result.err, int(result.out) // 1024
 
 
 @pytest.fixture(scope="module")
@@ -194,12 +194,12 @@ def test_dict_that_holds_itself_gives_its_tensors_once(tmp_path: Path) -> None:
     value["self"] = [value]
     path = save(value, tmp_path / "in.pt")
     assert_same(convert(path), weights())
-    assert "skipped" in scenario("copy_object", in_=path, out=tmp_path / "out.pt").stderr
+    assert "skipped" in scenario("copy_object", in_=path, out=tmp_path / "out.pt").err
 
 
 def test_doubled_lists_are_refused_as_an_object_too(tmp_path: Path) -> None:
     path = save(doubled([]), tmp_path / "in.pt")
-    message = scenario("copy_object", status=1, in_=path, out=tmp_path / "out.pt").stderr
+    message = scenario("copy_object", status=1, in_=path, out=tmp_path / "out.pt").err
     assert str(path) in message and "limit" in message
 
 

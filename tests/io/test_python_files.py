@@ -56,7 +56,7 @@ def reload(path: Path, status: int = 0, out: str = "out.pt", **args: str) -> str
     model = path.with_name("module.pt")
     torch.jit.script(Tied()).save(str(model))
     result = scenario("reload", status, model=model, in_=path, out=path.with_name(out), **args)
-    return result.stdout + result.stderr
+    return result.out + result.err
 
 
 @pytest.mark.parametrize("source", SUFFIXES)
@@ -195,7 +195,7 @@ def test_lightning_checkpoint_gives_its_weights_and_notes_the_rest(
         "random": [numpy.arange(4), b"\xff", 2**80, torch.device("cpu"), torch.float16],
     }
     path = save(checkpoint, tmp_path / "last.ckpt", **container)
-    notes = call("torchrig", "convert", path, tmp_path / "out.pt").stderr
+    notes = call("torchrig", "convert", path, tmp_path / "out.pt").err
     assert_same(load(tmp_path / "out.pt"), weights())
     assert "argparse.Namespace" in notes and "numpy" in notes
 

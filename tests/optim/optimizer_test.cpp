@@ -224,4 +224,16 @@ TEST(Schedules, WarmUpThenFollowACosine) {
   }
 }
 
+TEST(WeightDecayGroups, DecayOnlyTrainableMatrices) {
+  const auto net = make_mlp(0);
+  const auto reference = make_mlp(0);
+  net->parameters()[2].requires_grad_(false);
+  torch::optim::SGD sgd(
+      rig::weight_decay_groups(net, torch::optim::SGDOptions(0.5).weight_decay(0.2)), {1.0});
+  for (auto& p : net->parameters()) p.mutable_grad() = torch::zeros_like(p);
+  sgd.step();
+  for (size_t i = 0; i < 4; ++i)
+    EXPECT_TRUE(close(net->parameters()[i], reference->parameters()[i] * (i == 0 ? 0.9 : 1))) << i;
+}
+
 }  // namespace

@@ -70,6 +70,33 @@ TEST(ShardedStep, KeepsOnlyItsShareOfTheState) {
   EXPECT_EQ(world.all_reduce(torch::tensor(kept)).item<int64_t>(), rig::count_parameters(run.net));
 }
 
+TEST(ShardedStep, ACheckpointLeavesTheWholeStateToRankZero) {
+  Training run(std::type_identity<optim::AdamW>(), optim::AdamWOptions(), {.sharded = true});
+  run.step(0, false);
+  const auto states =
+      rig::detail::lookup(rig::detail::checkpoint_part(run.optimizer).get(), "state");
+  const Tensor moment = rig::detail::lookup(states.toGenericDict().at(0), "exp_avg").toTensor();
+  EXPECT_EQ(moment.numel() == run.net->parameters()[0].numel(), rig::World().rank() == 0);
+}
+
+TEST(Accumulation, EqualsOnePassOverAllParts) {
+  auto net = make_mlp(0);
+  auto reference = make_mlp(0);
+  const auto model = rig::make_ddp(net);
+  optim::SGD sgd(net->parameters(), 0.1);
+  rig::Optimizer optimizer(sgd, {.precision = rig::Precision::Float32});
+  const Tensor x = torch::randn({12, 3, 8});
+  const auto loss_of = [&](const Tensor& part) { return model(part).sin().sum(); };
+  const Tensor loss = rig::accumulate_gradients(model, optimizer, own_rows(x).unbind(1), loss_of);
+  const Tensor terms = reference->forward(x).sin() / 3;
+  terms.sum().backward();
+  expect_mean_gradients(net, reference);
+  EXPECT_TRUE(close(loss, own_rows(terms).sum(), 1e-4));
+  EXPECT_FALSE(loss.requires_grad());
+  EXPECT_THROW(rig::accumulate_gradients(model, optimizer, std::vector<Tensor>(), loss_of),
+               rig::Error);
+}
+
 TEST(LossScale, AnOverflowOnOneRankSkipsTheStepOnAll) {
   for (const bool sharded : {false, true}) {
     Training run(std::type_identity<optim::SGD>(), optim::SGDOptions(0.1),

@@ -3,10 +3,10 @@
 import os
 import re
 import shutil
-import subprocess
 import tarfile
 from pathlib import Path
 
+import processes
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,17 +19,8 @@ pytestmark = pytest.mark.skipif(BUILD.name.startswith("build-"), reason="a sanit
 
 
 def run(*words, cwd=None, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "LD_LIBRARY_PATH"} | variables
-    done = subprocess.run(
-        list(map(str, words)),
-        cwd=cwd,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=1400,
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
+    command = ["env", "-u", "LD_LIBRARY_PATH", *words]
+    return processes.run(command, variables, timeout=1400, cwd=cwd).out
 
 
 def assert_trains(folder, tool, *options, **variables):

@@ -58,7 +58,8 @@ void fault(const Args& args) {
 // resumes from dir=FOLDER, saves there after every=N steps (1), and after epochs=N (2) writes
 // out=FILE. Rank 0 prints "started step=S" and "finished step=S", or "terminated step=S" after a
 // SIGTERM. With verbose=1 each rank prints "seen epoch=E samples=I J ...". It exits after
-// stop_after=S steps, and its last rank dies at crash_at=S unless the job was restarted.
+// stop_after=S steps. Unless the job was restarted, its last rank dies at crash_at=S, or calls a
+// barrier of its own at stray_at=S.
 // Other options: background, sharded, precision, keep, workers, delay_ms, width.
 void resumable_job(const Args& args) {
   const rig::World world({.device_type = torch::kCPU});
@@ -111,6 +112,7 @@ void resumable_job(const Args& args) {
         std::cout << line + '\n' << std::flush;
       }
       if (++step == args.integer("crash_at") && may_crash) std::raise(SIGKILL);
+      if (step == args.integer("stray_at") && may_crash) world.barrier();
       if (checkpoints.save_if_terminated()) {
         rig::rank_zero_print("terminated step=", step);
         return;

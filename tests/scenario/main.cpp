@@ -27,7 +27,8 @@ void draws(const Args& args) {
 
 // Logs loss = 1 / (step + 1) and name=NAME = step, for the steps from=A up to to=B, in dir=FOLDER.
 void events(const Args& args) {
-  rig::EventLog log(args.text("dir"), args.integer("from"));
+  rig::EventLog log = args.flag("append") ? rig::EventLog(args.text("dir"))
+                                          : rig::EventLog(args.text("dir"), args.integer("from"));
   for (int64_t step = args.integer("from"); step < args.integer("to"); ++step) {
     const auto value = static_cast<double>(step);
     log.add({{"loss", 1 / (value + 1)}, {args.text("name", "step"), value}}, step);

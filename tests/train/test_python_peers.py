@@ -28,7 +28,7 @@ def test_draws_equal_those_after_manual_seed(tmp_path: Path, seed: int) -> None:
 
 @pytest.mark.parametrize("seed", [-1, 2**32 - 1024])
 def test_seed_out_of_range_is_refused(tmp_path: Path, seed: int) -> None:
-    assert "seed" in scenario("draws", status=1, seed=seed, out=tmp_path / "draws.pt").stderr
+    assert "seed" in scenario("draws", status=1, seed=seed, out=tmp_path / "draws.pt").err
 
 
 def test_tensorboard_reads_every_value_and_a_utf8_tag(tmp_path: Path) -> None:
@@ -43,6 +43,13 @@ def test_resumed_log_has_each_step_once(tmp_path: Path, resumed_at: int) -> None
     scenario("events", dir=tmp_path, from_=0, to=20)
     scenario("events", dir=tmp_path, from_=resumed_at, to=30)
     assert scalars(tmp_path)["loss"] == losses(range(30))
+
+
+def test_a_log_without_a_first_step_drops_nothing(tmp_path: Path) -> None:
+    scenario("events", dir=tmp_path, from_=0, to=20, append=1)
+    scenario("events", dir=tmp_path, from_=20, to=30, append=1)
+    scenario("events", dir=tmp_path, from_=30, to=40, append=1)
+    assert scalars(tmp_path)["loss"] == losses(range(40))
 
 
 def test_steps_past_32_bits_are_kept(tmp_path: Path) -> None:

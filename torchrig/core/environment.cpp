@@ -34,8 +34,7 @@ std::optional<int64_t> env_integer(const char* name, int64_t low, int64_t high) 
 }
 
 bool env_flag(const char* name) {
-  std::string value = env_text(name).value_or("0");
-  for (char& c : value) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string value = lower_case(env_text(name).value_or("0"));
   if (value == "1" || value == "true" || value == "on" || value == "yes") return true;
   if (value == "0" || value == "false" || value == "off" || value == "no") return false;
   fail(name, " is ", quote(value), ". Set it to 1 or 0.");

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cerrno>
 #include <iomanip>
+#include <locale>
 #include <system_error>
 
 namespace torchrig::detail {
@@ -59,6 +60,11 @@ std::string join(const std::vector<std::string>& items, size_t most) {
   for (size_t i = 0; i < std::min(items.size(), most); ++i) out += (i > 0 ? ", " : "") + items[i];
   if (items.size() > most) out += concat(" and ", items.size() - most, " more");
   return out;
+}
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = std::tolower(c, std::locale::classic());
+  return text;
 }
 
 std::string format_bytes(int64_t bytes) {

@@ -33,6 +33,9 @@ std::string quote(std::string_view text);
 /// The items with commas between them. Past `most`, the rest is only counted.
 std::string join(const std::vector<std::string>& items, size_t most = SIZE_MAX);
 
+/// With its ASCII letters in lower case, whatever the locale.
+std::string lower_case(std::string text);
+
 /// "1.5 MiB"
 std::string format_bytes(int64_t bytes);
 

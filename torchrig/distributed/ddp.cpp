@@ -5,7 +5,6 @@
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/distributed/replica.h"
-#include "torchrig/distributed/sync_batch_norm.h"
 #include "torchrig/module/ties.h"
 
 namespace torchrig {
@@ -49,34 +48,6 @@ NoSync::NoSync(std::shared_ptr<detail::Replica> replica) : replica_(std::move(re
 
 NoSync::~NoSync() {
   if (replica_) --replica_->no_sync_depth;
-}
-
-void join(const std::function<void()>& loop, const std::function<void()>& step) {
-  using detail::Announcement;
-  const auto job = detail::Job::for_call("join");
-  if (!job) {
-    loop();
-    return;
-  }
-  if (job->joining) detail::fail("join() cannot be nested. One call serves all wrapped models.");
-  job->joining = true;
-  const detail::AtExit done([&] { job->joining = false; });
-  loop();
-  int64_t shadowed = 0;
-  for (Announcement next;
-       (next = job->announce(Announcement::kNothing)).kind != Announcement::kNothing; ++shadowed) {
-    if (next.kind != Announcement::kGradients) {
-      detail::shadow_batch_norm(*job, next);
-    } else if (const auto replica = job->replicas.at(next.subject).lock()) {
-      replica->shadow_pass(next.first_active_rank);
-      if (step) step();
-    }
-  }
-  const auto last =
-      static_cast<int>(job->all_gather("join", at::tensor(shadowed)).argmin().item<int64_t>());
-  for (const auto& weak : job->replicas) {
-    if (const auto replica = weak.lock()) replica->broadcast_state(last);
-  }
 }
 
 }  // namespace torchrig

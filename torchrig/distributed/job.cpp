@@ -116,7 +116,7 @@ void Job::connect(const WorldOptions& options) {
       std::chrono::seconds(env_integer("TORCHRIG_TIMEOUT", 1, 100'000'000).value_or(600)));
   if (timeout.count() <= 0) fail("WorldOptions::timeout must be above zero.");
   const Meeting meeting = meet(info_, timeout);
-  watch_ = std::make_unique<Watch>(info_, meeting.store, timeout);
+  watch_ = std::make_unique<Watch>(info_, meeting, timeout);
 
   const NoInterception hidden;
   Watch::Wait wait(*watch_, Call("the start of the job"));
@@ -211,11 +211,16 @@ std::vector<std::string> Job::gather_text(std::string_view what, const std::stri
   return texts;
 }
 
-Announcement Job::announce(Announcement::Kind kind, int64_t subject) {
-  if (!joining) return {kind, subject, 0};
-  std::array<int64_t, 3> words{kind, subject, kind == Announcement::kNothing ? 0 : size() - rank()};
-  all_reduce("join", at::from_blob(words.data(), {3}, at::kLong), Reduce::Max);
-  return {static_cast<Announcement::Kind>(words[0]), words[1], size() - static_cast<int>(words[2])};
+int Job::announce(Announcement::Kind kind, int64_t subject) const {
+  return joining != nullptr ? joining->announce(kind, subject).first_active_rank : 0;
+}
+
+std::vector<std::shared_ptr<Replica>> Job::live_replicas() const {
+  std::vector<std::shared_ptr<Replica>> live;
+  for (const auto& weak : replicas) {
+    if (auto replica = weak.lock()) live.push_back(std::move(replica));
+  }
+  return live;
 }
 
 at::Tensor as_real(const at::Tensor& tensor) {

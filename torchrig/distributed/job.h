@@ -5,25 +5,13 @@
 #include <unordered_map>
 
 #include "torchrig/distributed/backends/c10d_transport.h"
+#include "torchrig/distributed/join.h"
 #include "torchrig/distributed/watch.h"
 #include "torchrig/distributed/world.h"
 
 namespace torchrig::detail {
 
 class Replica;
-
-/// What a finished rank must take part in next, during join().
-struct Announcement {
-  enum Kind : int64_t {
-    kNothing,
-    kGradients,
-    kBatchNormForward,
-    kBatchNormBackward
-  };  // NOLINT(performance-enum-size)
-  Kind kind = kNothing;
-  int64_t subject = 0;  ///< A replica's number, or a number of channels.
-  int first_active_rank = 0;
-};
 
 /// The state behind World. Collectives come from one thread at a time.
 class Job : Immovable {
@@ -62,13 +50,13 @@ class Job : Immovable {
   at::Tensor all_gather(std::string_view what, const at::Tensor& own, bool check = false);
   std::vector<std::string> gather_text(std::string_view what, const std::string& text);
 
-  /// During join(), tells the finished ranks what comes next, and returns what the active ones
-  /// said.
-  Announcement announce(Announcement::Kind kind, int64_t subject = 0);
-  bool joining = false;
+  /// During join(), tells the finished ranks what comes next. Returns the first active rank.
+  int announce(Announcement::Kind kind, int64_t subject = 0) const;
+  Joining* joining = nullptr;
 
   /// The wrapped models, in the order of their making, which is the same on all ranks.
   std::vector<std::weak_ptr<Replica>> replicas;
+  std::vector<std::shared_ptr<Replica>> live_replicas() const;
   /// The parameters whose gradients a sharded optimizer reduces, and how many do.
   std::unordered_map<const void*, int> sharded;
 

@@ -108,9 +108,11 @@ bool is_slurm_task() {
 
 LaunchInfo read_launch_info() {
   LaunchInfo info;
-  if (env_text("RANK") || env_text("WORLD_SIZE")) {
+  const bool is_open_mpi = env_text("OMPI_COMM_WORLD_RANK") || env_text("OMPI_COMM_WORLD_SIZE");
+  // Job scripts often export WORLD_SIZE alone, and leave the rank to srun or mpirun.
+  if (env_text("RANK") || (env_text("WORLD_SIZE") && !is_open_mpi && !is_slurm_task())) {
     info = read_torchrun();
-  } else if (env_text("OMPI_COMM_WORLD_RANK") || env_text("OMPI_COMM_WORLD_SIZE")) {
+  } else if (is_open_mpi) {
     info = read_open_mpi();
   } else if (is_slurm_task()) {
     info = read_slurm();

@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "torchrig/core/warnings.h"
 #include "torchrig/distributed/sockets.h"
 
 namespace torchrig::detail {
@@ -25,7 +26,7 @@ class Rendezvous {
     if (store_->add(concat("claim/", info_.rank), 1) > 1) {
       fail_everywhere(concat("Two processes have RANK=", info_.rank, ". Give each its own."));
     }
-    Meeting meeting{store_, {}, own_address_towards(info_.address)};
+    Meeting meeting{store_, {}, own_address_towards(info_.address), store_address_};
     store_->set(card(info_.rank),
                 concat(info_.size, ' ', host_identity(), ' ', meeting.own_address));
     for (const std::string& text : wait_for_cards(prefix)) {
@@ -50,8 +51,13 @@ class Rendezvous {
     return concat(entropy(), '-', entropy());
   }
 
-  // False once the time is up.
-  bool pause() {
+  // False once the time is up. A long wait says once what it is for.
+  bool pause(const std::string& awaited) {
+    if (Clock::now() > notice_time_) {
+      notice_time_ = Clock::time_point::max();
+      warn(concat("Rank ", info_.rank, " of a job from ", info_.launcher,
+                  "'s variables is waiting for ", awaited, ". It gives up", waited(), '.'));
+    }
     std::this_thread::sleep_for(pause_);
     pause_ = std::min(pause_ * 5 / 4, std::chrono::microseconds(200'000));
     return Clock::now() < deadline_;
@@ -65,24 +71,26 @@ class Rendezvous {
     // Kept for the life of the process, so that a later World does not race for the port.
     static auto& stores = *new std::map<std::pair<std::string, int>, StorePtr>;
     StorePtr& store = stores[{info_.address, info_.port}];
-    if (store) return store;
     c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(info_.port),
                                   .isServer = info_.rank == 0 && !info_.launcher_hosts_store,
                                   .waitWorkers = false,
                                   .timeout = timeout_};
-    if (options.isServer) {
+    if (!store && options.isServer) {
       options.masterListenFd = listen_for_ranks(info_.address, info_.port).release();
     }
-    // TCPStore's own retries are slow, and print a backtrace each.
-    for (std::string why;
-         !(why = try_connect(info_.address, info_.port, std::chrono::seconds(1))).empty();) {
-      if (!pause()) {
-        fail("Rank ", info_.rank, " could not reach rank 0 at ", info_.address, ':', info_.port,
-             waited(), " (", why,
+    // TCPStore's own retries are slow, and print a backtrace each. A cluster may name a host only
+    // once it has started, so a name that does not resolve is tried again too.
+    Reach reach;
+    while (!(reach = try_connect(info_.address, info_.port, std::chrono::seconds(1)))
+                .problem.empty()) {
+      const std::string target = concat("rank 0 at ", info_.address, ':', info_.port);
+      if (!pause(concat(target, " (", reach.problem, ')'))) {
+        fail("Rank ", info_.rank, " could not reach ", target, waited(), " (", reach.problem,
              "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
       }
     }
-    store = c10::make_intrusive<c10d::TCPStore>(info_.address, options);
+    store_address_ = reach.numeric_address;
+    if (!store) store = c10::make_intrusive<c10d::TCPStore>(store_address_, options);
     return store;
   }
 
@@ -90,7 +98,7 @@ class Rendezvous {
     const std::string word = random_word();
     while (!root_->check({"torchrig/answer/" + word})) {
       root_->set(hello(info_.rank), word);
-      if (!pause()) {
+      if (!pause("rank 0 to admit it")) {
         fail("Rank 0 did not admit rank ", info_.rank, waited(),
              ". Check that it has started, and that WORLD_SIZE is the same on all ranks.");
       }
@@ -110,7 +118,7 @@ class Rendezvous {
         if (cards[rank].empty() && !read_card(rank, cards[rank])) missing.push_back(rank);
       }
       if (missing.empty()) return cards;
-      if (!pause()) {
+      if (!pause(name_ranks(missing))) {
         fail_everywhere(concat(
             "The job of ", info_.size, " ranks did not start: ", name_ranks(missing),
             " did not join", waited(), ". Check that all ranks start, or raise TORCHRIG_TIMEOUT."));
@@ -138,7 +146,9 @@ class Rendezvous {
   LaunchInfo info_;
   std::chrono::milliseconds timeout_;
   Clock::time_point deadline_;
+  Clock::time_point notice_time_ = Clock::now() + std::chrono::seconds(10);
   std::chrono::microseconds pause_{1000};
+  std::string store_address_;
   StorePtr root_;
   StorePtr store_;
 };

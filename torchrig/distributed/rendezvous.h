@@ -18,6 +18,7 @@ struct Meeting {
   StorePtr store;                  ///< Holds no key of any earlier attempt.
   std::vector<std::string> hosts;  ///< Each rank's host_identity().
   std::string own_address;         ///< Where the other ranks can reach this one.
+  std::string store_address;       ///< Numeric, so that a running job needs no name server.
 };
 
 /// Waits for all ranks. Throws at the time-out with those that are missing.

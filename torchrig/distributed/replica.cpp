@@ -92,6 +92,7 @@ Replica::Replica(std::shared_ptr<Job> job, const ModuleView& module, const DdpOp
     if (&tree.slots[slot->first] == slot) state_.push_back(tensor);
     if (slot->is_parameter && (tensor.is_floating_point() || tensor.is_complex())) {
       parameters_.push_back(tensor);
+      parameter_set_.insert(tensor.unsafeGetTensorImpl());
       expects_sparse_.push_back(has_sparse_gradient(layer));
     }
     if (!slot->is_parameter && options.broadcast_buffers &&
@@ -121,9 +122,10 @@ void Replica::broadcast_state(int root) {
   broadcast_tensors(*job_, "the broadcast of the model", state_, root);
 }
 
-bool Replica::reduces(const at::Tensor& parameter) const {
-  return std::ranges::any_of(parameters_,
-                             [&](const at::Tensor& p) { return p.is_same(parameter); });
+bool Replica::reduces_any(at::TensorList parameters) const {
+  return std::ranges::any_of(parameters, [&](const at::Tensor& p) {
+    return parameter_set_.contains(p.unsafeGetTensorImpl());
+  });
 }
 
 void Replica::on_gradient(size_t index) {
@@ -137,13 +139,13 @@ void Replica::on_gradient(size_t index) {
     pass_ = pass;
     // Models end their passes in one order, whichever of them backward reached first on this rank.
     torch::autograd::Engine::get_default_engine().queue_callback([job = job_, pass] {
-      for (const auto& weak : job->replicas) {
-        if (const auto replica = weak.lock()) replica->finish_pass();
-      }
+      bool reduced = false;
+      for (const auto& replica : job->live_replicas()) reduced = replica->finish_pass() || reduced;
+      if (reduced && job->joining != nullptr) job->joining->end_backward();
     });
   }
   // During join() the finished ranks cannot follow buckets and BatchNorm at the same time.
-  if (buckets_ && !job_->joining) buckets_->ready(index);
+  if (buckets_ && job_->joining == nullptr) buckets_->ready(index);
 }
 
 void Replica::begin_pass() {
@@ -174,14 +176,18 @@ void Replica::begin_pass() {
                    options_.bucket_bytes, options_.compress_gradients);
 }
 
-void Replica::finish_pass() {
+bool Replica::finish_pass() {
   const std::scoped_lock lock(mutex_);
-  if (!in_pass_ || pass_.expired()) return;
-  reduce(job_->announce(Announcement::kGradients, number_).first_active_rank);
+  if (!in_pass_ || pass_.expired()) return false;
+  reduce(job_->announce(Announcement::kGradients, number_));
+  return true;
+}
+
+void Replica::clear_gradients() {
+  for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
 }
 
 void Replica::shadow_pass(int first_active_rank) {
-  for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
   begin_pass();
   reduce(first_active_rank);
 }

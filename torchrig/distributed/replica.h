@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <unordered_set>
 
 #include "torchrig/distributed/batch_norm_interceptor.h"
 #include "torchrig/distributed/buckets.h"
@@ -20,17 +21,20 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   /// Gives all ranks the parameters and buffers of one.
   void broadcast_state(int root);
 
-  /// Takes part in the other ranks' pass with no gradients of its own.
+  /// Takes part in the other ranks' pass, and adds nothing to the gradients that it has.
   void shadow_pass(int first_active_rank);
+  void clear_gradients();
 
-  bool reduces(const at::Tensor& parameter) const;
+  bool reduces_any(at::TensorList parameters) const;
+  const DdpOptions& options() const { return options_; }
   BatchNormInterceptor* interceptor() { return interceptor_.get(); }
   int no_sync_depth = 0;
 
  private:
   void on_gradient(size_t index);
   void begin_pass();
-  void finish_pass();
+  /// Returns whether there was one.
+  bool finish_pass();
   void reduce(int first_active_rank);
   at::Tensor local_flags() const;
   std::vector<at::Tensor> reduce_dense(const at::Tensor& flags);
@@ -41,6 +45,7 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   int64_t number_;
   std::vector<at::Tensor> state_;
   std::vector<at::Tensor> parameters_;
+  std::unordered_set<const void*> parameter_set_;
   std::vector<bool> expects_sparse_;
   std::vector<at::Tensor> drifting_buffers_;
   std::unique_ptr<BatchNormInterceptor> interceptor_;

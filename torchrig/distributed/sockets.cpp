@@ -18,16 +18,27 @@ namespace {
 
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-AddressList resolve(const std::string& address, int port, int type) {
+// Null, with the reason in `problem`, if the address has no entry.
+AddressList look_up(const std::string& address, int port, int type, std::string& problem) {
   addrinfo hints{};
   hints.ai_socktype = type;
   addrinfo* found = nullptr;
   const int error = ::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found);
-  if (error != 0) {
-    fail("Cannot resolve ", quote(address), ": ", ::gai_strerror(error),
-         ". Set MASTER_ADDR to an address of rank 0's host.");
-  }
-  return {found, &freeaddrinfo};
+  if (error != 0) problem = concat("cannot resolve ", quote(address), ": ", ::gai_strerror(error));
+  return {error == 0 ? found : nullptr, &freeaddrinfo};
+}
+
+AddressList resolve(const std::string& address, int port, int type) {
+  std::string problem;
+  AddressList list = look_up(address, port, type, problem);
+  if (!list) fail("This host ", problem, ". Set MASTER_ADDR to an address of rank 0's host.");
+  return list;
+}
+
+std::string numeric_name(const sockaddr* address, socklen_t length) {
+  std::array<char, NI_MAXHOST> text{};
+  ::getnameinfo(address, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
 }
 
 Descriptor open_socket(const addrinfo& address, int flags = 0) {
@@ -59,8 +70,10 @@ Descriptor listen_for_ranks(const std::string& address, int port) {
        ". Set MASTER_PORT to a free port, and check that only one process has RANK=0.");
 }
 
-std::string try_connect(const std::string& address, int port, std::chrono::milliseconds patience) {
-  const AddressList list = resolve(address, port, SOCK_STREAM);
+Reach try_connect(const std::string& address, int port, std::chrono::milliseconds patience) {
+  std::string problem;
+  const AddressList list = look_up(address, port, SOCK_STREAM, problem);
+  if (!list) return {"", problem};
   int error = 0;
   for (const addrinfo* remote = list.get(); remote != nullptr; remote = remote->ai_next) {
     const Descriptor fd = open_socket(*remote, SOCK_NONBLOCK);
@@ -73,9 +86,9 @@ std::string try_connect(const std::string& address, int port, std::chrono::milli
         ::getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &error, &length);
       }
     }
-    if (error == 0) return {};
+    if (error == 0) return {numeric_name(remote->ai_addr, remote->ai_addrlen), ""};
   }
-  return std::generic_category().message(error);
+  return {"", std::generic_category().message(error)};
 }
 
 std::string own_address_towards(const std::string& address) {
@@ -85,12 +98,10 @@ std::string own_address_towards(const std::string& address) {
     const Descriptor fd = open_socket(*remote);
     sockaddr_storage own{};
     socklen_t length = sizeof own;
-    std::array<char, NI_MAXHOST> text{};
     auto* name = reinterpret_cast<sockaddr*>(&own);
     if (fd && ::connect(fd.get(), remote->ai_addr, remote->ai_addrlen) == 0 &&
-        ::getsockname(fd.get(), name, &length) == 0 &&
-        ::getnameinfo(name, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0) {
-      return text.data();
+        ::getsockname(fd.get(), name, &length) == 0) {
+      return numeric_name(name, length);
     }
   }
   fail("This host has no route to ", quote(address), ". Check MASTER_ADDR and the network.");

@@ -10,8 +10,13 @@ namespace torchrig::detail {
 /// Listens on `address` if that is loopback, and otherwise on all interfaces.
 Descriptor listen_for_ranks(const std::string& address, int port);
 
-/// Tries to connect once. Returns an empty string, or why it could not.
-std::string try_connect(const std::string& address, int port, std::chrono::milliseconds patience);
+struct Reach {
+  std::string numeric_address;  ///< The one that answered; empty if none did.
+  std::string problem;
+};
+
+/// Tries to resolve and connect once.
+Reach try_connect(const std::string& address, int port, std::chrono::milliseconds patience);
 
 /// This host's numeric address on the way to `address`. Sends nothing.
 std::string own_address_towards(const std::string& address);

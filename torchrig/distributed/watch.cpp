@@ -9,9 +9,9 @@ using namespace std::chrono_literals;
 
 // No posts come back if the store is gone.
 std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
-  return start_abandonable([store = store_, info = info_, own] {
+  return start_abandonable([store = store_, address = store_address_, info = info_, own] {
     // TCPStore prints a backtrace for each call that finds its server gone.
-    if (!try_connect(info.address, info.port, std::chrono::seconds(30)).empty())
+    if (!try_connect(address, info.port, std::chrono::seconds(30)).problem.empty())
       return std::vector<Post>();
     std::vector<Post> posts(info.size);
     try {

@@ -15,8 +15,11 @@ namespace torchrig::detail {
 /// others', so a healthy job sends nothing.
 class Watch : Immovable {
  public:
-  Watch(const LaunchInfo& info, StorePtr store, std::chrono::milliseconds timeout)
-      : info_(info), store_(std::move(store)), timeout_(timeout) {}
+  Watch(const LaunchInfo& info, const Meeting& meeting, std::chrono::milliseconds timeout)
+      : info_(info),
+        store_(meeting.store),
+        store_address_(meeting.store_address),
+        timeout_(timeout) {}
 
   /// One call. After a failure, every later call throws at once.
   class Wait : public Waiter {
@@ -48,6 +51,7 @@ class Watch : Immovable {
 
   LaunchInfo info_;
   StorePtr store_;
+  std::string store_address_;
   std::chrono::milliseconds timeout_;
   int64_t calls_ = 0;
   std::string failure_;

@@ -46,8 +46,7 @@ std::string default_section(const TensorFile& file) {
 }
 
 bool is_torch_extension(const std::filesystem::path& path) {
-  std::string extension = path.extension();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string extension = detail::lower_case(path.extension());
   if (extension == ".safetensors") return false;
   if (std::set<std::string>{".pt", ".pth", ".bin", ".ckpt"}.contains(extension)) return true;
   detail::fail_on(path,
@@ -183,7 +182,7 @@ c10::IValue load_object(const std::filesystem::path& path) {
 }
 
 void save_object(const c10::IValue& value, const std::filesystem::path& path) {
-  if (path.extension() == ".safetensors") {
+  if (detail::lower_case(path.extension()) == ".safetensors") {
     detail::fail_on(path, "safetensors holds only named tensors. Use .pt, or save_tensors().");
   }
   detail::AtomicFile file(path);

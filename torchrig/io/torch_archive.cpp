@@ -1,16 +1,14 @@
 #include "torchrig/io/torch_archive.h"
 
 #include <ATen/ATen.h>
-#include <caffe2/serialize/inline_container.h>
 
 #include "torchrig/core/tensors.h"
-#include "torchrig/io/checksum.h"
 #include "torchrig/io/safetensors.h"
+#include "torchrig/io/zip_archive.h"
 
 namespace torchrig::detail {
 namespace {
 
-using caffe2::serialize::PyTorchStreamReader;
 using PickleKind = PickleValue::Kind;
 
 constexpr auto kStorageClasses = std::to_array<std::pair<std::string_view, at::ScalarType>>({
@@ -27,86 +25,6 @@ constexpr auto kStorageClasses = std::to_array<std::pair<std::string_view, at::S
     {"ComplexFloatStorage", at::kComplexFloat},
     {"ComplexDoubleStorage", at::kComplexDouble},
 });
-
-// Deflate cannot shrink data by more than this.
-constexpr uint64_t kMaxInflation = 1032;
-
-class ZipSource : public caffe2::serialize::ReadAdapterInterface {
- public:
-  explicit ZipSource(std::shared_ptr<const InputFile> file) : file_(std::move(file)) {}
-  size_t size() const override { return file_->size(); }
-  size_t read(uint64_t position, void* buffer, size_t count, const char* /*what*/) const override {
-    // The caller is C code, which takes a short count for an error.
-    try {
-      file_->read(position, {static_cast<std::byte*>(buffer), count});
-      return count;
-    } catch (const Error&) {
-      return 0;
-    }
-  }
-
- private:
-  std::shared_ptr<const InputFile> file_;
-};
-
-template <typename Function>
-auto with_zip_errors(const InputFile& file, const Function& function) {
-  try {
-    return function();
-  } catch (const Error&) {
-    throw;
-  } catch (const std::exception& error) {
-    fail_on(file.path(),
-            "not a whole PyTorch zip archive. It is truncated or damaged, or another kind of zip "
-            "file; if it is a download, repeat that. (",
-            escape(reason(error).substr(0, 120)), ')');
-  }
-}
-
-Blob zip_record(const std::shared_ptr<PyTorchStreamReader>& zip,
-                const std::shared_ptr<const InputFile>& file, const std::string& name) {
-  return with_zip_errors(*file, [&] {
-    if (!zip->hasRecord(name)) {
-      fail_on(file->path(), "the archive lacks its record ", quote(name), ". The file is damaged.");
-    }
-    Blob blob{file, zip->getRecordOffset(name), zip->getRecordSize(name)};
-    constexpr uint64_t kMethodField = 8;
-    if (file->read(zip->getRecordHeaderOffset(name) + kMethodField, 2) == std::string(2, '\0')) {
-      file->require(blob.offset, blob.size);
-      return blob;
-    }
-    file->require(blob.offset, blob.size / kMaxInflation);
-    blob.inflate = [zip, file, name, size = blob.size] {
-      at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
-      with_zip_errors(*file, [&] { return zip->getRecord(name, bytes.data_ptr(), size); });
-      return bytes;
-    };
-    return blob;
-  });
-}
-
-std::string read_record(const Blob& blob) {
-  if (blob.size > kMaxHeaderBytes)
-    fail_on(blob.file->path(), "its pickle is past the limit of 100 MB.");
-  std::string text(blob.size, '\0');
-  blob.read(0, std::as_writable_bytes(std::span(text)));
-  return text;
-}
-
-// LibTorch's reader checks no CRC. That of the pickle is cheap, and guards every name and shape.
-// It is in the record's header or, as PyTorch writes it, in a descriptor after the data.
-void check_crc(const Blob& blob, uint64_t header_offset, const std::string& bytes) {
-  const InputFile& file = *blob.file;
-  const uint64_t end = blob.offset + blob.size;
-  const bool has_descriptor = !blob.inflate && file.read(end, 4) == "PK\7\10";
-  uint32_t stored = 0;
-  file.read(has_descriptor ? end + 4 : header_offset + 14,
-            std::as_writable_bytes(std::span(&stored, 1)));
-  // Zero is what torch.serialization.set_crc32_options(False) leaves.
-  if (stored != 0 && stored != crc32(bytes, kZipPolynomial)) {
-    fail_on(file.path(), "its pickle fails its checksum. The file is damaged; get a fresh copy.");
-  }
-}
 
 [[noreturn]] void reject_big_endian(const std::filesystem::path& path) {
   fail_on(path, "it was saved on a big-endian machine. Load and save it once with Python here.");
@@ -157,24 +75,13 @@ TorchArchive::TorchArchive(std::shared_ptr<const InputFile> file, bool is_zip)
 }
 
 void TorchArchive::open_zip() {
-  const auto zip = with_zip_errors(*file_, [&] {
-    return std::make_shared<PyTorchStreamReader>(std::make_shared<ZipSource>(file_));
-  });
-  const auto has = [&](const char* name) {
-    return with_zip_errors(*file_, [&] { return zip->hasRecord(name); });
-  };
-  if (has("byteorder") && read_record(zip_record(zip, file_, "byteorder")) == "big") {
-    reject_big_endian(path());
-  }
-  format_ = has("constants.pkl") ? "TorchScript" : "torch.save";
-  const Blob pickle = zip_record(zip, file_, "data.pkl");
-  const auto bytes = std::make_shared<std::string>(read_record(pickle));
-  check_crc(pickle, zip->getRecordHeaderOffset("data.pkl"), *bytes);
+  const ZipArchive zip(file_);
+  if (zip.has("byteorder") && zip.read("byteorder") == "big") reject_big_endian(path());
+  format_ = zip.has("constants.pkl") ? "TorchScript" : "torch.save";
+  const auto bytes = std::make_shared<std::string>(zip.read("data.pkl"));
   pickle_bytes_ = bytes;
   root_ = &reader_.emplace(*bytes, path()).next();
-  find_blob_ = [zip, file = file_](const std::string& key) {
-    return zip_record(zip, file, "data/" + key);
-  };
+  find_blob_ = [zip](const std::string& key) { return zip.record("data/" + key); };
 }
 
 // Five pickles (a magic number, a version, facts about the machine, the object, and the keys of

@@ -2,7 +2,9 @@
 
 #include <torch/optim.h>
 
+#include "torchrig/core/scope.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/distributed/buckets.h"
 
 namespace torchrig::detail {
 namespace {
@@ -21,20 +23,17 @@ const at::Tensor& laid_out_like(const at::Tensor& values, at::Tensor& state, dou
 template <typename Options, typename State>
 class FusedStepOf : public FusedStep {
  public:
-  explicit FusedStepOf(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {}
+  explicit FusedStepOf(torch::optim::Optimizer& optimizer) : FusedStep(optimizer) {}
 
  protected:
   const Options& options(size_t group) const {
-    return static_cast<const Options&>(optimizer_.param_groups()[group].options());
+    return static_cast<const Options&>(optimizer().param_groups()[group].options());
   }
   State& state_of(const at::Tensor& parameter) const {
-    auto& state = optimizer_.state()[parameter.unsafeGetTensorImpl()];
+    auto& state = optimizer().state()[parameter.unsafeGetTensorImpl()];
     if (!state) state = std::make_unique<State>();
     return static_cast<State&>(*state);
   }
-
- private:
-  torch::optim::Optimizer& optimizer_;
 };
 
 template <typename Options, typename State>
@@ -155,6 +154,36 @@ void FusedStep::apply(const std::vector<StepItem>& items) const {
       batch.state[k].push_back(item.state[k]);
   }
   for (const Keyed& keyed : batches) run(keyed.batch);
+}
+
+void FusedStep::step() const {
+  std::vector<StepItem> items;
+  bool has_rest = false;
+  for (size_t g = 0; g < optimizer_.param_groups().size(); ++g) {
+    for (const at::Tensor& p : optimizer_.param_groups()[g].params()) {
+      if (!p.grad().defined()) continue;
+      if (p.grad().is_sparse() || !supports(p)) {
+        has_rest = true;
+        continue;
+      }
+      advance(p,
+              items.emplace_back(StepItem{.values = p, .gradient = dense_gradient(p), .group = g}));
+    }
+  }
+  if (has_rest) {
+    // The stock step sees only the gradients that the fused one cannot take.
+    std::vector<at::Tensor> hidden;
+    hidden.reserve(items.size());
+    for (const auto& item : items) hidden.push_back(std::exchange(item.values.mutable_grad(), {}));
+    const AtExit restore([&] {
+      for (size_t i = 0; i < items.size(); ++i) items[i].values.mutable_grad() = hidden[i];
+    });
+    complete_adagrad_state(optimizer_);
+    optimizer_.step();
+  }
+  apply(items);
+  // The fused kernels leave versions alone, which would hide a backward pass through old weights.
+  for (const auto& item : items) item.values.unsafeGetTensorImpl()->bump_version();
 }
 
 void complete_adagrad_state(torch::optim::Optimizer& optimizer) {

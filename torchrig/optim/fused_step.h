@@ -32,7 +32,12 @@ class FusedStep {
 
   void apply(const std::vector<StepItem>& items) const;
 
+  /// Steps all that has a gradient. What the kernels cannot take goes to the stock step.
+  void step() const;
+
  protected:
+  explicit FusedStep(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {}
+  torch::optim::Optimizer& optimizer() const { return optimizer_; }
   struct Batch {
     size_t group = 0;
     bool is_first_step = false;
@@ -42,6 +47,9 @@ class FusedStep {
     std::vector<at::Tensor> steps = {};
   };
   virtual void run(const Batch& batch) const = 0;
+
+ private:
+  torch::optim::Optimizer& optimizer_;
 };
 
 /// Adagrad makes its state in its constructor only. This makes it for groups added since.

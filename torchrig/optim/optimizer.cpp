@@ -1,88 +1,59 @@
 #include "torchrig/optim/optimizer.h"
 
-#include <unordered_set>
-
-#include "torchrig/core/tensors.h"
 #include "torchrig/distributed/replica.h"
-#include "torchrig/module/overlap.h"
 #include "torchrig/optim/clipping.h"
 #include "torchrig/optim/loss_scaler.h"
 #include "torchrig/optim/optimizer_state.h"
 #include "torchrig/optim/sharded_step.h"
+#include "torchrig/optim/stepped_parameters.h"
 
 namespace torchrig {
+namespace {
+
+// Null outside join().
+detail::Joining* current_join() {
+  const auto job = detail::Job::if_distributed();
+  return job ? job->joining : nullptr;
+}
+
+// Has the ranks that have finished their part of a join() step now, if they have not yet.
+void announce_step() {
+  if (detail::Joining* joining = current_join()) {
+    joining->use_wrapper();
+    joining->announce_step();
+  }
+}
+
+}  // namespace
 
 struct Optimizer::State {
   torch::optim::Optimizer& wrapped;
   Precision precision;
+  detail::SteppedParameters parameters{wrapped};
   std::unique_ptr<detail::FusedStep> fused = nullptr;
   std::unique_ptr<detail::ShardedStep> sharded = nullptr;
   std::shared_ptr<detail::LossScaler> scaler = nullptr;
 
-  // The parameters as last seen, and those that share the memory of an earlier one.
-  std::vector<std::pair<const void*, detail::Address>> known = {};
-  std::vector<std::pair<at::Tensor, at::Tensor>> aliases = {};
-
+  // Whether the sharded step has yet to claim the present parameters, which it may refuse.
+  bool must_claim = false;
   bool unscaled = false;
   bool overflowed = false;
   bool skipped = false;
 
-  template <typename Visit>
-  void for_each_parameter(const Visit& visit) const {
-    for (const auto& group : wrapped.param_groups()) {
-      for (const at::Tensor& parameter : group.params()) visit(parameter);
-    }
-  }
-
-  // Groups may be changed through the wrapped optimizer, and ties made or moved, at any time.
   void refresh() {
-    const auto identities = [&] {
-      decltype(known) list;
-      for_each_parameter([&](const at::Tensor& p) {
-        list.emplace_back(p.unsafeGetTensorImpl(), detail::address_of(p));
-      });
-      return list;
-    };
-    if (identities() == known) return;
-    std::unordered_set<const void*> seen;
-    std::vector<at::Tensor> all;
-    for (auto& group : wrapped.param_groups()) {
-      std::erase_if(group.params(), [&](const at::Tensor& p) {
-        return !seen.insert(p.unsafeGetTensorImpl()).second;
-      });
-      all.insert(all.end(), group.params().begin(), group.params().end());
-    }
-    const std::vector<size_t> first = detail::first_of_same(all);
-    aliases.clear();
-    for (size_t i = 0; i < all.size(); ++i) {
-      if (first[i] != i) aliases.emplace_back(all[i], all[first[i]]);
-    }
-    if (sharded) sharded->claim();
-    known = identities();
+    must_claim = parameters.refresh() || must_claim;
+    if (must_claim && sharded) sharded->claim();
+    must_claim = false;
   }
 
-  // Tensors that share memory are one parameter, whose gradient is the sum of theirs.
   void merge_aliases() {
     refresh();
-    for (const auto& [alias, owner] : aliases) {
-      const at::Tensor gradient = std::exchange(alias.mutable_grad(), {});
-      if (gradient.defined()) detail::add_gradient(owner, gradient);
-    }
+    parameters.merge_aliases();
   }
 
   std::vector<at::Tensor> gradients() {
     merge_aliases();
-    if (sharded) return sharded->own_gradients();
-    std::vector<at::Tensor> list;
-    for_each_parameter([&](const at::Tensor& p) {
-      if (p.grad().defined()) list.push_back(p.grad());
-    });
-    // Autograd can give two parameters one gradient, which must not be scaled twice.
-    for (const auto& set : detail::overlap_sets(list)) {
-      for (size_t i = 1; i < set.size(); ++i)
-        detail::replace_data(list[set[i]], list[set[i]].clone());
-    }
-    return list;
+    return sharded ? sharded->own_gradients() : parameters.gradients();
   }
 
   // The job whose ranks all step these parameters, if there is one.
@@ -90,22 +61,24 @@ struct Optimizer::State {
     auto job = detail::Job::if_distributed();
     if (!job || sharded) return job;
     // During join() a finished rank may not step; the mean gradients then decide for all.
-    if (job->joining) return nullptr;
-    for (const auto& weak : job->replicas) {
-      const auto replica = weak.lock();
-      bool shared = false;
-      for_each_parameter(
-          [&](const at::Tensor& p) { shared = shared || (replica && replica->reduces(p)); });
-      if (shared) return job;
+    if (job->joining != nullptr) return nullptr;
+    const std::vector<at::Tensor> list = parameters.all();
+    for (const auto& replica : job->live_replicas()) {
+      if (replica->reduces_any(list)) return job;
     }
     return nullptr;
   }
 
   void unscale() {
+    announce_step();
     if (!scaler || unscaled) return;
     const at::NoGradGuard no_grad;
     const std::vector<at::Tensor> list = gradients();
-    overflowed = !list.empty() && detail::unscale_and_check(list, scaler->scale_of_gradients());
+    // A rank without batches has scaled no loss, but in join() it gets the others' gradients.
+    overflowed =
+        !list.empty() &&
+        detail::unscale_and_check(
+            list, current_join() != nullptr ? scaler->scale() : scaler->scale_of_gradients());
     unscaled = true;
     if (const auto job = stepping_job()) {
       const at::Tensor anywhere = at::tensor(int64_t{overflowed ? 1 : 0});
@@ -119,37 +92,6 @@ struct Optimizer::State {
     if (sharded) sharded->forget();
   }
 
-  void apply_fused() const {
-    std::vector<detail::StepItem> items;
-    bool has_rest = false;
-    for (size_t g = 0; g < wrapped.param_groups().size(); ++g) {
-      for (const at::Tensor& p : wrapped.param_groups()[g].params()) {
-        if (!p.grad().defined()) continue;
-        if (p.grad().is_sparse() || !fused->supports(p)) {
-          has_rest = true;
-          continue;
-        }
-        fused->advance(p, items.emplace_back(detail::StepItem{
-                              .values = p, .gradient = detail::dense_gradient(p), .group = g}));
-      }
-    }
-    if (has_rest) {
-      // The stock step sees only the gradients that the fused one cannot take.
-      std::vector<at::Tensor> hidden;
-      hidden.reserve(items.size());
-      for (const auto& item : items)
-        hidden.push_back(std::exchange(item.values.mutable_grad(), {}));
-      const detail::AtExit restore([&] {
-        for (size_t i = 0; i < items.size(); ++i) items[i].values.mutable_grad() = hidden[i];
-      });
-      detail::complete_adagrad_state(wrapped);
-      wrapped.step();
-    }
-    fused->apply(items);
-    // The fused kernels leave versions alone, which would hide a backward pass through old weights.
-    for (const auto& item : items) item.values.unsafeGetTensorImpl()->bump_version();
-  }
-
   void apply() {
     const at::NoGradGuard no_grad;
     const Autocast exact(Precision::Float32);
@@ -157,11 +99,25 @@ struct Optimizer::State {
     if (sharded) {
       sharded->step();
     } else if (fused) {
-      apply_fused();
+      fused->step();
     } else {
       detail::complete_adagrad_state(wrapped);
       wrapped.step();
     }
+  }
+
+  c10::IValue state_dict(bool keep_whole) {
+    const at::NoGradGuard no_grad;
+    refresh();
+    const detail::Dict dict =
+        detail::export_optimizer(wrapped, [&](const at::Tensor& p, const at::Tensor& state) {
+          if (state.is_sparse()) return state.to_dense();
+          if (!sharded) return state;
+          const at::Tensor whole = sharded->whole(p, state);
+          return keep_whole ? whole : state;
+        });
+    if (scaler) dict.insert("loss_scaler", scaler->state());
+    return dict;
   }
 
   at::Tensor evaluate_until_finite(const Closure& closure) {
@@ -219,6 +175,7 @@ at::Tensor Optimizer::scale_loss(const at::Tensor& loss) {
         "These gradients were already unscaled or clipped, so no more can be added. Clip after "
         "the last backward(), or call zero_grad() on the wrapper first.");
   }
+  if (detail::Joining* joining = current_join()) joining->use_wrapper();
   if (!s.scaler) return loss;
   return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) *
          s.scaler->scale_for_loss(this);
@@ -272,12 +229,13 @@ at::Tensor Optimizer::step(const Closure& closure) {
 }
 
 void Optimizer::zero_grad(bool set_to_none) {
+  announce_step();
   state_->forget_gradients();
   // Unlike the stock method, this also takes gradients that are views.
-  state_->for_each_parameter([&](const at::Tensor& parameter) {
+  for (const at::Tensor& parameter : state_->parameters.all()) {
     at::Tensor& gradient = parameter.mutable_grad();
     if (gradient.defined()) gradient = set_to_none ? at::Tensor() : gradient.detach().zero_();
-  });
+  }
 }
 
 bool Optimizer::step_was_skipped() const {
@@ -298,16 +256,12 @@ std::vector<torch::optim::OptimizerParamGroup>& Optimizer::param_groups() const 
 }
 
 c10::IValue Optimizer::state_dict() const {
-  State& s = *state_;
-  const at::NoGradGuard no_grad;
-  s.refresh();
-  const detail::Dict dict =
-      detail::export_optimizer(s.wrapped, [&](const at::Tensor& p, const at::Tensor& state) {
-        if (state.is_sparse()) return state.to_dense();
-        return s.sharded ? s.sharded->whole(p, state) : state;
-      });
-  if (s.scaler) dict.insert("loss_scaler", s.scaler->state());
-  return dict;
+  return state_->state_dict(true);
+}
+
+c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer) {
+  Optimizer::State& s = *optimizer.state_;
+  return s.state_dict(!s.sharded || s.sharded->job().rank() == 0);
 }
 
 void Optimizer::load_state_dict(const c10::IValue& state) {

@@ -15,6 +15,12 @@ namespace torchrig {
 
 class Optimizer;
 
+namespace detail {
+/// As state_dict(), but only rank 0 gets the whole of a sharded state. The others hold one whole
+/// tensor at a time, and their result is of no use.
+c10::IValue state_for_rank_zero(const Optimizer& optimizer);
+}  // namespace detail
+
 /// As in torch.amp.GradScaler.
 struct LossScaleOptions {
   double initial = 65536;
@@ -85,6 +91,7 @@ class Optimizer : detail::Immovable {
   friend std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer);
 
  private:
+  friend c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer);
   struct State;
   std::unique_ptr<State> state_;
 };

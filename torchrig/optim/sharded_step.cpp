@@ -4,7 +4,7 @@
 
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
-#include "torchrig/distributed/buckets.h"
+#include "torchrig/distributed/replica.h"
 
 namespace torchrig::detail {
 namespace {
@@ -70,9 +70,12 @@ void ShardedStep::exchange(at::TensorList reduced, at::TensorList gathered,
                            const Transport::ShareVisitor& visit) const {
   const at::TensorList shapes = reduced.empty() ? gathered : reduced;
   if (shapes.empty()) return;
+  const bool compress = std::ranges::any_of(job_->live_replicas(), [&](const auto& replica) {
+    return replica->options().compress_gradients && replica->reduces_any(parameters_);
+  });
   job_->run(Call(kShardedCall, shapes, (reduced.empty() ? 0 : 2) + (gathered.empty() ? 0 : 1)),
             shapes[0].device(), false, [&](Transport& transport, Waiter& waiter) {
-              transport.exchange_shares(reduced, gathered, visit, waiter);
+              transport.exchange_shares(reduced, gathered, compress, visit, waiter);
             });
 }
 

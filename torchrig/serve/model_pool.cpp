@@ -34,15 +34,14 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
                                                         std::shared_ptr<void> owner,
                                                         const std::filesystem::path& path,
                                                         const ModelOptions& options) {
-  const detail::ModuleTree tree(module);
   std::string name = !options.name.empty() ? options.name
                      : path.empty()        ? module.type_name()
                                            : path.filename().string();
-  auto weights =
-      std::make_unique<detail::Weights>(module, path, options.load, options.keep_in_host_memory,
-                                        pool_->options.device, pool_->arena.capacity(), name);
+  auto weights = std::make_unique<detail::Weights>(
+      detail::ModuleTree(module), path, options.load, options.keep_in_host_memory,
+      pool_->options.device, pool_->arena.capacity(), name);
   if (options.plan) weights->follow(*options.plan);
-  for (const auto& node : tree.nodes) detail::set_training(node.module, false);
+  for (const auto& node : weights->tree().nodes) detail::set_training(node.module, false);
 
   auto entry = std::make_shared<detail::PoolEntry>();
   entry->pool = pool_;

@@ -6,7 +6,6 @@
 
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
-#include "torchrig/io/pack_format.h"
 #include "torchrig/module/key_matching.h"
 #include "torchrig/module/overlap.h"
 
@@ -14,12 +13,6 @@ namespace torchrig::detail {
 namespace {
 
 using Slots = std::vector<const ModuleTree::Slot*>;
-
-at::Tensor place_in(const at::Tensor& bytes, const at::Tensor& layout) {
-  return at::from_blob(
-      static_cast<std::byte*>(bytes.data_ptr()) + (layout.storage_offset() * layout.element_size()),
-      layout.sizes(), layout.strides(), layout.scalar_type());
-}
 
 std::vector<at::Tensor> tensors_of(const Slots& slots) {
   std::vector<at::Tensor> tensors;
@@ -37,9 +30,14 @@ bool can_adopt(const Slots& slots, at::Device device) {
                         first.storage().nbytes());
 }
 
+struct StorageSet {
+  Slots slots;
+  bool adopted;
+};
+
 // The slots that have values to load, in the sets that will each be one storage.
-std::vector<Slots> storage_sets(const ModuleTree& tree, const std::vector<bool>& has_source,
-                                at::Device device) {
+std::vector<StorageSet> storage_sets(const ModuleTree& tree, const std::vector<bool>& has_source,
+                                     at::Device device) {
   std::vector<Slots> by_storage;
   std::unordered_map<const void*, size_t> index;
   for (const auto& slot : tree.slots) {
@@ -50,55 +48,24 @@ std::vector<Slots> storage_sets(const ModuleTree& tree, const std::vector<bool>&
     if (is_new) by_storage.emplace_back();
     by_storage[entry->second].push_back(&slot);
   }
-  std::vector<Slots> sets;
+  std::vector<StorageSet> sets;
   for (Slots& slots : by_storage) {
     if (can_adopt(slots, device)) {
-      sets.push_back(std::move(slots));
+      sets.push_back({std::move(slots), true});
       continue;
     }
     std::map<size_t, Slots> by_tie;
     for (const auto* slot : slots) by_tie[slot->first].push_back(slot);
-    for (auto& entry : by_tie) sets.push_back(std::move(entry.second));
+    for (auto& entry : by_tie) sets.push_back({std::move(entry.second), false});
   }
   return sets;
 }
 
 }  // namespace
 
-int64_t Region::room() const {
-  return round_up(bytes, kBlockBytes);
-}
-
-bool Region::is_verbatim() const {
-  const auto& [part_name, layout, stored] = parts[0];
-  return !host.defined() && parts.size() == 1 && stored.dtype == layout.scalar_type() &&
-         !stored.blob->inflate && !stored.conjugate && !stored.negate &&
-         layout.is_non_overlapping_and_dense() &&
-         (layout.strides() == stored.strides || (layout.is_contiguous() && stored.is_contiguous()));
-}
-
-void Region::read(std::span<std::byte> out) const {
-  const at::Tensor memory = at::from_blob(out.data(), {std::ssize(out)}, at::kByte);
-  for (const Part& part : parts) {
-    if (!verified) part.stored.verify();
-    part.stored.read_into(place_in(memory, part.layout));
-  }
-}
-
-c10::Storage rehome(at::TensorList handles, at::Device device, const std::string& absent_message) {
-  const c10::InferenceMode trainable(false);
-  const at::Tensor shape = at::empty_like(handles[0], at::kMeta);
-  const at::Tensor empty = at::empty({0}, shape.options().device(device));
-  empty.unsafeGetTensorImpl()->set_sizes_and_strides(shape.sizes(), shape.strides());
-  empty.storage().set_nbytes(shape.nbytes());
-  for (const at::Tensor& handle : handles) replace_data(handle, empty);
-  detail::make_absent(empty.storage(), absent_message);
-  return empty.storage();
-}
-
-Weights::Weights(const ModuleView& module, const std::filesystem::path& path, LoadOptions options,
+Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions options,
                  bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name)
-    : tree_(module),
+    : tree_(std::move(tree)),
       path_(path.empty() ? path : std::filesystem::absolute(path)),
       options_(std::move(options)),
       absent_message_(concat("torchrig: the weights of ", quote(name),
@@ -122,10 +89,10 @@ Weights::Weights(const ModuleView& module, const std::filesystem::path& path, Lo
     has_source[slot.first] =
         (has_source[slot.first] || (!has_file() && has_values)) && tensor.layout() == at::kStrided;
   }
-  const std::vector<Slots> sets = storage_sets(tree_, has_source, device);
-  for (const Slots& slots : sets) {
+  const std::vector<StorageSet> sets = storage_sets(tree_, has_source, device);
+  for (const auto& [slots, adopted] : sets) {
     const at::Tensor& first = slots[0]->tensor;
-    const size_t bytes = can_adopt(slots, device) ? first.storage().nbytes() : first.nbytes();
+    const size_t bytes = adopted ? first.storage().nbytes() : first.nbytes();
     if (std::cmp_greater(bytes, capacity)) {
       fail(quote(slots[0]->name), " needs ", bytes, " bytes, but the whole pool has ", capacity,
            ". Raise PoolOptions::capacity_bytes.");
@@ -141,10 +108,9 @@ Weights::Weights(const ModuleView& module, const std::filesystem::path& path, Lo
                                                       : slot.tensor.detach().to(device));
     }
   }
-  for (const Slots& slots : sets) {
-    add_region(slots, can_adopt(slots, device)
-                          ? slots[0]->tensor.storage()
-                          : rehome(tensors_of(slots), device, absent_message_));
+  for (const auto& [slots, adopted] : sets) {
+    add_region(slots, adopted ? slots[0]->tensor.storage()
+                              : rehome(tensors_of(slots), device, absent_message_));
   }
   if (has_file()) use_sources(match);
   if (!has_file() || keep_in_memory) {

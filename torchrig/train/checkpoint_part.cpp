@@ -17,13 +17,6 @@ template struct Expose<struct PlateauBadEpochs, &Plateau::num_bad_epochs>;
 
 namespace {
 
-template <typename Owner>
-CheckpointPart with_state_dict(const char* kind, Owner& owner) {
-  return {.kind = kind,
-          .get = [&owner] { return owner.state_dict(); },
-          .set = [&owner](const c10::IValue& state) { owner.load_state_dict(state); }};
-}
-
 template <typename... Numbers>
 CheckpointPart scheduler_part(std::pair<const char*, Numbers*>... fields) {
   return {
@@ -47,7 +40,9 @@ CheckpointPart checkpoint_part(const ModuleView& module) {
 }
 
 CheckpointPart checkpoint_part(Optimizer& optimizer) {
-  return with_state_dict("optimizer", optimizer);
+  return {.kind = "optimizer",
+          .get = [&optimizer] { return state_for_rank_zero(optimizer); },
+          .set = [&optimizer](const c10::IValue& state) { optimizer.load_state_dict(state); }};
 }
 
 CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
@@ -63,7 +58,11 @@ CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
 }
 
 CheckpointPart checkpoint_part(LoaderCore& loader) {
-  return with_state_dict("loader", loader);
+  // A loader that is not sharded has its own data, and so its own place, on each rank.
+  return {.kind = "loader",
+          .get = [&loader] { return loader.state_dict(); },
+          .set = [&loader](const c10::IValue& state) { loader.load_state_dict(state); },
+          .per_rank = true};
 }
 
 CheckpointPart checkpoint_part(torch::optim::LRScheduler& scheduler) {

@@ -14,13 +14,15 @@
 
 namespace torchrig::detail {
 
-/// Something that is the same on all ranks, and that a checkpoint saves and restores.
+/// Something that a checkpoint saves and restores.
 struct CheckpointPart {
   std::string kind;
   /// A module has a file of its own. All else goes through get and set.
   std::optional<ModuleView> module = {};
   std::function<c10::IValue()> get = {};
   std::function<void(const c10::IValue&)> set = {};
+  /// Whether ranks can differ in it. Otherwise all are restored from what rank 0 had.
+  bool per_rank = false;
 };
 
 CheckpointPart checkpoint_part(const ModuleView& module);

@@ -51,7 +51,7 @@ enum EventField : uint8_t {
 
 }  // namespace
 
-EventLog::EventLog(const std::filesystem::path& folder, int64_t first_step) {
+EventLog::EventLog(const std::filesystem::path& folder, std::optional<int64_t> first_step) {
   if (!is_rank_zero()) return;
   // TensorBoard reads files in the order of their names.
   const auto now = std::chrono::system_clock::now().time_since_epoch();
@@ -61,7 +61,8 @@ EventLog::EventLog(const std::filesystem::path& folder, int64_t first_step) {
   std::filesystem::create_directories(folder, ignored);
   file_.open(path_, std::ios::binary);
   write_event(0, bytes_field(kFileVersion, "brain.Event:2"));
-  write_event(first_step, bytes_field(kSessionLog, integer_field(1, 1)));  // status: START
+  if (first_step)
+    write_event(*first_step, bytes_field(kSessionLog, integer_field(1, 1)));  // status: START
 }
 
 void EventLog::add(const std::string& name, double value, int64_t step) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <optional>
 #include <string>
 
 #include <ATen/core/Tensor.h>
@@ -32,9 +33,9 @@ class Metrics {
 /// Writes scalars, on rank zero, to a new TensorBoard event file in a folder.
 class EventLog {
  public:
-  /// TensorBoard drops what earlier files in the folder have from `first_step` on. After a
-  /// resume, pass the first step that will be logged again.
-  explicit EventLog(const std::filesystem::path& folder, int64_t first_step = 0);
+  /// With a `first_step`, TensorBoard drops what earlier files in the folder have from that step
+  /// on. After a resume, pass the first step that will be logged again.
+  explicit EventLog(const std::filesystem::path& folder, std::optional<int64_t> first_step = {});
 
   void add(const std::string& name, double value, int64_t step);
   void add(const std::map<std::string, double>& values, int64_t step);

@@ -1,5 +1,7 @@
 #include "torchrig/distributed/backends/c10d_transport.h"
 
+#include <csignal>
+
 #include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
@@ -44,6 +46,10 @@ void for_each_flat_batch(at::TensorList tensors,
   }
 }
 
+at::ScalarType wire_type(const at::Tensor& tensor, bool compress) {
+  return compress && tensor.scalar_type() == at::kFloat ? at::kBFloat16 : tensor.scalar_type();
+}
+
 int64_t row_length(at::TensorList batch, int ranks) {
   int64_t length = 0;
   for (const at::Tensor& tensor : batch) length += Share::stride(tensor.numel(), ranks);
@@ -73,7 +79,15 @@ C10dTransport::C10dTransport(GroupSpec spec, at::DeviceType device, Waiter& wait
   }
   // Gloo's own time-out names no rank, so ours comes first.
   own.timeout += std::chrono::seconds(10);
-  auto made = start_abandonable([own] { return make_gloo(own); });
+  auto made = start_abandonable([own] {
+    // Gloo's write to a rank that has died raises SIGPIPE, which would end this rank without a
+    // word. Its threads inherit this mask, and the program's own threads keep theirs.
+    sigset_t broken_pipe;
+    ::sigemptyset(&broken_pipe);
+    ::sigaddset(&broken_pipe, SIGPIPE);
+    ::pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
+    return make_gloo(own);
+  });
   while (made.wait_for(kTick) != std::future_status::ready) waiter.still_waiting();
   try {
     backend_ = made.get();
@@ -131,8 +145,7 @@ void C10dTransport::all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter
 
 Transport::Completion C10dTransport::start_sum(const at::Tensor& tensor, bool compress) {
   const at::Tensor flat = flat_view(tensor);
-  const at::Tensor wire =
-      compress && flat.scalar_type() == at::kFloat ? flat.to(at::kBFloat16) : flat;
+  const at::Tensor wire = flat.to(wire_type(flat, compress));
   return [this, flat, wire, work = start_all_reduce(wire, Reduce::Sum)](Waiter& waiter) {
     wait(work, waiter);
     if (!wire.is_same(flat)) flat.copy_(wire);
@@ -159,8 +172,9 @@ void C10dTransport::all_gather(const at::Tensor& own, const at::Tensor& all, Wai
   wait(backend_->allgather(outputs, inputs), waiter);
 }
 
-void C10dTransport::reduce_shares(at::TensorList batch, Waiter& waiter) {
-  at::Tensor sent = at::zeros({spec_.size, row_length(batch, spec_.size)}, batch[0].options());
+void C10dTransport::reduce_shares(at::TensorList batch, bool compress, Waiter& waiter) {
+  at::Tensor sent = at::zeros({spec_.size, row_length(batch, spec_.size)},
+                              batch[0].options().dtype(wire_type(batch[0], compress)));
   if (sent.numel() == 0) return;
   for (int rank = 0; rank < spec_.size; ++rank) {
     for_each_share(batch, rank, spec_.size, sent[rank],
@@ -170,7 +184,7 @@ void C10dTransport::reduce_shares(at::TensorList batch, Waiter& waiter) {
   std::vector<int64_t> even;
   ++unfinished_;
   wait(backend_->alltoall_base(received, sent, even, even), waiter);
-  for_each_share(batch, spec_.rank, spec_.size, received.mean(0),
+  for_each_share(batch, spec_.rank, spec_.size, received.mean(0, false, batch[0].scalar_type()),
                  [](auto& share, auto& place) { share.copy_(place); });
 }
 
@@ -187,9 +201,9 @@ void C10dTransport::gather_shares(at::TensorList batch, Waiter& waiter) {
   }
 }
 
-void C10dTransport::exchange_shares(at::TensorList reduced, at::TensorList gathered,
+void C10dTransport::exchange_shares(at::TensorList reduced, at::TensorList gathered, bool compress,
                                     const ShareVisitor& visit, Waiter& waiter) {
-  for (const at::TensorList batch : batches_of(reduced)) reduce_shares(batch, waiter);
+  for (const at::TensorList batch : batches_of(reduced)) reduce_shares(batch, compress, waiter);
   if (visit) {
     std::vector<std::pair<size_t, Share>> shares;
     for (const at::Tensor& tensor : reduced.empty() ? gathered : reduced) {

@@ -20,8 +20,8 @@ class C10dTransport : public Transport {
   void all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter) override;
   void broadcast(at::TensorList tensors, int root, Waiter& waiter) override;
   void all_gather(const at::Tensor& own, const at::Tensor& all, Waiter& waiter) override;
-  void exchange_shares(at::TensorList reduced, at::TensorList gathered, const ShareVisitor& visit,
-                       Waiter& waiter) override;
+  void exchange_shares(at::TensorList reduced, at::TensorList gathered, bool compress,
+                       const ShareVisitor& visit, Waiter& waiter) override;
   void agree(Waiter& waiter) override;
   std::unique_ptr<Transport> open_channel(Waiter& waiter) override;
   Completion start_sum(const at::Tensor& tensor, bool compress) override;
@@ -31,7 +31,7 @@ class C10dTransport : public Transport {
 
   WorkPtr start_all_reduce(const at::Tensor& tensor, Reduce op);
   void wait(const WorkPtr& work, Waiter& waiter) const;
-  void reduce_shares(at::TensorList batch, Waiter& waiter);
+  void reduce_shares(at::TensorList batch, bool compress, Waiter& waiter);
   void gather_shares(at::TensorList batch, Waiter& waiter);
 
   GroupSpec spec_;

@@ -149,7 +149,8 @@ void SharedMemoryTransport::reduce_by_shares(at::TensorList reduced, at::TensorL
 }
 
 void SharedMemoryTransport::exchange_shares(at::TensorList reduced, at::TensorList gathered,
-                                            const ShareVisitor& visit, Waiter& waiter) {
+                                            bool /*compress*/, const ShareVisitor& visit,
+                                            Waiter& waiter) {
   reduce_by_shares(reduced, gathered, Reduce::Mean, visit, waiter);
 }
 

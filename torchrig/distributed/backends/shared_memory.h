@@ -15,8 +15,8 @@ class SharedMemoryTransport : public Transport {
   void all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter) override;
   void broadcast(at::TensorList tensors, int root, Waiter& waiter) override;
   void all_gather(const at::Tensor& own, const at::Tensor& all, Waiter& waiter) override;
-  void exchange_shares(at::TensorList reduced, at::TensorList gathered, const ShareVisitor& visit,
-                       Waiter& waiter) override;
+  void exchange_shares(at::TensorList reduced, at::TensorList gathered, bool compress,
+                       const ShareVisitor& visit, Waiter& waiter) override;
   void agree(Waiter& waiter) override;
   bool always_agrees() const override { return true; }
   /// Null: the cores that run backward would also do the copying, so there is nothing to overlap.

@@ -53,7 +53,7 @@ class TwoLevelTransport : public Transport {
   std::string name() const override { return "shared memory within hosts, Gloo between them"; }
 
   void all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter) override {
-    for (const at::Tensor& tensor : tensors) reduce(flat_view(tensor), op, false, waiter);
+    reduce(tensors, op, false, waiter);
   }
   void broadcast(at::TensorList tensors, int root, Waiter& waiter) override {
     gloo_.broadcast(tensors, root, waiter);
@@ -61,9 +61,10 @@ class TwoLevelTransport : public Transport {
   void all_gather(const at::Tensor& own, const at::Tensor& all, Waiter& waiter) override {
     gloo_.all_gather(own, all, waiter);
   }
-  void exchange_shares(at::TensorList reduced, at::TensorList gathered, const ShareVisitor& visit,
-                       Waiter& waiter) override {
-    gloo_.exchange_shares(reduced, gathered, visit, waiter);
+  void exchange_shares(at::TensorList reduced, at::TensorList gathered, bool compress,
+                       const ShareVisitor& visit, Waiter& waiter) override {
+    if (!reduced.empty()) reduce(reduced, Reduce::Mean, compress, waiter);
+    gloo_.exchange_shares({}, gathered, false, visit, waiter);
   }
   void agree(Waiter& waiter) override { gloo_.agree(waiter); }
 
@@ -93,17 +94,21 @@ class TwoLevelTransport : public Transport {
   }
 
  private:
-  void reduce(const at::Tensor& flat, Reduce op, bool compress, Waiter& waiter) {
-    if (op == Reduce::Mean) flat.div_(static_cast<int64_t>(hosts_.size()));
+  void reduce(at::TensorList tensors, Reduce op, bool compress, Waiter& waiter) {
+    std::vector<at::Tensor> flats;
+    for (const at::Tensor& tensor : tensors) flats.push_back(flat_view(tensor));
+    if (op == Reduce::Mean) at::_foreach_div_(flats, static_cast<int64_t>(hosts_.size()));
     const Reduce step = op == Reduce::Mean ? Reduce::Sum : op;
-    if (local_) local_->all_reduce(flat, step, waiter);
-    if (leaders_) {
-      const at::Tensor wire =
-          compress && flat.scalar_type() == at::kFloat ? flat.to(at::kBFloat16) : flat;
-      leaders_->all_reduce(wire, step, waiter);
-      if (!wire.is_same(flat)) flat.copy_(wire);
+    if (local_) local_->all_reduce(flats, step, waiter);
+    if (leaders_ && compress) {
+      std::vector<Completion> sums;
+      sums.reserve(flats.size());
+      for (const at::Tensor& flat : flats) sums.push_back(leaders_->start_sum(flat, true));
+      for (const Completion& sum : sums) sum(waiter);
+    } else if (leaders_) {
+      leaders_->all_reduce(flats, step, waiter);
     }
-    if (local_) local_->broadcast(flat, 0, waiter);
+    if (local_) local_->broadcast(flats, 0, waiter);
   }
 
   C10dTransport& gloo_;

@@ -26,6 +26,8 @@ struct Call {
   std::string describe() const;
 };
 
+constexpr std::string_view kJoinCall = "join";
+
 /// The message for two ranks that are in different calls.
 std::string describe_mismatch(int rank, const std::string& call, int other_rank,
                               const std::string& other_call);
@@ -79,7 +81,8 @@ class Transport {
 
   /// Leaves the mean in this rank's share of each of `reduced`, calls `visit`, and then sends this
   /// rank's share of each of `gathered` to all. Either list may be empty; if not, they are alike.
-  virtual void exchange_shares(at::TensorList reduced, at::TensorList gathered,
+  /// With `compress`, the float32 of `reduced` crosses the network as bfloat16.
+  virtual void exchange_shares(at::TensorList reduced, at::TensorList gathered, bool compress,
                                const ShareVisitor& visit, Waiter& waiter) = 0;
 
   /// Returns once all ranks are in the same call, and gives up if they are in different ones.

@@ -1,0 +1,106 @@
+#include "torchrig/io/zip_archive.h"
+
+#include <ATen/ATen.h>
+#include <caffe2/serialize/inline_container.h>
+
+#include "torchrig/io/checksum.h"
+#include "torchrig/io/file.h"
+
+namespace torchrig::detail {
+namespace {
+
+// Deflate cannot shrink data by more than this.
+constexpr uint64_t kMaxInflation = 1032;
+
+class ZipSource : public caffe2::serialize::ReadAdapterInterface {
+ public:
+  explicit ZipSource(std::shared_ptr<const InputFile> file) : file_(std::move(file)) {}
+  size_t size() const override { return file_->size(); }
+  size_t read(uint64_t position, void* buffer, size_t count, const char* /*what*/) const override {
+    // The caller is C code, which takes a short count for an error.
+    try {
+      file_->read(position, {static_cast<std::byte*>(buffer), count});
+      return count;
+    } catch (const Error&) {
+      return 0;
+    }
+  }
+
+ private:
+  std::shared_ptr<const InputFile> file_;
+};
+
+template <typename Function>
+auto with_zip_errors(const InputFile& file, const Function& function) {
+  try {
+    return function();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    fail_on(file.path(),
+            "not a whole PyTorch zip archive. It is truncated or damaged, or another kind of zip "
+            "file; if it is a download, repeat that. (",
+            escape(reason(error).substr(0, 120)), ')');
+  }
+}
+
+// LibTorch's reader checks no CRC. It is in the record's header or, as PyTorch writes it, in a
+// descriptor after the data.
+bool matches_crc(const Blob& blob, uint64_t header_offset, const std::string& bytes) {
+  const InputFile& file = *blob.file;
+  const uint64_t end = blob.offset + blob.size;
+  const bool has_descriptor = !blob.inflate && file.read(end, 4) == "PK\7\10";
+  uint32_t stored = 0;
+  file.read(has_descriptor ? end + 4 : header_offset + 14,
+            std::as_writable_bytes(std::span(&stored, 1)));
+  // Zero is what torch.serialization.set_crc32_options(False) leaves.
+  return stored == 0 || stored == crc32(bytes, kZipPolynomial);
+}
+
+}  // namespace
+
+ZipArchive::ZipArchive(std::shared_ptr<const InputFile> file)
+    : file_(std::move(file)), zip_(with_zip_errors(*file_, [&] {
+        return std::make_shared<caffe2::serialize::PyTorchStreamReader>(
+            std::make_shared<ZipSource>(file_));
+      })) {}
+
+bool ZipArchive::has(const std::string& name) const {
+  return with_zip_errors(*file_, [&] { return zip_->hasRecord(name); });
+}
+
+Blob ZipArchive::record(const std::string& name) const {
+  if (!has(name)) {
+    fail_on(file_->path(), "the archive lacks its record ", quote(name), ". The file is damaged.");
+  }
+  return with_zip_errors(*file_, [&] {
+    Blob blob{file_, zip_->getRecordOffset(name), zip_->getRecordSize(name)};
+    constexpr uint64_t kMethodField = 8;
+    if (file_->read(zip_->getRecordHeaderOffset(name) + kMethodField, 2) == std::string(2, '\0')) {
+      file_->require(blob.offset, blob.size);
+      return blob;
+    }
+    file_->require(blob.offset, blob.size / kMaxInflation);
+    blob.inflate = [zip = zip_, file = file_, name, size = blob.size] {
+      at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
+      with_zip_errors(*file, [&] { return zip->getRecord(name, bytes.data_ptr(), size); });
+      return bytes;
+    };
+    return blob;
+  });
+}
+
+std::string ZipArchive::read(const std::string& name) const {
+  const Blob blob = record(name);
+  if (blob.size > kMaxHeaderBytes)
+    fail_on(file_->path(), "its record ", quote(name), " is past the limit of 100 MB.");
+  std::string bytes(blob.size, '\0');
+  blob.read(0, std::as_writable_bytes(std::span(bytes)));
+  if (!matches_crc(blob, zip_->getRecordHeaderOffset(name), bytes)) {
+    fail_on(file_->path(), "its record ", quote(name),
+            " fails its checksum. The file is damaged; get a fresh copy.");
+  }
+  return bytes;
+}
+
+}  // namespace torchrig::detail

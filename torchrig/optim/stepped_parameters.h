@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include <torch/optim/optimizer.h>
+
+#include "torchrig/core/tensors.h"
+
+namespace torchrig::detail {
+
+/// An optimizer's parameters, each once. Its groups may be changed, and ties made or moved, at any
+/// time, so callers refresh() before they rely on them.
+class SteppedParameters {
+ public:
+  explicit SteppedParameters(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {}
+
+  /// Removes repeats from the groups. Returns whether anything has changed since the last call.
+  bool refresh();
+
+  /// Tensors that share memory are one parameter, whose gradient is the sum of theirs.
+  void merge_aliases() const;
+
+  /// The gradients that there are, no two in the same memory.
+  std::vector<at::Tensor> gradients() const;
+
+  /// As the groups have them now.
+  std::vector<at::Tensor> all() const;
+
+ private:
+  using Identities = std::vector<std::pair<const void*, Address>>;
+
+  Identities identities() const;
+
+  torch::optim::Optimizer& optimizer_;
+  Identities known_;
+  /// Each parameter that shares the memory of an earlier one, with that one.
+  std::vector<std::pair<at::Tensor, at::Tensor>> aliases_;
+};
+
+}  // namespace torchrig::detail
