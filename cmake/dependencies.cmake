@@ -7,6 +7,7 @@ if(Torch_VERSION AND Torch_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "torchrig needs LibTorch 2.11 or later, but ${Torch_DIR} has ${Torch_VERSION}. "
     "Point CMAKE_PREFIX_PATH at a newer one, or use ./dev --with conda.")
 endif()
+include(${CMAKE_CURRENT_LIST_DIR}/wheel_fixes.cmake)
 list(APPEND CMAKE_INSTALL_RPATH ${TORCH_INSTALL_PREFIX}/lib)
 
 find_package(Threads REQUIRED)

@@ -10,7 +10,7 @@ install(EXPORT torchrig NAMESPACE torchrig:: FILE torchrigTargets.cmake DESTINAT
 configure_package_config_file(cmake/torchrigConfig.cmake.in torchrigConfig.cmake
   INSTALL_DESTINATION ${package_dir})
 write_basic_package_version_file(torchrigConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/find_torch.cmake ${PROJECT_BINARY_DIR}/torchrigConfig.cmake
+install(FILES cmake/find_torch.cmake cmake/wheel_fixes.cmake ${PROJECT_BINARY_DIR}/torchrigConfig.cmake
   ${PROJECT_BINARY_DIR}/torchrigConfigVersion.cmake DESTINATION ${package_dir})
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 

@@ -112,6 +112,7 @@ TEST(Pipeline, TakesViewsListsRnnsAndBranchesAndLearnsTheirOrder) {
   EXPECT_EQ(planned.plan(), plan);
   EXPECT_TRUE(same(planned(torch::ones({1, 1, 8})), reference.forward(torch::ones({1, 1, 8}))));
 
+  planned.evict();  // Ends the copies of the unused branch, which would add to the file.
   std::set<std::string> categories;
   for (const auto& event : nlohmann::json::parse(std::ifstream(folder / "timeline.json")))
     categories.insert(event.value("cat", ""));
