@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import torch
 from harness import ROOT, Rounds, peer, print_table, run
 
 MODELS = {"resnet50": "ResNet-50", "bert": "BERT base", "distilgpt2": "distilgpt2"}
@@ -47,7 +48,9 @@ def print_model(title: str, measured: Rounds) -> None:
 
 def draw(results: dict[str, Rounds], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "torchrig", "font.size": 9})
-    figure, grid = plt.subplots(2, 3, figsize=(9, 3.8), sharey=True, sharex="col", layout="tight")
+    figure, grid = plt.subplots(
+        2, len(results), figsize=(9, 3.8), sharey=True, sharex="col", layout="tight"
+    )
     for row, cache in zip(grid, ("cold", "warm"), strict=True):
         for axes, (title, measured) in zip(row, results.items(), strict=True):
             times = [measured.median(side_of(way), f"{way} {cache}") for way in WAYS]
@@ -71,6 +74,9 @@ def main() -> None:
     args = parser.parse_args()
     results = {}
     for name, title in MODELS.items():
+        if name == "bert" and not hasattr(torch.jit, "trace"):
+            print(f"\n{title} is left out: this PyTorch writes no TorchScript.")
+            continue
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             run([*peer("switch"), "prepare", name, folder])
             sides = {

@@ -67,8 +67,8 @@ class Problem:
         return dict(net.state_dict())
 
     def command(self, folder, **options):
-        model, data = folder / "model.pt", folder / "data.safetensors"
-        torch.jit.script(self.model()).save(model)
+        model, data = folder / "model.safetensors", folder / "data.safetensors"
+        save_file(self.model().state_dict(), model)
         save_file({"x": self.x, "y": self.y}, data)
         return scenario("train", model=model, data=data, out=folder / "rank", **options)
 

@@ -53,9 +53,7 @@ class Tied(nn.Module):
 
 def reload(path: Path, status: int = 0, out: str = "out.pt", **args: str) -> str:
     """Loads `path` into a fresh Tied, and saves that beside it. Returns notes and errors."""
-    model = path.with_name("module.pt")
-    torch.jit.script(Tied()).save(str(model))
-    result = scenario("reload", status, model=model, in_=path, out=path.with_name(out), **args)
+    result = scenario("reload", status, in_=path, out=path.with_name(out), **args)
     return result.out + result.err
 
 
@@ -229,6 +227,7 @@ def test_whole_pickled_model_is_told_to_save_its_state_dict(tmp_path: Path, form
     assert "whole pickled model" in message and "state_dict()" in message
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch writes no TorchScript")
 @pytest.mark.parametrize("form", ["script", "trace", "lstm"])
 def test_torchscript_archive_gives_its_state_dict(tmp_path: Path, form: str) -> None:
     model = nn.LSTM(3, 4, num_layers=2, bidirectional=True) if form == "lstm" else Tied().eval()

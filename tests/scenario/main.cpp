@@ -2,8 +2,6 @@
 
 #include <iostream>
 
-#include <torch/script.h>
-
 #include "tests/scenario/scenario.h"
 
 namespace {
@@ -35,9 +33,13 @@ void events(const Args& args) {
   }
 }
 
-// Loads in=FILE, with key=KEY, into the TorchScript module model=FILE, and saves that to out=FILE.
+// Loads in=FILE, with key=KEY, into a model with a tied head, and saves that to out=FILE.
 void reload(const Args& args) {
-  const auto module = torch::jit::load(args.text("model"));
+  torch::nn::Module module;
+  module.register_module("embed", torch::nn::Embedding(256, 32));
+  module.register_module("norm", torch::nn::BatchNorm1d(32));
+  module.register_module("head", torch::nn::Linear(32, 256));
+  rig::tie(module, "head.weight", "embed.weight");
   for (const auto& note : rig::load(module, args.text("in"), {.key = args.text("key")}).notes)
     std::cout << note << '\n';
   rig::save(module, args.text("out"));

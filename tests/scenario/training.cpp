@@ -1,5 +1,3 @@
-#include <torch/script.h>
-
 #include "tests/scenario/scenario.h"
 #include "torchrig/core/values.h"
 
@@ -83,13 +81,22 @@ void optimize(const Args& args) {
   rig::save_object(results, args.text("out"));
 }
 
-// Trains the TorchScript module model=FILE with AdamW(lr=0.01) and a squared error, on the tensors
-// "x" and "y" of data=FILE, as [step, row, ...]. Each rank takes every size-th row, and saves its
-// weights to out=PREFIX + rank + ".safetensors". Options: sharded, compress, local_bn, clip.
+// Trains the MLP whose weights are in model=FILE with AdamW(lr=0.01) and a squared error, on the
+// tensors "x" and "y" of data=FILE, as [step, row, ...]. Each rank takes every size-th row, and
+// saves its weights to out=PREFIX + rank + ".safetensors". Options: sharded, compress, local_bn,
+// clip.
 void train(const Args& args) {
+  namespace nn = torch::nn;
   const rig::World world({.device_type = torch::kCPU});
-  auto net = torch::jit::load(args.text("model"));
-  net.train();
+  const auto weights = rig::load_tensors(args.text("model"));
+  const int64_t width = weights["3.bias"].numel();
+  const bool has_norm = weights.contains("1.weight");
+  nn::Sequential net(nn::Linear(nn::LinearOptions(7, width).bias(!has_norm)));
+  net->push_back(has_norm ? nn::AnyModule(nn::BatchNorm1d(width)) : nn::AnyModule(nn::Identity()));
+  net->extend(
+      *nn::Sequential(nn::Tanh(), nn::Linear(width, width), nn::Tanh(), nn::Linear(width, 3)));
+  rig::move_to(net, weights["3.bias"].scalar_type());
+  rig::load_state_dict(net, weights);
   if (world.rank() > 0) rig::parameters(net)[0].detach().add_(1);  // make_ddp must undo this.
   const auto model = rig::make_ddp(net, {.sync_batch_norm = !args.flag("local_bn"),
                                          .compress_gradients = args.flag("compress")});
@@ -101,7 +108,7 @@ void train(const Args& args) {
       return data[name][step].slice(0, world.rank(), {}, world.size());
     };
     optimizer.zero_grad();
-    torch::mse_loss(model(own("x")).toTensor(), own("y")).backward();
+    torch::mse_loss(model(own("x")), own("y")).backward();
     if (args.real("clip") > 0) optimizer.clip_grad_norm(args.real("clip"));
     optimizer.step();
   }

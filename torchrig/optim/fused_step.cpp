@@ -1,6 +1,7 @@
 #include "torchrig/optim/fused_step.h"
 
 #include <torch/optim.h>
+#include <torch/version.h>
 
 #include "torchrig/core/scope.h"
 #include "torchrig/core/tensors.h"
@@ -75,6 +76,24 @@ class FusedSgd : public FusedStepOf<torch::optim::SGDOptions, torch::optim::SGDP
   }
 
   void run(const Batch& b) const override {
+    // Before LibTorch 2.14, the CPU's kernel leaves most values of a 16-bit tensor unchanged.
+    constexpr bool kSkips16Bits = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14;
+    if (!kSkips16Bits || !b.values[0].is_cpu() || b.values[0].element_size() != 2) {
+      run_kernel(b);
+      return;
+    }
+    for (size_t i = 0; i < b.values.size(); ++i) {
+      Batch wide{
+          b.group, b.is_first_step, {b.values[i].to(at::kFloat)}, {b.gradients[i].to(at::kFloat)}};
+      if (!b.state[0].empty()) wide.state[0] = {b.state[0][i].to(at::kFloat)};
+      run_kernel(wide);
+      b.values[i].copy_(wide.values[0]);
+      if (!b.state[0].empty()) b.state[0][i].copy_(wide.state[0][0]);
+    }
+  }
+
+ private:
+  void run_kernel(const Batch& b) const {
     const auto& o = options(b.group);
     at::_fused_sgd_(b.values, b.gradients, b.state[0], o.weight_decay(), o.momentum(), o.lr(),
                     o.dampening(), o.nesterov(), /*maximize=*/false, b.is_first_step);

@@ -20,7 +20,7 @@ bool has_nccl() {
 }
 
 BackendPtr make_nccl(const GroupSpec& spec) {
-  #ifdef TORCHRIG_SECOND_NCCL
+#ifdef TORCHRIG_SECOND_NCCL
   using Nccl = c10d::nccl2::ProcessGroupNCCL;
 #else
   using Nccl = c10d::ProcessGroupNCCL;
