@@ -9,6 +9,7 @@ if(NOT torchrig_torch_config)
 endif()
 cmake_path(GET torchrig_torch_config PARENT_PATH torchrig_torch_dir)
 set(Torch_DIR "${torchrig_torch_dir}" CACHE PATH "The folder of TorchConfig.cmake" FORCE)
+set(Torch_DIR "${torchrig_torch_dir}")
 get_filename_component(TORCH_INSTALL_PREFIX "${Torch_DIR}/../../.." ABSOLUTE)
 find_program(TORCHRIG_NVCC nvcc HINTS ENV CUDA_PATH ENV CUDA_HOME ${CUDAToolkit_ROOT} /usr/local/cuda
   PATH_SUFFIXES bin)

@@ -90,18 +90,34 @@ TEST(Join, FollowsAccumulationWithoutNoSyncAndLossScaling) {
     const auto model = rig::make_ddp(net);
     torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(0.01).momentum(0.9));
     rig::Optimizer optimizer(sgd, {.precision = rig::Precision::Float16, .sharded = sharded});
-    rig::join(
-        [&] {
-          for (int batch = 0; batch < batches_of(world.rank()); ++batch) {
-            optimizer.scale_loss(model(x[batch][world.rank()]).sin().sum()).backward();
-            if (batch % 2 == 0) continue;
-            optimizer.step();
-            optimizer.zero_grad();
-          }
-        },
-        [&] { optimizer.step(); });
+    rig::join(optimizer, [&] {
+      // A pass that is thrown away must leave nothing on the rank that has no batches.
+      if (world.rank() > 0) optimizer.scale_loss(model(x[0][0]).sum()).backward();
+      optimizer.zero_grad();
+      for (int batch = 0; batch < batches_of(world.rank()); ++batch) {
+        optimizer.scale_loss(model(x[batch][world.rank()]).sin().sum()).backward();
+        if (batch % 2 == 0) continue;
+        optimizer.step();
+        optimizer.zero_grad();
+      }
+    });
     EXPECT_TRUE(same_state(net, reference, 1e-4)) << sharded;
   }
+}
+
+TEST(Join, RefusesRanksThatStepAfterDifferentPasses) {
+  const rig::World world;
+  const auto net = make_mlp(0);
+  const auto model = rig::make_ddp(net);
+  torch::optim::SGD sgd(net->parameters(), 0.01);
+  rig::Optimizer optimizer(sgd);
+  const auto loop = [&] {
+    for (int pass = 0; pass < (world.rank() == 0 ? 1 : 2); ++pass)
+      model(torch::ones({1, 8})).sum().backward();
+    optimizer.step();
+  };
+  EXPECT_THAT([&] { rig::join(optimizer, loop); },
+              testing::ThrowsMessage<rig::Error>(testing::HasSubstr("step after the same passes")));
 }
 
 }  // namespace

@@ -20,15 +20,13 @@ TEST(Docs, JoinRunsTheWholeLoop) {
   torch::optim::SGD sgd(net->parameters(), 0.1);
   rig::Optimizer optimizer(sgd);
   const std::vector<Tensor> batches{torch::randn({4, 8}), torch::randn({3, 8})};
-  rig::join(
-      [&] {
-        for (const auto& batch : batches) {
-          optimizer.zero_grad();
-          model(batch).square().mean().backward();
-          optimizer.step();
-        }
-      },
-      [&] { optimizer.step(); });
+  rig::join(optimizer, [&] {
+    for (const auto& batch : batches) {
+      optimizer.zero_grad();
+      model(batch).square().mean().backward();
+      optimizer.step();
+    }
+  });
   EXPECT_FALSE(same_state(net, make_mlp(0)));
 }
 

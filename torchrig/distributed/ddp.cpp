@@ -50,4 +50,8 @@ NoSync::~NoSync() {
   if (replica_) --replica_->no_sync_depth;
 }
 
+void join(const std::function<void()>& loop, const std::function<void()>& step) {
+  detail::Joining::run(nullptr, loop, step);
+}
+
 }  // namespace torchrig

@@ -119,10 +119,10 @@ template <typename Module>
 /// gradients and empty batches to the others' steps. At the end, all wrapped models take the
 /// values of a rank that finished last.
 ///
-/// A finished rank calls `step` where the others step: when they clip or step through an Optimizer,
-/// or with a stock optimizer after each backward() outside no_sync(). Make it do what the loop does
-/// from there on, collectives included, and the optimizer's state stays equal on all ranks too. The
-/// loop may call no other collective.
+/// A finished rank calls `step` after each backward() of the others that is outside no_sync(), so
+/// accumulate under that, or use the join() that takes an Optimizer. Make `step` do what the loop
+/// does after backward(), collectives included, and the optimizer's state stays equal on all ranks
+/// too. The loop may call no other collective.
 void join(const std::function<void()>& loop, const std::function<void()>& step = {});
 
 }  // namespace torchrig

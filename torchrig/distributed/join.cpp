@@ -6,10 +6,21 @@
 #include "torchrig/distributed/replica.h"
 #include "torchrig/distributed/sync_batch_norm.h"
 
-namespace torchrig {
-namespace detail {
+namespace torchrig::detail {
 
-Joining::Joining(Job& job) : job_(job) {
+void Joining::run(const void* optimizer, const std::function<void()>& loop,
+                  const std::function<void()>& step) {
+  const auto job = Job::for_call("join");
+  if (!job) {
+    loop();
+    return;
+  }
+  Joining joining(*job, optimizer);
+  loop();
+  joining.follow(step);
+}
+
+Joining::Joining(Job& job, const void* optimizer) : job_(job), optimizer_(optimizer) {
   if (job.joining != nullptr) fail("join() cannot be nested. One call serves all wrapped models.");
   job.joining = this;
 }
@@ -19,54 +30,55 @@ Joining::~Joining() {
 }
 
 Announcement Joining::announce(Announcement::Kind kind, int64_t subject) const {
-  const int size = job_.size();
-  std::array<int64_t, 3> words{kind, subject,
-                               kind == Announcement::kNothing ? 0 : size - job_.rank()};
-  job_.all_reduce(kJoinCall, at::from_blob(words.data(), {3}, at::kLong), Reduce::Max,
+  // One maximum gives the highest and the lowest kind of the active ranks, and the first of them.
+  const bool is_active = kind != Announcement::kNothing;
+  std::array<int64_t, 4> words{kind, is_active ? -kind : INT64_MIN, subject,
+                               is_active ? job_.size() - job_.rank() : 0};
+  job_.all_reduce(kJoinCall, at::from_blob(words.data(), {4}, at::kLong), Reduce::Max,
                   /*check=*/true);
-  return {static_cast<Announcement::Kind>(words[0]), words[1], size - static_cast<int>(words[2])};
+  const auto [highest, negated_lowest, agreed_subject, from_last] = words;
+  if (highest != Announcement::kNothing && highest != -negated_lowest) {
+    fail(
+        "In join(), the ranks that still have batches are doing different things, as when one "
+        "steps "
+        "while another accumulates. They must step after the same passes: leave an unfinished step "
+        "as it is, and the rank will complete it with the others.");
+  }
+  return {static_cast<Announcement::Kind>(highest), agreed_subject,
+          job_.size() - static_cast<int>(from_last)};
 }
 
 void Joining::end_backward() {
   step_is_due_ = true;
-  if (!wrapper_in_use_) announce_step();
+  before_use(nullptr, Announcement::kStep);
 }
 
-void Joining::announce_step() {
-  if (std::exchange(step_is_due_, false)) announce(Announcement::kStep);
+void Joining::before_use(const void* optimizer, Announcement::Kind use) {
+  if (optimizer == optimizer_ && std::exchange(step_is_due_, false)) announce(use);
 }
 
-}  // namespace detail
-
-void join(const std::function<void()>& loop, const std::function<void()>& step) {
-  using detail::Announcement;
-  const auto job = detail::Job::for_call("join");
-  if (!job) {
-    loop();
-    return;
-  }
-  detail::Joining joining(*job);
-  loop();
-  bool gradients_are_spent = !joining.end_loop();
+void Joining::follow(const std::function<void()>& step) {
+  has_finished_ = true;
+  // A rank that ends between a reduction and its step keeps the mean, as the others do.
+  bool gradients_are_spent = !std::exchange(step_is_due_, false);
   int64_t followed = 0;
-  for (Announcement next;
-       (next = joining.announce(Announcement::kNothing)).kind != Announcement::kNothing;
+  for (Announcement next; (next = announce(Announcement::kNothing)).kind != Announcement::kNothing;
        ++followed) {
-    if (next.kind == Announcement::kStep) {
-      if (step) step();
+    if (next.kind == Announcement::kStep || next.kind == Announcement::kZeroGrad) {
+      if (step && next.kind == Announcement::kStep) step();
       gradients_are_spent = true;
     } else if (next.kind != Announcement::kGradients) {
-      detail::shadow_batch_norm(*job, next);
-    } else if (const auto replica = job->replicas.at(next.subject).lock()) {
+      shadow_batch_norm(job_, next);
+    } else if (const auto replica = job_.replicas.at(next.subject).lock()) {
       if (std::exchange(gradients_are_spent, false)) {
-        for (const auto& any : job->live_replicas()) any->clear_gradients();
+        for (const auto& any : job_.live_replicas()) any->clear_gradients();
       }
       replica->shadow_pass(next.first_active_rank);
     }
   }
-  const at::Tensor counts = job->all_gather(detail::kJoinCall, at::tensor(followed));
+  const at::Tensor counts = job_.all_gather(kJoinCall, at::tensor(followed));
   const auto last = static_cast<int>(counts.argmin().item<int64_t>());
-  for (const auto& replica : job->live_replicas()) replica->broadcast_state(last);
+  for (const auto& replica : job_.live_replicas()) replica->broadcast_state(last);
 }
 
-}  // namespace torchrig
+}  // namespace torchrig::detail

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
+#include <functional>
 
 #include "torchrig/core/scope.h"
 
@@ -11,7 +11,14 @@ class Job;
 
 /// What a finished rank must take part in next.
 struct Announcement {
-  enum Kind : int64_t { kNothing, kGradients, kStep, kBatchNormForward, kBatchNormBackward };
+  enum Kind : int64_t {
+    kNothing,
+    kGradients,
+    kStep,
+    kZeroGrad,
+    kBatchNormForward,
+    kBatchNormBackward
+  };
   Kind kind = kNothing;
   int64_t subject = 0;  ///< A replica's number, or a number of channels.
   int first_active_rank = 0;
@@ -21,26 +28,30 @@ struct Announcement {
 /// of their collectives and steps, so that the finished ones can follow.
 class Joining : Immovable {
  public:
-  explicit Joining(Job& job);
+  /// `optimizer` identifies the one that announces its steps. Without one, a step is taken to
+  /// follow each backward() that reduces.
+  static void run(const void* optimizer, const std::function<void()>& loop,
+                  const std::function<void()>& step);
+
+  Joining(Job& job, const void* optimizer);
   ~Joining();
 
-  /// Returns what the active ranks said. Collective.
+  /// Returns what the active ranks said, and throws if they differ. Collective.
   Announcement announce(Announcement::Kind kind, int64_t subject = 0) const;
 
-  /// A stock optimizer is taken to step after each backward() that reduces. An Optimizer says when
-  /// it does, so that any number of them can lead up to a step.
   void end_backward();
-  void use_wrapper() { wrapper_in_use_ = true; }
-  /// Does nothing unless gradients were reduced since the last call.
-  void announce_step();
+  /// Announces kStep or kZeroGrad, if this is the join's optimizer and its first use of the
+  /// gradients since they were reduced.
+  void before_use(const void* optimizer, Announcement::Kind use);
 
-  /// Ends this rank's own part. Returns whether that was between a reduction and its step.
-  bool end_loop() { return std::exchange(step_is_due_, false); }
+  bool has_finished() const { return has_finished_; }
 
  private:
+  void follow(const std::function<void()>& step);
   Job& job_;
-  bool wrapper_in_use_ = false;
+  const void* optimizer_;
   bool step_is_due_ = false;
+  bool has_finished_ = false;
 };
 
 }  // namespace torchrig::detail

@@ -26,7 +26,8 @@ class Rendezvous {
     if (store_->add(concat("claim/", info_.rank), 1) > 1) {
       fail_everywhere(concat("Two processes have RANK=", info_.rank, ". Give each its own."));
     }
-    Meeting meeting{store_, {}, own_address_towards(info_.address), store_address_};
+    const std::string& rank_zero = is_loopback(info_.address) ? info_.address : store_address_;
+    Meeting meeting{store_, {}, own_address_towards(rank_zero), store_address_};
     store_->set(card(info_.rank),
                 concat(info_.size, ' ', host_identity(), ' ', meeting.own_address));
     for (const std::string& text : wait_for_cards(prefix)) {
@@ -69,13 +70,16 @@ class Rendezvous {
 
   StorePtr open_store() {
     // Kept for the life of the process, so that a later World does not race for the port.
-    static auto& stores = *new std::map<std::pair<std::string, int>, StorePtr>;
-    StorePtr& store = stores[{info_.address, info_.port}];
+    static auto& stores =
+        *new std::map<std::pair<std::string, int>, std::pair<StorePtr, std::string>>;
+    auto& [store, numeric_address] = stores[{info_.address, info_.port}];
+    store_address_ = numeric_address;
+    if (store) return store;
     c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(info_.port),
                                   .isServer = info_.rank == 0 && !info_.launcher_hosts_store,
                                   .waitWorkers = false,
                                   .timeout = timeout_};
-    if (!store && options.isServer) {
+    if (options.isServer) {
       options.masterListenFd = listen_for_ranks(info_.address, info_.port).release();
     }
     // TCPStore's own retries are slow, and print a backtrace each. A cluster may name a host only
@@ -89,8 +93,8 @@ class Rendezvous {
              "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
       }
     }
-    store_address_ = reach.numeric_address;
-    if (!store) store = c10::make_intrusive<c10d::TCPStore>(store_address_, options);
+    store_address_ = numeric_address = reach.numeric_address;
+    store = c10::make_intrusive<c10d::TCPStore>(store_address_, options);
     return store;
   }
 

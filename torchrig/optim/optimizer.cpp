@@ -16,14 +16,6 @@ detail::Joining* current_join() {
   return job ? job->joining : nullptr;
 }
 
-// Has the ranks that have finished their part of a join() step now, if they have not yet.
-void announce_step() {
-  if (detail::Joining* joining = current_join()) {
-    joining->use_wrapper();
-    joining->announce_step();
-  }
-}
-
 }  // namespace
 
 struct Optimizer::State {
@@ -70,15 +62,16 @@ struct Optimizer::State {
   }
 
   void unscale() {
-    announce_step();
+    detail::Joining* joining = current_join();
+    if (joining != nullptr) joining->before_use(&wrapped, detail::Announcement::kStep);
     if (!scaler || unscaled) return;
     const at::NoGradGuard no_grad;
     const std::vector<at::Tensor> list = gradients();
     // A rank without batches has scaled no loss, but in join() it gets the others' gradients.
+    const bool follows = joining != nullptr && joining->has_finished();
     overflowed =
         !list.empty() &&
-        detail::unscale_and_check(
-            list, current_join() != nullptr ? scaler->scale() : scaler->scale_of_gradients());
+        detail::unscale_and_check(list, follows ? scaler->scale() : scaler->scale_of_gradients());
     unscaled = true;
     if (const auto job = stepping_job()) {
       const at::Tensor anywhere = at::tensor(int64_t{overflowed ? 1 : 0});
@@ -175,7 +168,6 @@ at::Tensor Optimizer::scale_loss(const at::Tensor& loss) {
         "These gradients were already unscaled or clipped, so no more can be added. Clip after "
         "the last backward(), or call zero_grad() on the wrapper first.");
   }
-  if (detail::Joining* joining = current_join()) joining->use_wrapper();
   if (!s.scaler) return loss;
   return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) *
          s.scaler->scale_for_loss(this);
@@ -229,7 +221,8 @@ at::Tensor Optimizer::step(const Closure& closure) {
 }
 
 void Optimizer::zero_grad(bool set_to_none) {
-  announce_step();
+  if (detail::Joining* joining = current_join())
+    joining->before_use(&state_->wrapped, detail::Announcement::kZeroGrad);
   state_->forget_gradients();
   // Unlike the stock method, this also takes gradients that are views.
   for (const at::Tensor& parameter : state_->parameters.all()) {
@@ -278,6 +271,11 @@ void Optimizer::load_state_dict(const c10::IValue& state) {
 
 torch::optim::Optimizer& Optimizer::operator*() const {
   return state_->wrapped;
+}
+
+void join(Optimizer& optimizer, const std::function<void()>& loop,
+          const std::function<void()>& step) {
+  detail::Joining::run(&*optimizer, loop, step ? step : [&] { optimizer.step(); });
 }
 
 std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer) {

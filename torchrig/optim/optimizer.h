@@ -92,8 +92,15 @@ class Optimizer : detail::Immovable {
 
  private:
   friend c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer);
+
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// As join(loop, step), for a loop that steps through `optimizer`, after any number of backward
+/// passes. A finished rank calls `step`, or without one optimizer.step(), where the others first
+/// unscale, clip or step. Of several optimizers, name the one that does so first.
+void join(Optimizer& optimizer, const std::function<void()>& loop,
+          const std::function<void()>& step = {});
 
 }  // namespace torchrig

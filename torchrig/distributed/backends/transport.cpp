@@ -26,8 +26,8 @@ std::string describe_mismatch(int rank, const std::string& call, int other_rank,
                               const std::string& other_call) {
   const char* cure =
       call.starts_with(kJoinCall) || other_call.starts_with(kJoinCall)
-          ? "A collective in the loop of join() must come after the step, and be in join()'s "
-            "second function too."
+          ? "A collective in the loop of join() must come after the step, and also be in the "
+            "function that finished ranks step with."
           : "All ranks must make the same calls in the same order. If one ran out of batches "
             "early, use make_loader() or join(). To evaluate on one rank, use an Evaluation.";
   return concat("The ranks are in different collectives: rank ", rank, " is in ", call,
