@@ -19,7 +19,7 @@ SOURCES = {"torch/torch.h": TORCH, "with torchrig.h": TORCH + "#include <torchri
 def compiler_and_flags() -> list[str]:
     """Those of an example in this build."""
     commands = Path(os.environ["TORCHRIG_BUILD_DIR"]) / "compile_commands.json"
-    unit = next(u for u in json.loads(commands.read_text()) if u["file"].endswith("finetune.cpp"))
+    unit = next(u for u in json.loads(commands.read_text()) if "finetune" in Path(u["file"]).name)
     words = shlex.split(unit["command"])
     return words[: words.index("-o")]
 
