@@ -17,7 +17,7 @@ requirements:
     - cmake
     - ninja
   host:
-    - libtorch 2.14.1 cpu_*
+    - libtorch ==2.14.1 cpu_*
     - nlohmann_json
     - cli11
     - xxhash
