@@ -160,7 +160,7 @@ def test_a_launchers_restart_resumes(launcher, unbroken, tmp_path):
 
 
 def test_a_second_job_on_the_folder_is_refused(tmp_path):
-    with Process(job(tmp_path, epochs=100, delay_ms=100)) as first:
+    with Process(torchrig_run(2, job(tmp_path, epochs=100, delay_ms=100))) as first:
         wait_until(lambda: checkpoints(tmp_path), "a checkpoint")
         second = run_job(tmp_path, status=1)
         assert second.err.count("another job is using this folder") == 2
