@@ -12,6 +12,7 @@ dependencies:
   - nlohmann_json
   - cli11
   - xxhash
+  - libhwy
   - zlib
   - gtest
   - gmock

@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <fstream>
 #include <iostream>
 
 #include <ATen/DeviceAccelerator.h>
@@ -13,6 +14,7 @@
 #include "torchrig/core/debug.h"
 #include "torchrig/core/environment.h"
 #include "torchrig/core/print.h"
+#include "torchrig/cpu/tuning.h"
 #include "torchrig/distributed/backends/c10d_backends.h"
 #include "torchrig/distributed/backends/shared_segment.h"
 #include "torchrig/distributed/ddp.h"
@@ -47,6 +49,14 @@ std::string shared_memory_text() {
                         detail::format_bytes(2 * detail::SharedSegment::kBufferBytes));
 }
 
+std::string huge_pages_text() {
+  std::string modes;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+  return modes.empty() || modes.find("[never]") != std::string::npos
+             ? "off in this system, so large tensors are slower"
+             : "used for large tensors";
+}
+
 std::string job_text() {
   const detail::LaunchInfo info = detail::read_launch_info();
   if (info.launcher == "none") return "no launcher's variables, so a world of one";
@@ -65,13 +75,16 @@ int doctor() {
   std::cout << version_text() << "\nLibTorch:      " << libtorch_path()
             << "\ndevices:       " << devices_text() << "\nbackends:      shared memory, Gloo"
             << (detail::has_nccl() ? ", NCCL" : "") << "\nshared memory: " << shared_memory_text()
-            << "\njob:           ";
+            << "\nhuge pages:    " << huge_pages_text() << '\n';
   bool healthy = true;
-  try {
-    std::cout << job_text() << '\n';
-  } catch (const Error& error) {
-    std::cout << error.what() << '\n';
-    healthy = false;
+  for (const auto& [label, text] : {std::pair{"kernels:       ", &detail::describe_kernels},
+                                    std::pair{"job:           ", &job_text}}) {
+    try {
+      std::cout << label << text() << '\n';
+    } catch (const Error& error) {
+      std::cout << error.what() << '\n';
+      healthy = false;
+    }
   }
   const DebugDisabled two_real_ranks;
   const int status = run(

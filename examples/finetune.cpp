@@ -19,7 +19,7 @@ struct Settings {
   fs::path model;
   fs::path tokens;
   fs::path out;
-  std::string precision = "bf16";
+  std::string precision = "auto";
   int64_t steps = 200;
   int64_t warmup = 20;
   int64_t batch_size = 2;
@@ -74,8 +74,10 @@ void finetune(const Settings& settings) {
   };
   torch::optim::AdamW adamw(
       rig::weight_decay_groups(net, torch::optim::AdamWOptions(settings.lr).weight_decay(0.1)));
-  rig::Optimizer optimizer(
-      adamw, {.precision = rig::parse_precision(settings.precision), .sharded = settings.sharded});
+  const rig::Precision chosen = settings.precision == "auto"
+                                    ? rig::fastest_precision(world.device())
+                                    : rig::parse_precision(settings.precision);
+  rig::Optimizer optimizer(adamw, {.precision = chosen, .sharded = settings.sharded});
   rig::LambdaLR schedule(
       adamw, rig::warmup_cosine(std::min(settings.warmup, settings.steps), settings.steps));
   // A loader's batch is a whole step, which is cut into parts below.
@@ -143,7 +145,8 @@ int main(int argc, char** argv) try {
       ->check(CLI::ExistingDirectory);
   app.add_option("TOKENS", s.tokens, "A file from make_tokens.py")->required();
   app.add_option("OUT", s.out, "The folder for checkpoints, events and the result")->required();
-  app.add_option("--precision", s.precision)->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  app.add_option("--precision", s.precision, "auto is bf16 where that is fast, and else fp32")
+      ->check(CLI::IsMember({"auto", "fp32", "bf16", "fp16"}));
   app.add_option("--steps", s.steps)->check(CLI::PositiveNumber);
   app.add_option("--warmup", s.warmup)->check(CLI::NonNegativeNumber);
   app.add_option("--batch-size", s.batch_size, "Rows for each rank in one forward pass")

@@ -1,6 +1,6 @@
 package:
   name: torchrig
-  version: 0.2.0
+  version: 0.3.0
 
 source:
   path: ..
@@ -21,6 +21,7 @@ requirements:
     - nlohmann_json
     - cli11
     - xxhash
+    - libhwy
   run:
     # LibTorch has no stable C++ ABI.
     - libtorch 2.14.*

@@ -9,8 +9,12 @@ target_link_libraries(unit_tests PRIVATE GTest::gtest_main)
 torchrig_unit(unit_tests modules
   core/core_test.cpp docs/snippets.cpp io/fuzz_test.cpp module/inspection_test.cpp module/state_dict_test.cpp
   module/ties_and_moves_test.cpp optim/optimizer_test.cpp train/train_test.cpp)
+torchrig_unit(unit_tests cpu
+  cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
+ )
 torchrig_unit(unit_tests serving
-  serve/device_route_test.cpp serve/groups_test.cpp serve/pool_test.cpp serve/preemption_test.cpp)
+  serve/device_route_test.cpp serve/groups_test.cpp serve/pool_test.cpp serve/preemption_test.cpp
+ )
 
 torchrig_test_program(rank_tests)
 torchrig_unit(rank_tests ranks

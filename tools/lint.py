@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # A room includes only itself and those before it.
-ROOMS = ["core", "io", "module", "distributed", "optim", "train", "serve"]
+ROOMS = ["core", "cpu", "io", "module", "distributed", "optim", "train", "serve"]
 FOLDERS = ["benchmarks", "cli", "examples", "tests", "tools", "torchrig"]
 
 

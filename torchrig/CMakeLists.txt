@@ -4,6 +4,9 @@ add_library(torchrig::torchrig ALIAS torchrig)
 torchrig_unit(torchrig core
   core/debug.cpp core/environment.cpp core/intercept.cpp core/storage.cpp core/tensors.cpp core/text.cpp
   core/warnings.cpp)
+torchrig_unit(torchrig cpu
+  cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
+  cpu/processor.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
 torchrig_unit(torchrig io
   io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp
   io/pack_format.cpp io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp
@@ -35,8 +38,13 @@ torchrig_unit(torchrig train
 torchrig_unit(torchrig serve
   serve/arena.cpp serve/copy_route.cpp serve/groups.cpp serve/model_handle.cpp
   serve/model_pool.cpp serve/pack.cpp serve/pipeline.cpp serve/plan.cpp serve/region.cpp
-  serve/residency.cpp serve/timeline.cpp serve/training_task.cpp serve/transfers.cpp
-  serve/weights.cpp serve/workers.cpp)
+  serve/residency.cpp serve/timeline.cpp serve/training_task.cpp
+  serve/transfers.cpp serve/weights.cpp serve/workers.cpp)
+
+# Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
+# only when optimised, whatever the build type.
+target_sources(torchrig PRIVATE cpu/product_kernel.cpp)
+set_property(SOURCE cpu/product_kernel.cpp PROPERTY COMPILE_OPTIONS -O2)
 
 target_sources(torchrig PRIVATE distributed/backends/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)
@@ -70,7 +78,7 @@ target_sources(torchrig PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR} 
 target_compile_features(torchrig PUBLIC cxx_std_20)
 target_compile_definitions(torchrig PRIVATE TORCHRIG_VERSION="${PROJECT_VERSION}")
 target_compile_options(torchrig PRIVATE -fopenmp-simd -fno-semantic-interposition)
-target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_json torchrig_xxhash Threads::Threads)
+target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_highway torchrig_json torchrig_xxhash Threads::Threads)
 if(OpenMP_CXX_FOUND)
   # at::parallel_for is inline, and runs on one thread without this.
   target_link_libraries(torchrig PRIVATE OpenMP::OpenMP_CXX)

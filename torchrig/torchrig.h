@@ -4,6 +4,7 @@
 #include "torchrig/core/error.h"
 #include "torchrig/core/print.h"
 #include "torchrig/core/warnings.h"
+#include "torchrig/cpu/tuning.h"
 #include "torchrig/distributed/ddp.h"
 #include "torchrig/distributed/world.h"
 #include "torchrig/io/tensor_file.h"

@@ -219,6 +219,15 @@ def test_doctor_describes_the_installation_and_passes_its_self_test():
     assert report["self-test"].startswith("passed, with 2 ranks")
 
 
+def test_doctor_says_which_kernels_are_in_use():
+    assert re.search("kernels: .*products.*direct gradients", run(["torchrig", "doctor"]).out)
+    stock = run(["torchrig", "doctor"], {"TORCHRIG_KERNELS": "stock"})
+    assert re.search("kernels: +stock, as TORCHRIG_KERNELS says", stock.out)
+    assert stock.err == ""
+    wrong = run(["torchrig", "doctor"], {"TORCHRIG_KERNELS": "quick"}, status=1)
+    assert re.search("kernels: .*auto, stock or torchrig", wrong.out)
+
+
 def test_doctor_fails_when_its_self_test_does():
     doctor = run(["torchrig", "doctor"], {"TORCHRIG_TRANSPORT": "pigeon"}, status=1)
     assert re.search("self-test: +failed", doctor.out)

@@ -13,6 +13,12 @@ TEST(Docs, CollectivesInAWorldOfOneKeepTheValues) {
   EXPECT_TRUE(same(joined, own));
 }
 
+TEST(Docs, ATuningKeepsFreedMemory) {
+  const rig::CpuTuning tuning;
+  torch::ones(1 << 20);
+  EXPECT_GE(rig::cached_memory_bytes(), 4 << 20);
+}
+
 TEST(Docs, JoinRunsTheWholeLoop) {
   const rig::World world({.device_type = torch::kCPU});
   const auto net = make_mlp(0);

@@ -82,6 +82,7 @@ def test_finetuning_in_bf16_evaluates_as_transformers_does_and_resumes_exactly(t
     out = tmp_path / "out"
     words = ["finetune", download("distilgpt2"), tmp_path / "tokens.safetensors", out, "--sharded"]
     words += ["--context=4", "--batch-size=1", "--steps=3", "--warmup=1", "--every=2"]
+    words += ["--precision=bf16"]
     first = run(torchrig_run(2, words), timeout=900).out
     weights = (out / "model.safetensors").read_bytes()
 

@@ -117,6 +117,12 @@ void after_gradient(const at::Tensor& leaf, std::weak_ptr<void> owner,
   hooks->entries.push_back({std::move(owner), std::move(hook)});
 }
 
+bool has_foreign_gradient_hook(const at::Tensor& leaf) {
+  const auto& slot = torch::autograd::impl::post_acc_grad_hooks(leaf);
+  const auto* hooks = dynamic_cast<const GradientHooks*>(slot.get());
+  return hooks != nullptr ? hooks->foreign != nullptr : slot != nullptr;
+}
+
 void drop_gradient_hooks(const at::Tensor& leaf, const void* owner) {
   if (torch::autograd::impl::get_autograd_meta(leaf) == nullptr) return;
   const auto& slot = torch::autograd::impl::post_acc_grad_hooks(leaf);

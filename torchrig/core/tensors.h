@@ -51,6 +51,9 @@ Address address_of(const at::Tensor& tensor);
 void after_gradient(const at::Tensor& leaf, std::weak_ptr<void> owner,
                     std::function<void(const at::Tensor&)> hook);
 
+/// Whether `leaf` has such a hook that is not from after_gradient().
+bool has_foreign_gradient_hook(const at::Tensor& leaf);
+
 /// Removes the hooks that `owner` has on `leaf`.
 void drop_gradient_hooks(const at::Tensor& leaf, const void* owner);
 

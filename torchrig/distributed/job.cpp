@@ -1,7 +1,5 @@
 #include "torchrig/distributed/job.h"
 
-#include <malloc.h>
-
 #include <ATen/ATen.h>
 #include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
@@ -57,14 +55,6 @@ at::Device pick_device(const LaunchInfo& info, const WorldOptions& options) {
   return {*accelerator, static_cast<at::DeviceIndex>(index)};
 }
 
-void keep_freed_memory() {
-#ifdef __GLIBC__
-  if (env_text("GLIBC_TUNABLES") || env_text("MALLOC_TRIM_THRESHOLD_")) return;
-  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
-#endif
-}
-
 bool wants_shared_memory(const WorldOptions& options) {
   const std::string choice = env_text("TORCHRIG_TRANSPORT").value_or("auto");
   if (choice != "auto" && choice != "gloo") {
@@ -101,10 +91,16 @@ at::Device Job::current_device() {
   return job ? job->device() : at::kCPU;
 }
 
+bool Job::works_on_cpu() {
+  const auto job = existing_job();
+  return job ? job->device().is_cpu() : at::accelerator::deviceCount() == 0;
+}
+
 Job::Job(const WorldOptions& options)
-    : info_(read_launch_info()), device_(pick_device(info_, options)) {
+    : info_(read_launch_info()),
+      device_(pick_device(info_, options)),
+      tuning_({options.keep_freed_memory, options.fast_kernels}) {
   set_process_rank(info_.rank);
-  if (options.keep_freed_memory) keep_freed_memory();
   if (info_.size > 1) connect(options);
 }
 
@@ -122,13 +118,16 @@ void Job::connect(const WorldOptions& options) {
   Watch::Wait wait(*watch_, Call("the start of the job"));
   gloo_ = std::make_unique<C10dTransport>(
       GroupSpec{meeting.store, rank(), size(), timeout, meeting.own_address}, at::kCPU, wait);
-  const auto choices = detail::gather_text(
-      *gloo_, size(),
-      concat(device_.type(), shared_memory ? " with" : " without", " shared memory"), wait);
+  const auto choices =
+      detail::gather_text(*gloo_, size(),
+                          concat(device_.type(), shared_memory ? " with" : " without",
+                                 " shared memory", has_fast_kernels() ? "" : " on stock kernels"),
+                          wait);
   if (const auto other = std::ranges::find_if(choices, [&](auto& c) { return c != choices[0]; });
       other != choices.end()) {
     fail("Rank 0 uses ", choices[0], ", but rank ", other - choices.begin(), " uses ", *other,
-         ". Give all ranks the same WorldOptions, TORCHRIG_TRANSPORT and kind of device.");
+         ". Give all ranks the same WorldOptions, TORCHRIG_TRANSPORT, TORCHRIG_KERNELS and kind of "
+         "device.");
   }
   if (shared_memory) host_aware_ = make_host_aware_transport(*gloo_, meeting.hosts, wait);
   if (device_.is_cuda())

@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "torchrig/cpu/tuning.h"
 #include "torchrig/distributed/backends/c10d_transport.h"
 #include "torchrig/distributed/join.h"
 #include "torchrig/distributed/watch.h"
@@ -25,6 +26,8 @@ class Job : Immovable {
 
   /// The World's device, or the CPU if there is no World.
   static at::Device current_device();
+  /// Whether the World's device is the CPU, or without a World whether there is no other.
+  static bool works_on_cpu();
 
   explicit Job(const WorldOptions& options);
   ~Job();
@@ -50,6 +53,8 @@ class Job : Immovable {
   at::Tensor all_gather(std::string_view what, const at::Tensor& own, bool check = false);
   std::vector<std::string> gather_text(std::string_view what, const std::string& text);
 
+  bool has_fast_kernels() const { return tuning_.options().fast_kernels; }
+
   /// During join(), tells the finished ranks what comes next. Returns the first active rank.
   int announce(Announcement::Kind kind, int64_t subject = 0) const;
   Joining* joining = nullptr;
@@ -65,6 +70,7 @@ class Job : Immovable {
 
   LaunchInfo info_;
   at::Device device_;
+  CpuTuning tuning_;
   std::unique_ptr<Watch> watch_;
   std::unique_ptr<C10dTransport> gloo_;
   std::unique_ptr<C10dTransport> nccl_;

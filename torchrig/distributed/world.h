@@ -28,10 +28,9 @@ struct WorldOptions {
   std::optional<at::DeviceType> device_type = {};
   /// Whether ranks on one host use shared memory. TORCHRIG_TRANSPORT=gloo also turns it off.
   bool shared_memory = true;
-  /// Whether glibc's malloc, for the whole process, keeps up to 1 GiB of freed memory. Otherwise it
-  /// returns each step's gradients and activations to the kernel, and faults them in again. Any
-  /// setting of GLIBC_TUNABLES or MALLOC_TRIM_THRESHOLD_ comes first.
+  /// As in CpuOptions: a World holds a CpuTuning.
   bool keep_freed_memory = true;
+  bool fast_kernels = true;
 };
 
 /// This process's place in the job that `torchrig run`, torchrun, srun or mpirun started. Without

@@ -4,8 +4,27 @@
 #include <ATen/autocast_mode.h>
 
 #include "torchrig/core/text.h"
+#include "torchrig/core/warnings.h"
+#include "torchrig/cpu/processor.h"
+#include "torchrig/distributed/job.h"
 
 namespace torchrig {
+namespace {
+
+void warn_if_emulated(Precision precision, at::ScalarType dtype) {
+  if (detail::has_instructions_for(dtype) || !detail::Job::works_on_cpu()) return;
+  detail::rank_zero_warn_once(detail::concat(
+      "This processor has no ", precision == Precision::Float16 ? "fp16" : "bf16",
+      " instructions, so that precision is several times slower than fp32. Use Precision::Float32, "
+      "or fastest_precision()."));
+}
+
+}  // namespace
+
+Precision fastest_precision(c10::Device device) {
+  return device.is_cpu() && !detail::has_instructions_for(at::kBFloat16) ? Precision::Float32
+                                                                         : Precision::BFloat16;
+}
 
 Precision parse_precision(std::string_view name) {
   if (name == "fp32") return Precision::Float32;
@@ -17,14 +36,14 @@ Precision parse_precision(std::string_view name) {
 Autocast::Autocast(Precision precision)
     : cache_was_enabled_(at::autocast::is_autocast_cache_enabled()) {
   const bool enabled = precision != Precision::Float32;
+  const at::ScalarType dtype = precision == Precision::Float16 ? at::kHalf : at::kBFloat16;
+  if (enabled) warn_if_emulated(precision, dtype);
   for (const auto device : {std::optional(at::kCPU), at::accelerator::getAccelerator()}) {
     if (!device || !at::autocast::is_autocast_available(*device)) continue;
     previous_.push_back({*device, at::autocast::is_autocast_enabled(*device),
                          at::autocast::get_autocast_dtype(*device)});
     at::autocast::set_autocast_enabled(*device, enabled);
-    if (enabled)
-      at::autocast::set_autocast_dtype(*device,
-                                       precision == Precision::Float16 ? at::kHalf : at::kBFloat16);
+    if (enabled) at::autocast::set_autocast_dtype(*device, dtype);
   }
   at::autocast::set_autocast_cache_enabled(false);
 }

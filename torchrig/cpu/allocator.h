@@ -1,0 +1,10 @@
+#pragma once
+
+namespace torchrig::detail {
+
+/// Whether large CPU tensors come from the BlockCache from now on. Turning it off releases what is
+/// kept, and tensors that are still alive stay valid. An allocator that the program has set itself
+/// is left in place.
+void use_block_cache(bool on);
+
+}  // namespace torchrig::detail

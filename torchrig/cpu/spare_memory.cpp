@@ -1,0 +1,71 @@
+#include "torchrig/cpu/spare_memory.h"
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace torchrig::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// More than any machine has. Version 1 writes a number near 2^63 for no limit.
+constexpr int64_t kNoLimit = int64_t{1} << 60;
+
+struct CgroupFiles {
+  const char* mount;
+  std::vector<const char*> limits;
+  const char* usage;
+  std::string stat_prefix;
+};
+
+// The number that follows `key` at the start of a line, or without a key the file's first word.
+std::optional<int64_t> read_number(const fs::path& path, const std::string& key = "") {
+  std::ifstream file(path);
+  for (std::string word; !key.empty() && file >> word && word != key;)
+    file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+  int64_t number = 0;
+  return file >> number ? std::optional(number) : std::nullopt;
+}
+
+int64_t spare_in(const fs::path& group, const CgroupFiles& files) {
+  int64_t limit = kNoLimit;
+  for (const char* name : files.limits)
+    limit = std::min(limit, read_number(group / name).value_or(kNoLimit));
+  if (limit == kNoLimit) return kNoLimit;
+  int64_t spare = limit - read_number(group / files.usage).value_or(0);
+  for (const char* list : {"inactive_file", "active_file"})
+    spare += read_number(group / "memory.stat", files.stat_prefix + list).value_or(0);
+  return spare;
+}
+
+}  // namespace
+
+int64_t spare_memory(const fs::path& root) {
+  int64_t spare =
+      1024 * read_number(root / "proc/meminfo", "MemAvailable:").value_or(kNoLimit / 1024);
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    if (!controllers.empty() && controllers != "memory") continue;
+    const CgroupFiles files =
+        controllers.empty()
+            ? CgroupFiles{"sys/fs/cgroup", {"memory.max", "memory.high"}, "memory.current", ""}
+            : CgroupFiles{"sys/fs/cgroup/memory",
+                          {"memory.limit_in_bytes"},
+                          "memory.usage_in_bytes",
+                          "total_"};
+    // A container may have its own group at the mount, under the name that its host has for it.
+    fs::path group = root / files.mount;
+    spare = std::min(spare, spare_in(group, files));
+    for (const fs::path& name : fs::path(path).relative_path())
+      spare = std::min(spare, spare_in(group /= name, files));
+  }
+  return std::max<int64_t>(spare, 0);
+}
+
+}  // namespace torchrig::detail
