@@ -19,7 +19,7 @@ torchrig_unit(unit_tests serving
 torchrig_test_program(rank_tests)
 torchrig_unit(rank_tests ranks
   distributed/batch_norm_test.cpp distributed/collectives_test.cpp distributed/ddp_test.cpp distributed/join_test.cpp
-  distributed/ranks_main.cpp optim/sharded_test.cpp)
+  distributed/ranks_main.cpp optim/clipping_test.cpp optim/sharded_test.cpp)
 
 torchrig_test_program(scenario)
 torchrig_unit(scenario scenario scenario/jobs.cpp scenario/main.cpp scenario/training.cpp)

@@ -25,7 +25,7 @@ torchrig_unit(torchrig transports
 torchrig_unit(torchrig distributed
   distributed/batch_norm_interceptor.cpp distributed/buckets.cpp distributed/channel_math.cpp
   distributed/collectives.cpp distributed/ddp.cpp distributed/join.cpp distributed/replica.cpp
-  distributed/sync_batch_norm.cpp distributed/world.cpp)
+  distributed/square_sum.cpp distributed/sync_batch_norm.cpp distributed/world.cpp)
 torchrig_unit(torchrig optim
   optim/autocast.cpp optim/clipping.cpp optim/fused_step.cpp optim/loss_scaler.cpp
   optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp optim/sharded_step.cpp

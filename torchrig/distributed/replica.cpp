@@ -207,6 +207,42 @@ at::Tensor Replica::local_flags() const {
   return flags;
 }
 
+bool Replica::can_take_norms() const {
+  return ReducedNorms::is_possible() && job_->has_fast_kernels() &&
+         job_->transport(at::kCPU).shows_pieces();
+}
+
+at::Tensor Replica::norm_of(const at::Tensor& gradient) {
+  if (!can_take_norms() || !SquareSum::supports(gradient)) return {};
+  const std::scoped_lock lock(mutex_);
+  if (!norms_) norms_.emplace();
+  if (at::Tensor norm = norms_->find(gradient); norm.defined()) return norm;
+  SquareSum sum(gradient, job_->size());
+  sum.add(gradient, {0, gradient.numel()});
+  return sum.norm();
+}
+
+void Replica::average(at::TensorList gradients) {
+  const auto suits = [&](const at::Tensor& gradient) {
+    return SquareSum::supports(gradient) && norms_ && norms_->can_remember(gradient);
+  };
+  if (!norms_ || gradients.empty() || !std::ranges::all_of(gradients, suits)) {
+    job_->all_reduce(kGradientCall, gradients, Reduce::Mean);
+    return;
+  }
+  std::vector<SquareSum> sums;
+  for (const at::Tensor& gradient : gradients) sums.emplace_back(gradient, job_->size());
+  const auto add_up = [&](const std::vector<std::pair<size_t, Share>>& ranges) {
+    for (const auto& [index, range] : ranges) sums[index].add(gradients[index], range);
+  };
+  // The call is all_reduce()'s, as a rank that has never clipped is in that one.
+  job_->run(Call(kGradientCall, gradients, static_cast<int>(Reduce::Mean)), at::kCPU, false,
+            [&](Transport& transport, Waiter& waiter) {
+              transport.all_reduce_showing(gradients, Reduce::Mean, add_up, waiter);
+            });
+  for (size_t i = 0; i < sums.size(); ++i) norms_->remember(gradients[i], sums[i].norm());
+}
+
 // Returns the mean of the dense gradients, or none for a parameter that has none on any rank.
 std::vector<at::Tensor> Replica::reduce_dense(const at::Tensor& flags) {
   std::vector<at::Tensor> means(parameters_.size());
@@ -224,8 +260,8 @@ std::vector<at::Tensor> Replica::reduce_dense(const at::Tensor& flags) {
     if (any[kInBucket] == 0) means[i].reset();
     if (any[kDense] > 0) to_reduce.push_back(rest[i] = writable_gradient(parameters_[i]));
   }
-  by_device(to_reduce,
-            [&](at::TensorList list) { job_->all_reduce(kGradientCall, list, Reduce::Mean); });
+  if (norms_) norms_->start_reduction();
+  by_device(to_reduce, [&](at::TensorList list) { average(list); });
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (rest[i].defined()) means[i] = means[i].defined() ? means[i].add_(rest[i]) : rest[i];
   }

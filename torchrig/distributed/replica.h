@@ -6,6 +6,7 @@
 #include "torchrig/distributed/batch_norm_interceptor.h"
 #include "torchrig/distributed/buckets.h"
 #include "torchrig/distributed/ddp.h"
+#include "torchrig/distributed/square_sum.h"
 
 namespace torchrig::detail {
 
@@ -25,6 +26,10 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   void shadow_pass(int first_active_rank);
   void clear_gradients();
 
+  /// The 2-norm of a gradient, with the same bits on all ranks, whether the last reduction took it
+  /// or not. From the first call on, reductions do. Undefined where none can.
+  at::Tensor norm_of(const at::Tensor& gradient);
+
   bool reduces_any(at::TensorList parameters) const;
   const DdpOptions& options() const { return options_; }
   BatchNormInterceptor* interceptor() { return interceptor_.get(); }
@@ -38,6 +43,8 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   void reduce(int first_active_rank);
   at::Tensor local_flags() const;
   std::vector<at::Tensor> reduce_dense(const at::Tensor& flags);
+  bool can_take_norms() const;
+  void average(at::TensorList gradients);
   void reduce_sparse(const at::Tensor& parameter);
 
   std::shared_ptr<Job> job_;
@@ -58,6 +65,7 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   /// Lives as long as the backward call that will end the pass.
   std::weak_ptr<void> pass_;
   bool in_pass_ = false;
+  std::optional<ReducedNorms> norms_;
 };
 
 }  // namespace torchrig::detail

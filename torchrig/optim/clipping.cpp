@@ -21,15 +21,22 @@ std::vector<at::Tensor> values_to_clip(at::TensorList gradients) {
 
 }  // namespace
 
-at::Tensor clip_by_norm(at::TensorList gradients, double max_norm, double norm_type, Job* job) {
+Clipping find_clipping(at::TensorList gradients, double max_norm, double norm_type,
+                       const KnownNorm& known, Job* job) {
   if (!(max_norm >= 0) || !(norm_type > 0)) {
     fail("clip_grad_norm needs max_norm >= 0 and norm_type > 0, but got ", max_norm, " and ",
          norm_type, '.');
   }
-  const std::vector<at::Tensor> values = values_to_clip(gradients);
+  std::vector<at::Tensor> norms;
+  std::vector<at::Tensor> unknown;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const at::Tensor norm = norm_type == 2 ? known(i) : at::Tensor();
+    (norm.defined() ? norms.push_back(norm) : unknown.push_back(gradients[i]));
+  }
+  if (const std::vector<at::Tensor> values = values_to_clip(unknown); !values.empty())
+    std::ranges::move(at::_foreach_norm(values, norm_type), std::back_inserter(norms));
   at::Tensor total = at::zeros({}, gradients.empty() ? at::kCPU : gradients[0].device());
-  if (!values.empty()) {
-    std::vector<at::Tensor> norms = at::_foreach_norm(values, norm_type);
+  if (!norms.empty()) {
     for (at::Tensor& norm : norms) norm = norm.to(total.device());
     total = at::linalg_vector_norm(at::stack(norms), norm_type);
   }
@@ -40,9 +47,13 @@ at::Tensor clip_by_norm(at::TensorList gradients, double max_norm, double norm_t
   }
   const at::Tensor factor = (max_norm / (total + 1e-6)).clamp_max(1);
   // On the CPU the factor is free to read, and a factor of one saves a pass over the gradients.
-  if (factor.is_cpu() && factor.item<double>() == 1) return total;
-  for (const at::Tensor& tensor : values) tensor.mul_(factor.to(tensor.device()));
-  return total;
+  return {total, factor.is_cpu() && factor.item<double>() == 1 ? at::Tensor() : factor};
+}
+
+void scale_gradients(at::TensorList gradients, const at::Tensor& factor) {
+  if (!factor.defined()) return;
+  for (const at::Tensor& tensor : values_to_clip(gradients))
+    tensor.mul_(factor.to(tensor.device()));
 }
 
 void clip_by_value(at::TensorList gradients, double max_value) {

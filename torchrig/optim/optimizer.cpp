@@ -48,17 +48,24 @@ struct Optimizer::State {
     return sharded ? sharded->own_gradients() : parameters.gradients();
   }
 
+  // The first wrapped model that has any of these parameters, if there is one.
+  std::shared_ptr<detail::Replica> reducing_replica() const {
+    const auto job = detail::Job::if_distributed();
+    if (!job) return nullptr;
+    for (const auto& replica : job->live_replicas()) {
+      for (const auto& group : wrapped.param_groups()) {
+        if (replica->reduces_any(group.params())) return replica;
+      }
+    }
+    return nullptr;
+  }
+
   // The job whose ranks all step these parameters, if there is one.
   std::shared_ptr<detail::Job> stepping_job() const {
     auto job = detail::Job::if_distributed();
     if (!job || sharded) return job;
     // During join() a finished rank may not step; the mean gradients then decide for all.
-    if (job->joining != nullptr) return nullptr;
-    const std::vector<at::Tensor> list = parameters.all();
-    for (const auto& replica : job->live_replicas()) {
-      if (replica->reduces_any(list)) return job;
-    }
-    return nullptr;
+    return job->joining == nullptr && reducing_replica() ? job : nullptr;
   }
 
   void unscale() {
@@ -180,8 +187,20 @@ void Optimizer::unscale() {
 at::Tensor Optimizer::clip_grad_norm(double max_norm, double norm_type) {
   unscale();
   const at::NoGradGuard no_grad;
-  return detail::clip_by_norm(state_->gradients(), max_norm, norm_type,
-                              state_->sharded ? &state_->sharded->job() : nullptr);
+  State& s = *state_;
+  if (s.sharded) {
+    s.merge_aliases();
+    return s.sharded->clip_by_norm(max_norm, norm_type);
+  }
+  const std::vector<at::Tensor> gradients = s.gradients();
+  // Unscaling has changed whatever the reduction saw.
+  const auto replica = s.scaler ? nullptr : s.reducing_replica();
+  const auto known = [&](size_t i) {
+    return replica ? replica->norm_of(gradients[i]) : at::Tensor();
+  };
+  const auto [norm, factor] = detail::find_clipping(gradients, max_norm, norm_type, known, nullptr);
+  detail::scale_gradients(gradients, factor);
+  return norm;
 }
 
 void Optimizer::clip_grad_value(double max_value) {

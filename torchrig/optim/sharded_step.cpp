@@ -5,6 +5,7 @@
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/distributed/replica.h"
+#include "torchrig/optim/clipping.h"
 
 namespace torchrig::detail {
 namespace {
@@ -93,7 +94,36 @@ std::vector<at::Tensor> ShardedStep::own_gradients() {
   std::vector<at::Tensor> shares;
   shares.reserve(parameters_.size());
   for (const at::Tensor& parameter : parameters_) shares.push_back(own_view(parameter.grad()));
+  scale_gradients(shares, std::exchange(clip_factor_, {}));
   return shares;
+}
+
+std::vector<at::Tensor> ShardedStep::reduce_taking_norms() {
+  find_active();
+  const std::vector<at::Tensor> gradients = gradients_of(parameters_);
+  std::vector<std::optional<SquareSum>> sums(gradients.size());
+  exchange(gradients, {}, [&](const std::vector<std::pair<size_t, Share>>& ranges) {
+    for (const auto& [index, range] : ranges) {
+      if (!SquareSum::supports(gradients[index])) continue;
+      auto& sum = sums[index];
+      if (!sum) sum.emplace(gradients[index], 1);
+      sum->add(gradients[index], range);
+    }
+  });
+  reduced_ = true;
+  std::vector<at::Tensor> norms;
+  norms.reserve(sums.size());
+  for (const auto& sum : sums) norms.push_back(sum ? sum->norm() : at::Tensor());
+  return norms;
+}
+
+at::Tensor ShardedStep::clip_by_norm(double max_norm, double norm_type) {
+  std::vector<at::Tensor> norms;
+  if (!reduced_ && norm_type == 2 && job_->has_fast_kernels()) norms = reduce_taking_norms();
+  const auto known = [&](size_t i) { return norms.empty() ? at::Tensor() : norms[i]; };
+  Clipping clipping = find_clipping(own_gradients(), max_norm, norm_type, known, job_.get());
+  clip_factor_ = std::move(clipping.factor);
+  return clipping.norm;
 }
 
 void ShardedStep::step() {
@@ -106,6 +136,7 @@ void ShardedStep::step() {
     kernel_.advance(parameters_[i], items.back());
     parameters_[i].unsafeGetTensorImpl()->bump_version();
   }
+  const at::Tensor factor = std::exchange(clip_factor_, {});
   const auto step_pieces = [&](const std::vector<std::pair<size_t, Share>>& ranges) {
     std::vector<StepItem> pieces;
     for (const auto& [index, range] : ranges) {
@@ -118,6 +149,7 @@ void ShardedStep::step() {
         if (tensor->defined()) *tensor = tensor->narrow(0, offset, range.size());
       }
     }
+    for (const StepItem& piece : pieces) scale_gradients(piece.gradient, factor);
     kernel_.apply(pieces);
   };
   exchange(std::exchange(reduced_, false) ? std::vector<at::Tensor>() : gradients_of(parameters_),

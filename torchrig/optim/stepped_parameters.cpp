@@ -6,34 +6,27 @@
 
 namespace torchrig::detail {
 
-std::vector<at::Tensor> SteppedParameters::all() const {
-  std::vector<at::Tensor> list;
-  for (const auto& group : optimizer_.param_groups())
-    list.insert(list.end(), group.params().begin(), group.params().end());
-  return list;
-}
-
-SteppedParameters::Identities SteppedParameters::identities() const {
-  Identities list;
-  for (const at::Tensor& p : all()) list.emplace_back(p.unsafeGetTensorImpl(), address_of(p));
-  return list;
+SteppedParameters::Identity SteppedParameters::identity_of(const at::Tensor& parameter) {
+  return {parameter.unsafeGetTensorImpl(), address_of(parameter)};
 }
 
 bool SteppedParameters::refresh() {
-  if (identities() == known_) return false;
+  if (std::ranges::equal(all(), known_, {}, identity_of)) return false;
   std::unordered_set<const void*> seen;
   for (auto& group : optimizer_.param_groups()) {
     std::erase_if(group.params(), [&](const at::Tensor& p) {
       return !seen.insert(p.unsafeGetTensorImpl()).second;
     });
   }
-  const std::vector<at::Tensor> list = all();
+  std::vector<at::Tensor> list;
+  std::ranges::copy(all(), std::back_inserter(list));
   const std::vector<size_t> first = first_of_same(list);
   aliases_.clear();
   for (size_t i = 0; i < list.size(); ++i) {
     if (first[i] != i) aliases_.emplace_back(list[i], list[first[i]]);
   }
-  known_ = identities();
+  known_.clear();
+  std::ranges::transform(list, std::back_inserter(known_), identity_of);
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ranges>
 #include <vector>
 
 #include <torch/optim/optimizer.h>
@@ -23,16 +24,19 @@ class SteppedParameters {
   /// The gradients that there are, no two in the same memory.
   std::vector<at::Tensor> gradients() const;
 
-  /// As the groups have them now.
-  std::vector<at::Tensor> all() const;
+  /// A view of them, as the groups have them now.
+  auto all() const {
+    const auto of_group = [](const auto& group) -> const auto& { return group.params(); };
+    return optimizer_.param_groups() | std::views::transform(of_group) | std::views::join;
+  }
 
  private:
-  using Identities = std::vector<std::pair<const void*, Address>>;
+  using Identity = std::pair<const void*, Address>;
 
-  Identities identities() const;
+  static Identity identity_of(const at::Tensor& parameter);
 
   torch::optim::Optimizer& optimizer_;
-  Identities known_;
+  std::vector<Identity> known_;
   /// Each parameter that shares the memory of an earlier one, with that one.
   std::vector<std::pair<at::Tensor, at::Tensor>> aliases_;
 };

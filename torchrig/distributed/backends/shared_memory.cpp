@@ -76,17 +76,23 @@ void SharedMemoryTransport::reduce_piece(std::byte* own, size_t place, int64_t c
 }
 
 void SharedMemoryTransport::all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter) {
+  all_reduce_showing(tensors, op, {}, waiter);
+}
+
+void SharedMemoryTransport::all_reduce_showing(at::TensorList tensors, Reduce op,
+                                               const ShareVisitor& visit, Waiter& waiter) {
   size_t bytes = 0;
   for (const at::Tensor& tensor : tensors) bytes += tensor.nbytes();
   // Two ranks move the same bytes either way.
   if (bytes <= kSmallMessageBytes || segment_->size() == 2) {
-    reduce_in_one_pass(tensors, op, waiter);
+    reduce_in_one_pass(tensors, op, visit, waiter);
   } else {
-    reduce_by_shares(tensors, tensors, op, {}, waiter);
+    reduce_by_shares(tensors, tensors, op, visit, visit, waiter);
   }
 }
 
-void SharedMemoryTransport::reduce_in_one_pass(at::TensorList tensors, Reduce op, Waiter& waiter) {
+void SharedMemoryTransport::reduce_in_one_pass(at::TensorList tensors, Reduce op,
+                                               const ShareVisitor& visit, Waiter& waiter) {
   for_each_round(*segment_, tensors, 1, SharedSegment::kBufferBytes, [&](const auto& pieces) {
     for (const Piece& piece : pieces) {
       copy_out(tensors[piece.tensor], range_of(piece),
@@ -97,6 +103,7 @@ void SharedMemoryTransport::reduce_in_one_pass(at::TensorList tensors, Reduce op
       const at::Tensor& tensor = tensors[piece.tensor];
       reduce_piece(element_at(tensor, piece.first), piece.place, piece.count, tensor.scalar_type(),
                    op);
+      if (visit) visit({{piece.tensor, range_of(piece)}});
     }
   });
 }
@@ -104,7 +111,8 @@ void SharedMemoryTransport::reduce_in_one_pass(at::TensorList tensors, Reduce op
 // A buffer has one lane for each rank. Its owner puts its terms for the others' shares in their
 // lanes, and later the result for its own share in its own lane.
 void SharedMemoryTransport::reduce_by_shares(at::TensorList reduced, at::TensorList gathered,
-                                             Reduce op, const ShareVisitor& visit, Waiter& waiter) {
+                                             Reduce op, const ShareVisitor& visit,
+                                             const ShareVisitor& visit_others, Waiter& waiter) {
   const at::TensorList shapes = reduced.empty() ? gathered : reduced;
   const int ranks = segment_->size();
   const int own = segment_->index();
@@ -144,6 +152,7 @@ void SharedMemoryTransport::reduce_by_shares(at::TensorList reduced, at::TensorL
     segment_->barrier(waiter);
     for_others(pieces, [&](const Piece& piece, int rank, size_t place) {
       copy_in(gathered[piece.tensor], range(piece, rank), segment_->buffer(rank) + place);
+      if (visit_others) visit_others({{piece.tensor, range(piece, rank)}});
     });
   });
 }
@@ -151,7 +160,7 @@ void SharedMemoryTransport::reduce_by_shares(at::TensorList reduced, at::TensorL
 void SharedMemoryTransport::exchange_shares(at::TensorList reduced, at::TensorList gathered,
                                             bool /*compress*/, const ShareVisitor& visit,
                                             Waiter& waiter) {
-  reduce_by_shares(reduced, gathered, Reduce::Mean, visit, waiter);
+  reduce_by_shares(reduced, gathered, Reduce::Mean, visit, {}, waiter);
 }
 
 void SharedMemoryTransport::broadcast(at::TensorList tensors, int root, Waiter& waiter) {

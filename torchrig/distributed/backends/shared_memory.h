@@ -17,15 +17,20 @@ class SharedMemoryTransport : public Transport {
   void all_gather(const at::Tensor& own, const at::Tensor& all, Waiter& waiter) override;
   void exchange_shares(at::TensorList reduced, at::TensorList gathered, bool compress,
                        const ShareVisitor& visit, Waiter& waiter) override;
+  bool shows_pieces() const override { return true; }
+  void all_reduce_showing(at::TensorList tensors, Reduce op, const ShareVisitor& visit,
+                          Waiter& waiter) override;
   void agree(Waiter& waiter) override;
   bool always_agrees() const override { return true; }
   /// Null: the cores that run backward would also do the copying, so there is nothing to overlap.
   std::unique_ptr<Transport> open_channel(Waiter& /*waiter*/) override { return nullptr; }
 
  private:
-  void reduce_in_one_pass(at::TensorList tensors, Reduce op, Waiter& waiter);
+  void reduce_in_one_pass(at::TensorList tensors, Reduce op, const ShareVisitor& visit,
+                          Waiter& waiter);
   void reduce_by_shares(at::TensorList reduced, at::TensorList gathered, Reduce op,
-                        const ShareVisitor& visit, Waiter& waiter);
+                        const ShareVisitor& visit, const ShareVisitor& visit_others,
+                        Waiter& waiter);
   void reduce_piece(std::byte* own, size_t place, int64_t count, at::ScalarType dtype,
                     Reduce op) const;
 

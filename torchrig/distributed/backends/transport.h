@@ -85,6 +85,15 @@ class Transport {
   virtual void exchange_shares(at::TensorList reduced, at::TensorList gathered, bool compress,
                                const ShareVisitor& visit, Waiter& waiter) = 0;
 
+  /// Whether all_reduce_showing() works in pieces that are still in cache when it shows them.
+  virtual bool shows_pieces() const { return false; }
+  /// As all_reduce(). If shows_pieces(), `visit` sees every range once it has its result. Ranges
+  /// start at multiples of 16, and come in order within each share.
+  virtual void all_reduce_showing(at::TensorList tensors, Reduce op, const ShareVisitor& /*visit*/,
+                                  Waiter& waiter) {
+    all_reduce(tensors, op, waiter);
+  }
+
   /// Returns once all ranks are in the same call, and gives up if they are in different ones.
   virtual void agree(Waiter& waiter) = 0;
   /// Whether every call does that anyway.
