@@ -11,10 +11,10 @@ torchrig_unit(unit_tests modules
   module/ties_and_moves_test.cpp optim/optimizer_test.cpp train/train_test.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
- )
+  io/page_cache_test.cpp)
 torchrig_unit(unit_tests serving
   serve/device_route_test.cpp serve/groups_test.cpp serve/pool_test.cpp serve/preemption_test.cpp
- )
+  serve/row_lookup_test.cpp)
 
 torchrig_test_program(rank_tests)
 torchrig_unit(rank_tests ranks

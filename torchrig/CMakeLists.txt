@@ -38,7 +38,7 @@ torchrig_unit(torchrig train
 torchrig_unit(torchrig serve
   serve/arena.cpp serve/copy_route.cpp serve/groups.cpp serve/model_handle.cpp
   serve/model_pool.cpp serve/pack.cpp serve/pipeline.cpp serve/plan.cpp serve/region.cpp
-  serve/residency.cpp serve/timeline.cpp serve/training_task.cpp
+  serve/residency.cpp serve/row_lookup.cpp serve/timeline.cpp serve/training_task.cpp
   serve/transfers.cpp serve/weights.cpp serve/workers.cpp)
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers

@@ -39,6 +39,9 @@ class InputFile {
   void read(uint64_t offset, std::span<std::byte> out) const;
   std::string read(uint64_t offset, uint64_t size) const;
 
+  /// Starts to bring a range into the page cache, so that several reads can be under way at once.
+  void will_read(uint64_t offset, uint64_t size) const;
+
   /// Like read(), but where the range is not in the page cache, it goes around the cache.
   void read_once(uint64_t offset, std::span<std::byte> out) const;
 
@@ -50,9 +53,12 @@ class InputFile {
 
   /// Whether the file has been written to since it was opened.
   bool has_changed() const;
+  /// Throws if so: what was read since may belong to another version.
+  void require_unchanged() const;
 
  private:
   void open_direct() const;
+  bool has_page_at(uint64_t offset) const;
   size_t read_direct(uint64_t offset, std::span<std::byte> out) const;
 
   std::filesystem::path path_;
@@ -60,6 +66,7 @@ class InputFile {
   uint64_t size_ = 0;
   timespec modified_{};
   mutable std::atomic<uint64_t> small_reads_ = 0;
+  mutable std::atomic<uint64_t> samples_ = 0;
   mutable std::once_flag direct_opened_;
   mutable Descriptor direct_;
   mutable std::shared_ptr<Mapping> residency_;

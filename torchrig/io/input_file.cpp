@@ -1,6 +1,9 @@
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 
@@ -30,6 +33,14 @@ bool InputFile::has_changed() const {
   struct stat info{};
   return ::fstat(fd_.get(), &info) != 0 || std::cmp_not_equal(info.st_size, size_) ||
          info.st_mtim.tv_sec != modified_.tv_sec || info.st_mtim.tv_nsec != modified_.tv_nsec;
+}
+
+void InputFile::require_unchanged() const {
+  if (has_changed()) {
+    fail_on(path_,
+            "it was rewritten while it was being read. Try again. To replace a file that is in "
+            "use, write another and rename it.");
+  }
 }
 
 void InputFile::open_direct() const {
@@ -77,16 +88,32 @@ void InputFile::read_once(uint64_t offset, std::span<std::byte> out) const {
   read(offset + done, out.subspan(done));
 }
 
-// Samples pages away from the ends, which the reads of neighbours may have brought in.
+void InputFile::will_read(uint64_t offset, uint64_t size) const {
+  ::posix_fadvise(fd_.get(), static_cast<off_t>(offset), static_cast<off_t>(size),
+                  POSIX_FADV_WILLNEED);
+}
+
+// Samples pages away from the ends, which the reads of neighbours may have brought in. Asking can
+// bring a page in too, so each time it asks for others.
 bool InputFile::is_cached(uint64_t offset, uint64_t size) const {
   open_direct();
-  const auto page = static_cast<uint64_t>(::sysconf(_SC_PAGESIZE));
-  for (const uint64_t quarter : {1, 2, 3}) {
-    unsigned char resident = 0;
-    const uint64_t at = (offset + size / 4 * quarter) / page * page;
-    if (::mincore(residency_->data() + at, 1, &resident) == 0 && (resident & 1U) == 0) return false;
-  }
-  return true;
+  const uint64_t quarter = size / 4;
+  const uint64_t shift = (samples_++ * 0x9e3779b97f4a7c15 >> 20U) % std::max<uint64_t>(quarter, 1);
+  return std::ranges::all_of(std::array{0U, 1U, 2U}, [&](uint64_t i) {
+    return has_page_at(offset + (quarter / 2) + (i * quarter) + shift);
+  });
+}
+
+// mincore() calls every page present in a file that the user neither owns nor may write, so only
+// its no counts. A read that cannot block decides the rest, on the file systems that have one.
+bool InputFile::has_page_at(uint64_t offset) const {
+  static const auto page = static_cast<uint64_t>(::sysconf(_SC_PAGESIZE));
+  unsigned char byte = 0;
+  if (::mincore(residency_->data() + (offset / page * page), 1, &byte) == 0 && (byte & 1U) == 0)
+    return false;
+  const iovec one{&byte, 1};
+  return ::preadv2(fd_.get(), &one, 1, static_cast<off_t>(offset), RWF_NOWAIT) >= 0 ||
+         errno != EAGAIN;
 }
 
 // Returns how far it got. The caller reads the rest, and so reports any error.

@@ -139,7 +139,11 @@ NamedTensors TensorFile::read_all(bool map) const {
     } else if (map && !entry.blob->inflate && entry.numel() > 0 &&
                offset % at::elementSize(entry.dtype) == 0) {
       auto& mapping = mappings[entry.blob->file.get()];
-      if (!mapping) mapping = entry.blob->file->map();
+      if (!mapping) {
+        mapping = entry.blob->file->map();
+        // A fault then reads megabytes at a time, and not the disk's usual read-ahead.
+        ::madvise(mapping->data(), mapping->size(), MADV_HUGEPAGE);
+      }
       tensor = entry.view_in(at::from_blob(
           mapping->data() + offset, {static_cast<int64_t>(entry.extent())},
           [mapping](void* /*data*/) {}, at::kByte));

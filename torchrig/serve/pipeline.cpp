@@ -2,6 +2,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "torchrig/serve/row_lookup.h"
+
 namespace torchrig::detail {
 
 void Pipeline::collect(const c10::IValue& value, std::vector<Region*>& regions) const {
@@ -21,6 +23,7 @@ void Pipeline::intercept(OperatorCall& call) {
     call.proceed();
     return;
   }
+  if (regions.size() == 1 && look_up_early(call, *regions[0])) return;
   const auto count_use = [&](int change) {
     const std::scoped_lock lock(pool_.mutex);
     for (Region* region : regions) {
@@ -33,6 +36,27 @@ void Pipeline::intercept(OperatorCall& call) {
   const AtExit done([&] { count_use(-1); });
   acquire(regions);
   call.proceed();
+}
+
+// An embedding is often a model's first operator, and uses a few rows of its largest weight.
+bool Pipeline::look_up_early(OperatorCall& call, const Region& table) {
+  if (learns_ || !pool_.route.is_direct() || call.schema().name() != "aten::embedding" ||
+      !call.schema().overload_name().empty() || at::GradMode::is_enabled()) {
+    return false;
+  }
+  const at::Tensor& weight = call.arguments()[0].toTensor();
+  const at::Tensor& indices = call.arguments()[1].toTensor();
+  PoolLock lock(pool_.mutex);
+  if (model_.weights->find(indices) != nullptr || table.pending == 0 || model_.error ||
+      pool_.streaming == &model_)
+    return false;
+  const Region source = table;
+  pool_.transfers.postpone(table);
+  lock.unlock();
+  at::Tensor rows = look_up_in_source(source, weight, indices);
+  if (!rows.defined()) return false;
+  call.finish(std::move(rows));
+  return true;
 }
 
 void Pipeline::acquire(const std::vector<Region*>& regions) {

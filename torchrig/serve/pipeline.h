@@ -19,6 +19,7 @@ class Pipeline : public Interceptor {
 
  private:
   void collect(const c10::IValue& value, std::vector<Region*>& regions) const;
+  bool look_up_early(OperatorCall& call, const Region& table);
   void acquire(const std::vector<Region*>& regions);
   void place_now(const std::vector<Region*>& regions, PoolLock& lock);
   void place_ahead();

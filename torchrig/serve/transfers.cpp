@@ -74,6 +74,11 @@ void Transfers::work(const std::stop_token& stop) {
   while (changed_.wait(lock, stop, has_work)) run(next, lock);
 }
 
+void Transfers::postpone(const Region& region) {
+  std::ranges::stable_partition(queue_,
+                                [&](const Transfer& t) { return !has_region(t.regions, region); });
+}
+
 void Transfers::end_call(PooledModel& model) {
   model.copies_on_demand = false;
   if (model.pending > 0) changed_.notify_all();
@@ -171,6 +176,7 @@ void Transfers::carry_out(const Transfer& transfer, bool in_parallel) {
         region->parts[0].stored.verify(out.subspan(region->offset - first.offset, region->bytes));
     }
   });
+  for (const Region::Part& part : first.parts) part.stored.blob->file->require_unchanged();
 }
 
 void Transfers::drop_queued(PooledModel& model) {

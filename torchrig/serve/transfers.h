@@ -32,6 +32,9 @@ class Transfers : Immovable {
   /// error, if a transfer has failed.
   void wait_for(PooledModel& model, const Region& region, PoolLock& lock);
 
+  /// Puts a region last.
+  void postpone(const Region& region);
+
   /// Hands what a call has not needed to the background.
   void end_call(PooledModel& model);
 
