@@ -29,6 +29,8 @@ double touch(const rig::NamedTensors& tensors) {
 }
 
 json measure(const std::string& mode, const std::string& path, int64_t matrices) {
+  // Both sides start their threads beforehand.
+  torch::ones(1 << 20).sum();
   double sum = 0;
   if (mode == "tensors") {
     rig::NamedTensors tensors;
@@ -62,6 +64,7 @@ json measure(const std::string& mode, const std::string& path, int64_t matrices)
 }  // namespace
 
 int main(int /*argc*/, char** argv) try {
+  const rig::CpuTuning tuning;
   std::cout << measure(argv[1], argv[2], std::stoll(argv[3])) << '\n';
   return 0;
 } catch (const std::exception& error) {

@@ -6,16 +6,18 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness import ROOT, Result, Rounds, peer, print_table, run
+from harness import ROOT, Peer, Result, Rounds, Side, peer, print_processor, print_table, run
 from page_cache import set_cached
 from safetensors.torch import save_file
 
 MATRIX_BYTES = 4 * 2048 * 2048
 
 
-def load(program: list[object], mode: str, path: Path, matrices: int, warm: bool) -> Result:
+def load(
+    program: list[object], mode: str, path: Path, matrices: int, warm: bool, **variables: str
+) -> Result:
     set_cached(path, warm)
-    return run([*program, mode, path, matrices])
+    return run([*program, mode, path, matrices], 0, **variables)
 
 
 def compare(megabytes: int, folder: Path, rounds: int) -> None:
@@ -30,9 +32,10 @@ def compare(megabytes: int, folder: Path, rounds: int) -> None:
     rows = [["file", "into", "cache", "torchrig, ms", "Python, ms", "speed", "extra MiB"]]
     cases = [(f, m, w) for f in files for m in ("tensors", "module") for w in (False, True)]
     for name, mode, warm in cases:
-        programs: dict[str, list[object]] = {"ours": ["bench_io"], "python": peer("load")}
-        sides = {
-            k: partial(load, v, mode, files[name], matrices, warm) for k, v in programs.items()
+        case = (mode, files[name], matrices, warm)
+        sides: dict[str, Side] = {
+            "ours": partial(load, ["bench_io"], *case),
+            "python": Peer(partial(load, peer("load"), *case)),
         }
         measured = Rounds(sides, rounds)
         measured.require_agreement("ours", "python", "sum", 1e-6)
@@ -55,9 +58,10 @@ def compare(megabytes: int, folder: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("megabytes", nargs="*", type=int, default=[500, 5000])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=ROOT / ".dev", help="on the disk to test")
     args = parser.parse_args()
+    print_processor()
     for megabytes in args.megabytes:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             compare(megabytes, Path(folder), args.rounds)

@@ -3,20 +3,20 @@
 import argparse
 from functools import partial
 
-from harness import Rounds, peer, print_table, run
+from harness import Peer, Rounds, Side, peer, print_processor, print_table, run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    sides: dict[str, list[object]] = {
-        part: ["bench_optim", part] for part in ("step", "precision", "walk")
+    print_processor()
+    on_one_thread = partial(run, OMP_NUM_THREADS="1")
+    sides: dict[str, Side] = {
+        part: partial(on_one_thread, ["bench_optim", part])
+        for part in ("step", "precision", "walk")
     }
-    commands = {**sides, "python": peer("optim")}
-    measured = Rounds(
-        {k: partial(run, v, OMP_NUM_THREADS="1") for k, v in commands.items()}, rounds
-    )
+    measured = Rounds(sides | {"python": Peer(partial(on_one_thread, peer("optim")))}, rounds)
 
     rows = [["", "torchrig", "stock LibTorch", "speed", "Python, fused", "speed"]]
     for size, title in (("large", "8 tensors of 1M"), ("small", "300 tensors of 256")):

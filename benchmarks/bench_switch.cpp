@@ -124,6 +124,7 @@ json memory(const fs::path& folder) {
   };
   const auto peak_of = [](const std::function<void()>& work) {
     ::malloc_trim(0);
+    rig::release_cached_memory();
     reset_peak_memory();
     const double idle = memory_mib("VmRSS");
     work();
@@ -167,6 +168,7 @@ json measure(const std::string& name, const fs::path& folder) {
 }  // namespace
 
 int main(int /*argc*/, char** argv) try {
+  const rig::CpuTuning tuning;
   std::cout << measure(argv[1], argv[2]) << '\n';
   return 0;
 } catch (const std::exception& error) {

@@ -1,13 +1,14 @@
 """Time to a model's first output after a switch, against Python and against loading first."""
 
 import argparse
+import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-from harness import ROOT, Rounds, peer, print_table, run
+from harness import ROOT, Peer, Rounds, Side, peer, print_processor, print_table, run
 
 MODELS = {"resnet50": "ResNet-50", "bert": "BERT base", "distilgpt2": "distilgpt2"}
 WAYS = {
@@ -37,12 +38,14 @@ def print_model(title: str, measured: Rounds) -> None:
                 "" if way == "read" else f"{speed:.2f}x",
             ]
     print_table(title, rows)
-    bound = max(measured.median("ours", figure) for figure in ("resident", "read cold"))
+    ours = measured.results["ours"][""]
+    cold = statistics.median(r["pack cold"] / max(r["resident"], r["read cold"]) for r in ours)
+    warm = statistics.median(r["pack warm"] / (r["resident"] + r["read warm"]) for r in ours)
     print(
         f"\nResident: {measured.spread('ours', 'resident')} ms, and "
         f"{measured.median('ours', 'pool ratio') - 1:+.1%} through the pool. A cold pack takes "
-        f"{measured.median('ours', 'pack cold') / bound:.2f} times the larger of "
-        "reading and running."
+        f"{cold:.2f} times the larger of reading and running, and a warm one {warm:.2f} times "
+        "their sum."
     )
 
 
@@ -68,10 +71,11 @@ def draw(results: dict[str, Rounds], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "switch.svg")
     parser.add_argument("--folder", type=Path, default=ROOT / ".dev", help="on the disk to test")
     args = parser.parse_args()
+    print_processor()
     results = {}
     for name, title in MODELS.items():
         if name == "bert" and not hasattr(torch.jit, "trace"):
@@ -79,9 +83,9 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             run([*peer("switch"), "prepare", name, folder])
-            sides = {
+            sides: dict[str, Side] = {
                 "ours": partial(run, ["bench_switch", name, folder]),
-                "python": partial(run, [*peer("switch"), "measure", name, folder]),
+                "python": Peer(partial(run, [*peer("switch"), "measure", name, folder])),
             }
             results[title] = Rounds(sides, args.rounds)
             results[title].require_agreement("ours", "python", "mean", 1e-4)

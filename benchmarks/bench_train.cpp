@@ -1,4 +1,5 @@
-// One side of bench_train.py: bench_train WORK MODE STEPS. peers/train.py does the same work.
+// One side of bench_train.py: bench_train WORK MODE STEPS. peers/train.py does the same work,
+// except for "lengths".
 
 #include <iostream>
 
@@ -8,6 +9,8 @@
 
 #include "benchmarks/measure.h"
 #include "examples/digits/net.h"
+#include "examples/models/gpt2.h"
+#include "examples/models/resnet.h"
 
 namespace {
 
@@ -45,6 +48,7 @@ nn::Sequential mlp(int64_t in, int64_t hidden, int64_t out) {
 Work make_work(const std::string& name) {
   if (name == "mlp") return {mlp(784, 256, 10), {64, 784}, 10};
   if (name == "wide") return {mlp(1024, 2048, 1024), {32, 1024}, 1024};
+  if (name == "resnet18") return {nn::Sequential(ResNet(18)), {8, 3, 224, 224}, 1000};
   if (name == "cnn") return {nn::Sequential(DigitNet(8, 8, 10)), {32, 1, 8, 8}, 10};
   if (name == "cnn28") return {nn::Sequential(DigitNet(28, 28, 10)), {32, 1, 28, 28}, 10};
   return {
@@ -53,19 +57,49 @@ Work make_work(const std::string& name) {
       10};
 }
 
+// A language model on sequences of random lengths. Gives the largest memory in each quarter of
+// them.
+nlohmann::json varying_lengths(int64_t steps) {
+  const Gpt2Config config{.vocabulary = 4096, .width = 96, .heads = 2, .layers = 2};
+  Gpt2 net(config);
+  const auto model = rig::make_ddp(net);
+  torch::optim::AdamW adamw(net->parameters(), 1e-4);
+  rig::Optimizer optimizer(adamw);
+  std::array<double, 4> quarters{};
+  for (int64_t i = 0; i < steps; ++i) {
+    const auto tokens = torch::randint(
+        config.vocabulary, {1, torch::randint(4, 400, {}).item<int64_t>()}, torch::kLong);
+    optimizer.zero_grad();
+    torch::cross_entropy_loss(model(tokens).flatten(0, 1), tokens.flatten()).backward();
+    optimizer.step();
+    quarters[4 * i / steps] = std::max(quarters[4 * i / steps], memory_mib("VmRSS"));
+  }
+  return {{"quarters_mib", quarters}};
+}
+
 }  // namespace
 
 int main(int /*argc*/, char** argv) try {
   const rig::World world({.device_type = torch::kCPU});
   const std::string mode = argv[2];
   const int64_t steps = std::stoll(argv[3]);
+  if (std::string(argv[1]) == "lengths") {
+    rig::rank_zero_print(varying_lengths(steps));
+    return 0;
+  }
   Work work = make_work(argv[1]);
   torch::manual_seed(0);
   for (const auto& p : work.net->parameters()) p.detach().normal_(0, 0.02);
   // Fresh labels at each step keep the loss, and so the gradients, far from zero.
   torch::manual_seed(1 + world.rank());
-  const auto inputs = torch::randn(work.input);
+  auto inputs = torch::randn(work.input);
   const auto labels = torch::randint(work.classes, {1009, work.input[0]}, torch::kLong).unbind();
+  if (std::string(argv[1]) == "resnet18") {
+    inputs = inputs.contiguous(torch::MemoryFormat::ChannelsLast);
+    for (const auto& p : work.net->parameters()) {
+      if (p.dim() == 4) p.set_data(p.detach().contiguous(torch::MemoryFormat::ChannelsLast));
+    }
+  }
 
   std::optional<rig::Ddp<nn::SequentialImpl>> model;
   if (mode != "alone")
@@ -73,7 +107,8 @@ int main(int /*argc*/, char** argv) try {
                           {.sync_batch_norm = mode != "local-bn", .broadcast_buffers = false});
   torch::optim::AdamW adamw(work.net->parameters(), 1e-4);
   rig::Optimizer optimizer(adamw, {.sharded = mode == "sharded"});
-  size_t done = 0;
+  const int64_t warm_up = std::max<int64_t>(3, steps / 5);
+  int64_t done = 0;
   double early_loss = 0;
   const auto step = [&] {
     optimizer.zero_grad();
@@ -81,9 +116,9 @@ int main(int /*argc*/, char** argv) try {
     const auto loss = torch::cross_entropy_loss(logits, labels[done % labels.size()]);
     loss.backward();
     optimizer.step();
-    if (++done == 10) early_loss = loss.item<double>();
+    if (++done == std::min<int64_t>(10, warm_up)) early_loss = loss.item<double>();
   };
-  for (int64_t i = 0; i < std::max<int64_t>(10, steps / 5); ++i) step();
+  for (int64_t i = 0; i < warm_up; ++i) step();
   world.barrier();
   const double warm_memory = memory_mib("VmRSS");
   const double total = milliseconds([&] {

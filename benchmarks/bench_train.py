@@ -1,99 +1,139 @@
-"""Training steps on two ranks of one thread, against tuned Python DDP."""
+"""Training steps on two cores, against tuned Python."""
 
 import argparse
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from finetuning import finetune, make_tokens
-from harness import ROOT, Result, Rounds, peer, print_table, run
+from harness import ROOT, Peer, Result, Rounds, Side, peer, print_processor, print_table, run
 
 WORKS = {
-    "mlp": ("MLP 784-256-256-10, batch 64", 600),
-    "wide": ("MLP 1024-2048-2048-1024, batch 32", 30),
-    "cnn": ("The demo's CNN, 8x8 pixels, batch 32", 500),
+    "mlp": ("MLP 784-256-256-10, batch 64", 400),
+    "wide": ("MLP 1024-2048-2048-1024, batch 32", 25),
+    "cnn": ("The demo's CNN, 8x8 pixels, batch 32", 300),
+    "transformer": ("Transformer, 4 layers of width 256, 4 sequences of 32", 25),
+    "resnet18": ("ResNet-18, 8 images of 224x224 pixels, channels last", 3),
     "cnn28": ("The demo's CNN, 28x28 pixels, batch 32", 100),
-    "transformer": ("Transformer, 4 layers of width 256, 4 sequences of 32", 30),
 }
-PYTHON = "Python DDP"
+# The title, and the ranks, tokens and steps.
+FINETUNES = {
+    "finetune": ("two ranks, 2 passes of 64 tokens", 2, 64, 5),
+    "finetune-alone": ("one process of two threads, 2 passes of 64 tokens", 1, 64, 5),
+    "finetune-512": ("two ranks, 2 passes of 512 tokens", 2, 512, 3),
+}
+COMPILED = "torch.compile"
 on_two_ranks = partial(run, ranks=2, OMP_NUM_THREADS="1")
 
 
-def compare(work: str, rounds: int) -> None:
+def measure(sides: dict[str, Side], args: argparse.Namespace) -> Rounds:
+    """A run of torch.compile beforehand fills its cache, and shows whether it works here."""
+    compiled = sides[COMPILED]
+    try:
+        if args.no_compile:
+            del sides[COMPILED]
+        elif isinstance(compiled, Peer):
+            compiled.measure()
+    except SystemExit as failure:
+        print(f"\n{COMPILED} is left out: {str(failure).strip().splitlines()[-1]}")
+        del sides[COMPILED]
+    return Rounds(sides, args.rounds)
+
+
+def print_sides(title: str, measured: Rounds) -> None:
+    """The first side is the peer that the others are compared with."""
+    sides = list(measured.results)
+    rows = [["", "ms a step", "speed", "peak MiB"]]
+    for side in sides:
+        name = ", ".join(filter(None, (side, measured.allocator(side))))
+        speed, peak = measured.speedup(side, sides[0]), measured.median(side, "peak_mib")
+        rows.append([name, measured.spread(side), f"{speed:.2f}x", f"{peak:.0f}"])
+    print_table(title, rows)
+
+
+def compare(work: str, args: argparse.Namespace) -> None:
     title, steps = WORKS[work]
 
-    def ours(mode: str, transport: str = "auto") -> Callable[[], Result]:
+    def ours(mode: str, transport: str = "auto") -> Side:
         return partial(
             on_two_ranks, ["bench_train", work, mode, steps], TORCHRIG_TRANSPORT=transport
         )
 
+    def python(mode: str) -> Side:
+        return Peer(partial(on_two_ranks, [*peer("train"), work, mode, steps]))
+
     # Python cannot synchronise BatchNorm on the CPU, so its equal is our run without that.
-    has_batch_norm = work.startswith("cnn")
-    sides: dict[str, Callable[[], Result]] = {
-        PYTHON: partial(on_two_ranks, [*peer("train"), work, "ddp", steps]),
-        "torchrig": ours("ddp"),
-        "torchrig, local BatchNorm": ours("local-bn"),
-        "torchrig on Gloo": ours("local-bn", "gloo"),
-        "torchrig, sharded": ours("sharded"),
-        "Python ZeroRedundancyOptimizer": partial(
-            on_two_ranks, [*peer("train"), work, "zero", steps]
-        ),
-        "no communication": ours("alone"),
+    synchronised = "torchrig, synchronised BatchNorm"
+    sides = {
+        "Python DDP": python("ddp"),
+        COMPILED: python("compiled"),
+        "torchrig": ours("local-bn"),
     }
-    del sides["torchrig, sharded" if has_batch_norm else "torchrig, local BatchNorm"]
-    if work != "wide":
-        del sides["Python ZeroRedundancyOptimizer"]
-    measured = Rounds(sides, rounds)
-    rows = [["", "ms a step", "speed", "peak MiB", "optimizer MiB"]]
-    for side in sides:
-        if side != "no communication" and not (has_batch_norm and side == "torchrig"):
-            measured.require_agreement(side, PYTHON, "loss", 1e-4)
-        memory = (
-            f"{measured.median(side, key):.{d}f}" for key, d in (("peak_mib", 0), ("state_mib", 1))
-        )
-        rows.append(
-            [side, measured.spread(side), f"{measured.speedup(side, PYTHON):.2f}x", *memory]
-        )
-    print_table(title, rows)
-    if has_batch_norm:
-        cost = measured.speedup("torchrig, local BatchNorm", "torchrig") - 1
-        print(f"\nSynchronising BatchNorm changes the step by {cost:+.0%}.")
+    if work.startswith(("cnn", "resnet")):
+        sides[synchronised] = ours("ddp")
+    else:
+        sides["torchrig, sharded"] = ours("sharded")
+    if args.more:
+        sides["torchrig on Gloo"] = ours("local-bn", "gloo")
+        sides["ZeroRedundancyOptimizer"] = python("zero")
+        sides["no communication"] = ours("alone")
+    measured = measure(sides, args)
+    for side in sides.keys() - {synchronised, "no communication"}:
+        measured.require_agreement(side, "Python DDP", "loss", 1e-4)
+    print_sides(title, measured)
 
 
 def memory() -> None:
     growth = on_two_ranks(["bench_train", "cnn", "ddp", 10_000])["growth_mib"]
     print(f"\nOver 10,000 steps of the CNN, rank 0's memory changes by {growth:+.1f} MiB.")
+    quarters = on_two_ranks(["bench_train", "lengths", "ddp", 2000])["quarters_mib"]
+    print(
+        "Over 2,000 steps of a language model on 4 to 400 tokens, it peaks in each quarter at "
+        f"{', '.join(f'{peak:.0f}' for peak in quarters)} MiB."
+    )
 
 
-def finetuning(rounds: int) -> None:
+def finetuning(part: str, args: argparse.Namespace) -> None:
+    title, ranks, context, steps = FINETUNES[part]
     with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as folder:
         tokens = make_tokens(Path(folder))
-        names = {"Accelerate": "python", "torchrig": "ours", "torchrig, sharded": "sharded"}
-        sides = {name: partial(finetune, side, tokens, 6, 64) for name, side in names.items()}
-        measured = Rounds(sides, rounds)
-    rows = [["", "ms a step", "speed"]]
-    for name in names:
+
+        def side(name: str, /, **variables: str) -> Result:
+            return finetune(name, tokens, steps, context, None, ranks, **variables)
+
+        sides: dict[str, Side] = {
+            "Accelerate": Peer(partial(side, "python")),
+            COMPILED: Peer(partial(side, "compiled")),
+            "torchrig": partial(side, "ours"),
+        }
+        if part == "finetune":
+            sides["torchrig, sharded"] = partial(side, "sharded")
+        measured = measure(sides, args)
+    for name in sides:
         measured.require_agreement(name, "Accelerate", "loss", 1e-3)
-        rows.append([name, measured.spread(name), f"{measured.speedup(name, 'Accelerate'):.2f}x"])
-    print_table("Fine-tuning distilgpt2 in fp32, 2 passes of 64 tokens a step", rows)
+    print_sides(f"Fine-tuning distilgpt2 in fp32: {title}", measured)
 
 
 def main() -> None:
-    parts = [*WORKS, "memory", "finetune"]
+    parts = [*FINETUNES, *WORKS, "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-compile", action="store_true", help=f"leave {COMPILED} out")
+    parser.add_argument(
+        "--more", action="store_true", help="add Gloo, ZeRO, and ranks that train apart"
+    )
     args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"unknown part '{unknown.pop()}'")
+    print_processor()
     for part in args.parts or parts:
-        if part not in parts:
-            parser.error(f"unknown part '{part}'")
         if part in WORKS:
-            compare(part, args.rounds)
-        elif part == "memory":
-            memory()
+            compare(part, args)
+        elif part in FINETUNES:
+            finetuning(part, args)
         else:
-            finetuning(args.rounds)
+            memory()
 
 
 if __name__ == "__main__":

@@ -17,28 +17,62 @@ from published import download
 def make_tokens(folder: Path) -> Path:
     """Tokens of the project's own licence, repeated."""
     text, tokens = folder / "text.txt", folder / "tokens.safetensors"
-    text.write_text(4 * " ".join((ROOT / "LICENSE").read_text().split()))
+    text.write_text(16 * " ".join((ROOT / "LICENSE").read_text().split()))
     script = ROOT / "examples" / "make_tokens.py"
     subprocess.run([sys.executable, script, download("distilgpt2"), text, tokens], check=True)
     return tokens
 
 
-def finetune(side: str, tokens: Path, steps: int, context: int, out: Path | None = None) -> Result:
-    """The losses, and the median time between steps. `side` is ours, sharded or python."""
-    job = [download("distilgpt2"), tokens, "--steps", steps, "--warmup", 5, "--context", context]
-    job += ["--batch-size", 1, "--accumulate", 2]
+def peak_mib(process: int) -> float:
+    """Of the largest among a process and its descendants."""
+    folder = Path(f"/proc/{process}")
+    own = int((folder / "status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    children = " ".join(path.read_text() for path in folder.glob("task/*/children")).split()
+    return max([own, *(peak_mib(int(child)) for child in children)])
+
+
+def finetune(
+    side: str,
+    tokens: Path,
+    steps: int,
+    context: int,
+    out: Path | None = None,
+    ranks: int = 2,
+    **variables: str,
+) -> Result:
+    """The losses, the median time between steps, and a rank's peak memory, on two threads in all.
+
+    `side` is ours, sharded, python or compiled. Without `out` the job is ended after `steps`, which
+    spares the save that only our side would make.
+    """
+    job = [download("distilgpt2"), tokens, "--steps", steps if out else max(steps, 10) + 1]
+    job += ["--warmup", 5, "--context", context, "--batch-size", 1, "--accumulate", 2]
     with tempfile.TemporaryDirectory(dir=tokens.parent) as scratch:
         ours = ["finetune", *job, out or scratch, "--precision=fp32", "--dropout=0", "--in-order"]
-        sides = {"ours": ours, "sharded": [*ours, "--sharded"], "python": [*peer("finetune"), *job]}
-        command = ["torchrig", "run", "-n", "2", "--", *map(str, sides[side])]
-        variables = os.environ | {"OMP_NUM_THREADS": "1"}
-        losses, moments = [], []
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
-            for line in process.stdout or []:
-                if match := re.match(r"step \d+ train/loss (\S+)", line):
+        python = [*peer("finetune"), *job]
+        sides = {"ours": ours, "sharded": [*ours, "--sharded"]}
+        sides |= {"python": python, "compiled": [*python, "--compile"]}
+        command = ["torchrig", "run", "-n", str(ranks), "--", *map(str, sides[side])]
+        variables = os.environ | variables | {"OMP_NUM_THREADS": str(2 // ranks)}
+        losses: list[float] = []
+        moments, peak = [], 0.0
+        with (
+            tempfile.TemporaryFile("w+") as errors,
+            subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=errors, text=True, env=variables
+            ) as launcher,
+        ):
+            for line in launcher.stdout or []:
+                if (match := re.match(r"step \d+ train/loss (\S+)", line)) and len(losses) < steps:
                     losses.append(float(match[1]))
                     moments.append(time.perf_counter())
-    if process.returncode != 0 or len(losses) != steps:
-        sys.exit(f"{' '.join(command)} failed")
-    gaps = [later - earlier for earlier, later in pairwise(moments)]
-    return {"losses": losses, "loss": losses[-1], "ms": 1000 * statistics.median(gaps)}
+                    if len(losses) == steps and not out:
+                        peak = peak_mib(launcher.pid)
+                        launcher.kill()
+            if (launcher.wait() != 0 and out) or len(losses) != steps:
+                errors.seek(0)
+                sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
+    # The second step still finds memory to fault in, and code to compile.
+    gaps = [later - earlier for earlier, later in pairwise(moments[1:])]
+    time_ms = 1000 * statistics.median(gaps)
+    return {"losses": losses, "loss": losses[-1], "ms": time_ms, "peak_mib": peak}

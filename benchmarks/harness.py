@@ -6,6 +6,8 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +34,60 @@ def run(command: Sequence[object], ranks: int = 0, **variables: str) -> Result:
     return result
 
 
-class Rounds:
-    """Each round runs every side once, so that a drift in the machine's speed hits them alike."""
+def has_lost(own: Sequence[Result], other: Sequence[Result]) -> bool:
+    if "ms" not in own[0]:
+        return False
+    ratios: list[float] = [a["ms"] / b["ms"] for a, b in zip(own, other, strict=True)]
+    return min(ratios) > (1.2 if len(ratios) == 1 else 1)
 
-    def __init__(self, sides: Mapping[str, Callable[[], Result]], rounds: int) -> None:
-        self.results: dict[str, list[Result]] = {name: [] for name in sides}
+
+@dataclass
+class Peer:
+    """A side in Python, which takes environment variables as keywords."""
+
+    measure: Callable[..., Result]
+
+    def allocators(self) -> dict[str, Callable[[], Result]]:
+        library = os.environ.get("TORCHRIG_TCMALLOC", "")
+        if not Path(library).is_file():
+            sys.exit("TORCHRIG_TCMALLOC names no file. Unset it, and run this through ./dev bench.")
+        return {"tcmalloc": partial(self.measure, LD_PRELOAD=library), "malloc": self.measure}
+
+
+Side = Callable[[], Result] | Peer
+
+
+class Rounds:
+    """Each round runs every side once, so that a drift in the machine's speed hits them alike.
+
+    A peer runs with and without tcmalloc, and counts with whichever is faster. The run without it
+    drops out once it has lost two rounds out of two, or the first by a fifth.
+    """
+
+    def __init__(self, sides: Mapping[str, Side], rounds: int) -> None:
+        ways = {
+            name: side.allocators() if isinstance(side, Peer) else {"": side}
+            for name, side in sides.items()
+        }
+        self.results: dict[str, dict[str, list[Result]]] = {
+            name: {way: [] for way in ways[name]} for name in sides
+        }
         for _ in range(rounds):
-            for name, side in sides.items():
-                self.results[name].append(side())
+            for name, results in self.results.items():
+                for way, series in results.items():
+                    series.append(ways[name][way]())
+                if "malloc" in results and has_lost(results["malloc"], results["tcmalloc"]):
+                    del results["malloc"]
+
+    def allocator(self, side: str, figure: str = "ms") -> str:
+        def time(way: str) -> float:
+            times: list[float] = [r.get("ms") or r[figure] for r in self.results[side][way]]
+            return statistics.median(times)
+
+        return min(self.results[side], key=time)
 
     def values(self, side: str, figure: str = "ms") -> list[float]:
-        return [result[figure] for result in self.results[side]]
+        return [result[figure] for result in self.results[side][self.allocator(side, figure)]]
 
     def median(self, side: str, figure: str = "ms") -> float:
         return statistics.median(self.values(side, figure))
@@ -62,6 +107,13 @@ class Rounds:
         own, theirs = self.median(side, figure), self.median(other, figure)
         if not abs(own - theirs) <= tolerance * max(1, abs(theirs)):
             sys.exit(f"The {figure} of '{side}' is {own}, but that of '{other}' is {theirs}.")
+
+
+def print_processor() -> None:
+    lines = subprocess.check_output(["lscpu"], text=True, env=os.environ | {"LC_ALL": "C"})
+    fields = {k.strip(): v.strip() for k, _, v in (x.partition(":") for x in lines.splitlines())}
+    facts = (f"{key} {fields[key]}" for key in ("CPU family", "Model", "CPU(s)") if key in fields)
+    print(f"Processor: {fields.get('Model name')} ({', '.join(facts)})")
 
 
 def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:

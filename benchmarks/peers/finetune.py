@@ -1,6 +1,7 @@
 """The job of examples/finetune.cpp in Accelerate, in order and in fp32 with dropout off."""
 
 import argparse
+import os
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,11 @@ def main() -> None:
     parser.add_argument("tokens")
     for name in ("steps", "warmup", "batch-size", "accumulate", "context"):
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
 
+    if os.environ["WORLD_SIZE"] == "1":
+        del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
     transformers = import_without_torchvision("transformers")
     accelerator = Accelerator(
         cpu=True,
@@ -41,6 +45,8 @@ def main() -> None:
     model, optimizer, loader = accelerator.prepare(
         net, adamw, torch.utils.data.DataLoader(rows, args.batch_size)
     )
+    if args.compile:
+        model = torch.compile(model)
 
     losses = []
     for batch in loader:

@@ -14,6 +14,7 @@ def main(mode: str, path: str, matrices: int) -> None:
         net.append(torch.nn.Linear(2048, 2048, bias=False, device="meta"))
     for parameter in net.to_empty(device="cpu").parameters():
         parameter.detach().zero_()
+    torch.ones(1 << 20).sum()
 
     start = time.perf_counter()
     tensors = load_file(path) if path.endswith(".safetensors") else torch.load(path)

@@ -1,4 +1,4 @@
-"""Tuned Python DDP, on the work of bench_train.cpp: train.py WORK ddp|zero STEPS."""
+"""Tuned Python DDP, on the work of bench_train.cpp: train.py WORK ddp|compiled|zero STEPS."""
 
 import json
 import resource
@@ -46,6 +46,10 @@ def make_work(name: str) -> tuple[list[nn.Module], tuple[int, ...], int]:
         return mlp(784, 256, 10), (64, 784), 10
     if name == "wide":
         return mlp(1024, 2048, 1024), (32, 1024), 1024
+    if name == "resnet18":
+        from published import import_without_torchvision
+
+        return [import_without_torchvision("timm").create_model(name)], (8, 3, 224, 224), 1000
     if name.startswith("cnn"):
         side = 28 if name == "cnn28" else 8
         return cnn(side), (32, 1, side, side), 10
@@ -62,10 +66,15 @@ def main(work: str, mode: str, steps: int) -> None:
     torch.manual_seed(1 + dist.get_rank())
     inputs = torch.randn(shape)
     labels = torch.randint(classes, (1009, shape[0])).unbind()
+    if work == "resnet18":
+        net.to(memory_format=torch.channels_last)
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
 
     model = nn.parallel.DistributedDataParallel(
         net, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
     )
+    if mode == "compiled":
+        model = torch.compile(model)
     if mode == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -82,7 +91,7 @@ def main(work: str, mode: str, steps: int) -> None:
         optimizer.step()
         return loss.detach()
 
-    losses = [step(index) for index in range(max(10, steps // 5))]
+    losses = [step(index) for index in range(max(3, steps // 5))]
     dist.barrier()
     start = time.perf_counter()
     for index in range(steps):
@@ -91,7 +100,7 @@ def main(work: str, mode: str, steps: int) -> None:
     states = getattr(optimizer, "optim", optimizer).state.values()
     result = {
         "ms": 1000 * elapsed / steps,
-        "loss": losses[9].item(),
+        "loss": losses[min(10, len(losses)) - 1].item(),
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "state_mib": sum(2 * state["exp_avg"].nbytes for state in states) / 2**20,
     }

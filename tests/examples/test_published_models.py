@@ -63,7 +63,7 @@ def test_three_models_are_served_under_a_cap_while_another_trains():
 
 def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_path, tokens):
     ours = finetune("ours", tokens, steps=50, context=12, out=tmp_path)
-    theirs = finetune("python", tokens, steps=50, context=12)
+    theirs = finetune("python", tokens, steps=50, context=12, out=tmp_path)
     assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-3)
 
     sample = load_file(tokens)["tokens"][:260].long().view(20, 13)
