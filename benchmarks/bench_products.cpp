@@ -81,8 +81,9 @@ double milliseconds_at_peak(double flops) {
 json in_turns(const std::map<std::string, std::function<double()>>& sides, double budget) {
   for (const auto& side : sides) side.second();
   std::map<std::string, double> sums;
-  double turns = 0;
-  for (double spent = 0; turns < 2 || spent < budget; ++turns) {
+  int turns = 0;
+  double spent = 0;
+  for (; turns < 2 || spent < budget; ++turns) {
     spent += milliseconds([&] {
       for (const auto& [name, side] : sides) sums[name] += side();
     });

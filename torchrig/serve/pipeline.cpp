@@ -47,13 +47,12 @@ bool Pipeline::look_up_early(OperatorCall& call, const Region& table) {
   const at::Tensor& weight = call.arguments()[0].toTensor();
   const at::Tensor& indices = call.arguments()[1].toTensor();
   PoolLock lock(pool_.mutex);
-  if (model_.weights->find(indices) != nullptr || table.pending == 0 || model_.error ||
-      pool_.streaming == &model_)
+  if (model_.weights->find(indices) != nullptr || table.pending == 0 || !table.verified ||
+      model_.error || pool_.streaming == &model_)
     return false;
-  const Region source = table;
   pool_.transfers.postpone(table);
   lock.unlock();
-  at::Tensor rows = look_up_in_source(source, weight, indices);
+  at::Tensor rows = look_up_in_source(table, weight, indices);
   if (!rows.defined()) return false;
   call.finish(std::move(rows));
   return true;

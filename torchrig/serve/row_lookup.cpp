@@ -14,7 +14,7 @@ constexpr int64_t kBytesForASeek = 64 << 10;
 
 at::Tensor look_up_in_source(const Region& region, const at::Tensor& table,
                              const at::Tensor& indices) {
-  const bool is_readable = region.host.defined() || (region.is_verbatim() && region.verified);
+  const bool is_readable = region.host.defined() || region.is_verbatim();
   if (!is_readable || table.dim() != 2 || !table.is_contiguous() || table.is_conj() ||
       table.is_neg() || !indices.is_cpu() || indices.is_nested() ||
       indices.layout() != at::kStrided ||
