@@ -40,6 +40,11 @@ foreach(header IN LISTS headers)
 endforeach()
 
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # A processor with AVX-512 would otherwise never run the narrower kernels.
+  add_test(NAME avx2_kernels COMMAND unit_tests --gtest_brief=1 --gtest_filter=Products*:Convolution*)
+  set_tests_properties(avx2_kernels PROPERTIES ENVIRONMENT ATEN_CPU_CAPABILITY=avx2)
+endif()
 foreach(transport auto gloo)
   foreach(ranks 2 3 4)
     add_test(NAME ranks_${ranks}_${transport} COMMAND torchrig_cli run -n ${ranks} -- $<TARGET_FILE:rank_tests> --gtest_brief=1)

@@ -6,7 +6,7 @@ torchrig_unit(torchrig core
   core/warnings.cpp)
 torchrig_unit(torchrig cpu
   cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
-  cpu/processor.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
+  cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
 torchrig_unit(torchrig io
   io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp
   io/pack_format.cpp io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp

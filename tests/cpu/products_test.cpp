@@ -183,6 +183,16 @@ TEST_F(Products, LeaveLargeShapesAndLowerPrecisionsToLibTorch) {
   EXPECT_GT(kernel_calls, 0);
 }
 
+TEST_F(Products, LeaveSmallWeightsToLibTorchWithAvx512) {
+  rig::detail::use_product_kernel([](const Product&) { ++kernel_calls; },
+                                  rig::detail::InstructionSet::kAvx512);
+  const Threads one(1);
+  layer_products(torch::randn({20, 200}), torch::randn({200, 200}), torch::randn({20, 200}));
+  EXPECT_EQ(kernel_calls, 0);
+  layer_products(torch::randn({20, 800}), torch::randn({800, 800}), torch::randn({20, 800}));
+  EXPECT_EQ(kernel_calls, 3);
+}
+
 TEST_F(Products, AreOnWhileAWorldLivesUnlessTurnedOff) {
   const Tensor x = torch::randn({16, 2000});
   const Tensor weight = torch::randn({2000, 256});

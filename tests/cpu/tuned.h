@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "tests/support.h"
+#include "torchrig/cpu/processor.h"
+#include "torchrig/cpu/products.h"
 
 /// Sets a variable of the environment while it lives.
 class Variable {
@@ -29,10 +31,12 @@ class Threads {
   int before_ = at::get_num_threads();
 };
 
-/// The result of `work` with torchrig's kernels, whether or not they gain on this processor.
+/// The result of `work` with torchrig's kernels, on all shapes that they take on any processor.
 template <typename Work>
 auto tuned(const Work& work) {
   const Variable kernels("TORCHRIG_KERNELS", "torchrig");
   const rig::CpuTuning tuning;
+  if (const auto set = rig::detail::instruction_set())
+    rig::detail::use_product_kernel(rig::detail::product_kernel(*set));
   return work();
 }

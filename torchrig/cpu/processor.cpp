@@ -15,7 +15,10 @@ std::optional<InstructionSet> instruction_set() {
 }
 
 bool products_gain_here() {
-  return __builtin_cpu_is("amd") != 0 && instruction_set() == InstructionSet::kAvx2;
+  if (__builtin_cpu_is("amd") != 0) return instruction_set() == InstructionSet::kAvx2;
+  // Xeons have float16 instructions from Sapphire Rapids on.
+  return __builtin_cpu_is("intel") != 0 && instruction_set() == InstructionSet::kAvx512 &&
+         has_instructions_for(c10::kHalf);
 }
 
 bool has_instructions_for(c10::ScalarType half) {

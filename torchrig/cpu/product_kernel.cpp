@@ -67,7 +67,7 @@ void stream_right_by_columns(const Product& p) {
                .out_stride = row_step,
                .alpha = p.alpha,
                .fetch_step = pieces(kLineFloats, pieces(rows, kTileColumns))},
-              std::min<int64_t>(kTileRows, columns - c), rows);
+              std::min<int64_t>(kTileRows, columns - c), pieces(rows, kLanes) * kLanes);
         }
         copy_matrix({sums, 1, row_step}, rows, columns, p.out + (r * p.out_stride) + first,
                     p.out_stride, k == 0 ? p.beta : 1);
@@ -108,6 +108,7 @@ void stream_right_by_rows(const Product& p) {
       for (int64_t c = 0; c < columns; c += kTileColumns) {
         MatrixView right = p.right.from(k, first + c);
         if (columns - c < kTileColumns) {
+          std::fill_n(panel, depth * kTileColumns, 0.0F);
           pack_panels(right, depth, columns - c, panel);
           right = {panel, kTileColumns, 1};
         }

@@ -3,22 +3,34 @@
 
 namespace torchrig::detail::HWY_NAMESPACE {
 
-// Calls `put(i, row)` for each row of the transpose of a 4 by 4 block.
-template <typename Put>
-HWY_INLINE void transpose_block(const float* from, int64_t stride, const Put& put) {
-  const hn::FixedTag<float, 4> four;
-  const auto a = hn::LoadU(four, from);
-  const auto b = hn::LoadU(four, from + stride);
-  const auto c = hn::LoadU(four, from + (2 * stride));
-  const auto d = hn::LoadU(four, from + (3 * stride));
-  const auto low_ac = hn::InterleaveLower(four, a, c);
-  const auto low_bd = hn::InterleaveLower(four, b, d);
-  const auto high_ac = hn::InterleaveUpper(four, a, c);
-  const auto high_bd = hn::InterleaveUpper(four, b, d);
-  put(0, hn::InterleaveLower(four, low_ac, low_bd));
-  put(1, hn::InterleaveUpper(four, low_ac, low_bd));
-  put(2, hn::InterleaveLower(four, high_ac, high_bd));
-  put(3, hn::InterleaveUpper(four, high_ac, high_bd));
+// Four floats from each of every fourth row.
+template <typename Tag>
+HWY_INLINE auto load_quads(Tag tag, const float* from, int64_t stride) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return hn::LoadU(tag, from);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_quads(half, from + (hn::MaxLanes(half) * stride), stride),
+                       load_quads(half, from, stride));
+  }
+}
+
+// Calls `put(i, row)` for each row of the transpose of a block of 4 columns, and a row for each
+// lane.
+template <typename Tag, typename Put>
+HWY_INLINE void transpose_block(Tag tag, const float* from, int64_t stride, const Put& put) {
+  const auto a = load_quads(tag, from, stride);
+  const auto b = load_quads(tag, from + stride, stride);
+  const auto c = load_quads(tag, from + (2 * stride), stride);
+  const auto d = load_quads(tag, from + (3 * stride), stride);
+  const auto low_ac = hn::InterleaveLower(tag, a, c);
+  const auto low_bd = hn::InterleaveLower(tag, b, d);
+  const auto high_ac = hn::InterleaveUpper(tag, a, c);
+  const auto high_bd = hn::InterleaveUpper(tag, b, d);
+  put(0, hn::InterleaveLower(tag, low_ac, low_bd));
+  put(1, hn::InterleaveUpper(tag, low_ac, low_bd));
+  put(2, hn::InterleaveLower(tag, high_ac, high_bd));
+  put(3, hn::InterleaveUpper(tag, high_ac, high_bd));
 }
 
 // to = from + beta * to, where the columns of `to` are adjacent. With a beta of 0, it is not read.
@@ -40,14 +52,18 @@ inline void copy_matrix(MatrixView from, int64_t rows, int64_t columns, float* t
     }
   } else if (from.row_stride == 1) {
     done_rows = rows / 4 * 4;
-    done_columns = columns / 4 * 4;
-    for (int64_t r = 0; r < done_rows; r += 4) {
-      for (int64_t c = 0; c < done_columns; c += 4) {
-        transpose_block(from.from(r, c).data, from.column_stride, [&](int i, auto row) HWY_ATTR {
-          put(hn::FixedTag<float, 4>(), row, r + i, c);
-        });
+    const auto transpose_columns = [&](auto tag) HWY_ATTR {
+      constexpr int64_t kWidth = hn::MaxLanes(decltype(tag)());
+      for (; done_columns + kWidth <= columns; done_columns += kWidth) {
+        for (int64_t r = 0; r < done_rows; r += 4) {
+          transpose_block(tag, from.from(r, done_columns).data, from.column_stride,
+                          [&](int i, auto row) HWY_ATTR { put(tag, row, r + i, done_columns); });
+        }
       }
-    }
+    };
+    transpose_columns(Floats());
+    transpose_columns(hn::CappedTag<float, 8>());
+    transpose_columns(hn::FixedTag<float, 4>());
   }
   const hn::FixedTag<float, 1> one;
   for (int64_t r = done_columns == columns ? done_rows : 0; r < rows; ++r) {
@@ -56,11 +72,13 @@ inline void copy_matrix(MatrixView from, int64_t rows, int64_t columns, float* t
   }
 }
 
-// Lays a matrix out as panels of kTileColumns, one after the other. Zeros fill the last one up.
+// Lays a matrix out as panels of kTileColumns, one after the other. Zeros fill the last vector up.
 inline void pack_panels(MatrixView from, int64_t depth, int64_t columns, float* to) {
   for (int64_t c = 0; c < columns; c += kTileColumns, to += depth * kTileColumns) {
-    if (columns - c < kTileColumns) std::fill_n(to, depth * kTileColumns, 0.0F);
-    copy_matrix(from.from(0, c), depth, std::min(kTileColumns, columns - c), to, kTileColumns);
+    const int64_t width = std::min(kTileColumns, columns - c);
+    for (int64_t k = 0; k < depth && width % kLanes != 0; ++k)
+      hn::Store(hn::Zero(Floats()), Floats(), to + (k * kTileColumns) + (width / kLanes * kLanes));
+    copy_matrix(from.from(0, c), depth, width, to, kTileColumns);
   }
 }
 

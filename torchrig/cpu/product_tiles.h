@@ -149,12 +149,21 @@ HWY_INLINE void multiply_tile(const Tile& tile) {
     }
   };
 
+  int64_t steps_left = tile.depth;
   if constexpr (Also == Duty::kFetchOut) {
+    // A line of each row at a time, with steps between them.
+    constexpr int64_t kLines = kTileColumns / kLineFloats;
+    const auto fetch_out = [&](int64_t line) __attribute__((always_inline)) {
 #pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      for (int64_t c = 0; c < kTileColumns; c += kLineFloats)
-        prefetch(address(tile.out, ((kTileRows + r) * tile.out_stride) + c));
+      for (int r = 0; r < Rows; ++r)
+        prefetch(address(tile.out, ((kTileRows + r) * tile.out_stride) + (line * kLineFloats)));
+    };
+#pragma GCC unroll 1
+    for (int64_t line = 1; line < kLines; ++line, steps_left -= tile.depth / kLines) {
+      fetch_out(line - 1);
+      take_steps(tile.depth / kLines);
     }
+    fetch_out(kLines - 1);
   }
   if constexpr (Also == Duty::kFetchLeft) {
     int64_t column = tile.fetch_from;
@@ -165,7 +174,7 @@ HWY_INLINE void multiply_tile(const Tile& tile) {
       take_steps(kLineFloats);
     }
   }
-  take_steps(Also == Duty::kFetchLeft ? tile.depth % kLineFloats : tile.depth);
+  take_steps(Also == Duty::kFetchLeft ? tile.depth % kLineFloats : steps_left);
   if constexpr (kFetchesBlock) tile.block->end_tile(fetched);
   store_sums(sums, tile);
 }
@@ -200,24 +209,30 @@ void multiply_tiles(const Tile& first, int64_t rows, int64_t count) {
   if (count > 0) kByRows[rows - 1](first, count);
 }
 
+template <Duty Also, int MostVectors = kTileVectors>
+void multiply_narrow_tile(const Tile& tile, int64_t rows, int64_t vectors) {
+  if constexpr (MostVectors > 1) {
+    if (vectors < MostVectors)
+      return multiply_narrow_tile<Also, MostVectors - 1>(tile, rows, vectors);
+  }
+  multiply_tiles<Also, MostVectors>(tile, rows, 1);
+}
+
 // Multiplies up to kTileRows rows by packed panels of any number of columns.
 template <Duty Also>
 void multiply_panels(Tile tile, int64_t rows, int64_t columns) {
   multiply_tiles<Also>(tile, rows, columns / kTileColumns);
   const int64_t rest = columns % kTileColumns;
   if (rest == 0) return;
-  // The last tile would reach past the end of `out`'s rows.
   move_right(tile, columns / kTileColumns);
+  if (rest % kLanes == 0) return multiply_narrow_tile<Also>(tile, rows, rest / kLanes);
+  // The last vector would reach past the end of `out`'s rows.
   std::array<float, kTileRows * kTileColumns> edge{};
   float* const out = std::exchange(tile.out, edge.data());
   const int64_t stride = std::exchange(tile.out_stride, kTileColumns);
   for (int64_t r = 0; r < rows && tile.beta != 0; ++r)
     std::copy_n(out + (r * stride), rest, &edge[r * kTileColumns]);
-  if (rest <= kTileColumns / 2) {
-    multiply_tiles<Also, kTileVectors / 2>(tile, rows, 1);
-  } else {
-    multiply_tiles<Also>(tile, rows, 1);
-  }
+  multiply_narrow_tile<Also>(tile, rows, pieces(rest, kLanes));
   for (int64_t r = 0; r < rows; ++r) std::copy_n(&edge[r * kTileColumns], rest, out + (r * stride));
 }
 

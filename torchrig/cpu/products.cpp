@@ -10,58 +10,30 @@
 #include <torch/library.h>
 
 #include "torchrig/cpu/convolution_gradients.h"
+#include "torchrig/cpu/product_choice.h"
 
 namespace torchrig::detail {
 namespace {
 
 std::atomic<ProductKernel> active_kernel = nullptr;
-
-// The bounds of the shapes on which `./dev bench products` shows a gain. A product has a short
-// side, and two long ones, which are those of the large matrix.
-constexpr int64_t kLeastLong = 128;
-constexpr int64_t kLeastShort = 8;
-// From this size on, the large matrix comes from memory, and an even shorter side gains.
-constexpr int64_t kLeastUncached = 1 << 20;
-constexpr int64_t kLeastShortUncached = 4;
-constexpr int64_t kMostShort = 512;
-constexpr int64_t kMostDepth = 256;
-// From this short side on, packing the large matrix pays too, if that is longer than kMostShort.
-constexpr int64_t kLeastShortToPack = 384;
+std::atomic<InstructionSet> active_bounds = InstructionSet::kAvx2;
 
 // A thread takes whole tiles, and enough of them to pay for its start and its own packing.
-constexpr int64_t kThreadUnit = 48;
+constexpr int64_t kThreadRows = 48;
+constexpr int64_t kThreadColumns = 64;
 constexpr int64_t kLeastThreadTerms = 1 << 19;
 
 MatrixView view_of(const at::Tensor& matrix) {
   return {matrix.const_data_ptr<float>(), matrix.stride(0), matrix.stride(1)};
 }
 
-// By shape and strides alone, never by timing, so that a resumed run rounds as an unbroken one.
-std::optional<Streamed> choose_streamed(const at::Tensor& left, const at::Tensor& right) {
-  if (left.dim() != 2 || right.dim() != 2 || right.size(1) < kLeastLong ||
-      left.size(1) != right.size(0)) {
-    return std::nullopt;
-  }
-  const int64_t rows = left.size(0);
-  const int64_t columns = right.size(1);
-  const int64_t depth = left.size(1);
-  const auto [shorter, longer] = std::minmax(rows, depth);
-  if (longer < kLeastLong || shorter > kMostShort ||
-      shorter < (longer >= kLeastUncached / columns ? kLeastShortUncached : kLeastShort)) {
-    return std::nullopt;
-  }
-  // Each thread packs all of `left`, which only many columns pay for.
-  if (right.stride(0) == 1 && depth >= kLeastLong && rows <= kMostShort &&
-      columns >= (rows <= 128 ? 2 : 4) * rows) {
-    return Streamed::kRightByColumns;
-  }
-  if (depth <= rows && depth <= kMostDepth && (right.stride(0) != 1 || depth < kLeastLong))
-    return Streamed::kOut;
-  if (right.stride(1) == 1 && rows <= kMostRowsByRows) return Streamed::kRightByRows;
-  if (right.stride(1) == 1 && shorter >= kLeastShortToPack &&
-      std::min(longer, columns) > kMostShort)
-    return Streamed::kOut;
-  return std::nullopt;
+std::optional<Streamed> choose_for(const at::Tensor& left, const at::Tensor& right) {
+  if (left.dim() != 2 || right.dim() != 2 || left.size(1) != right.size(0)) return std::nullopt;
+  return choose_streamed({.rows = left.size(0),
+                          .columns = right.size(1),
+                          .depth = left.size(1),
+                          .right = {nullptr, right.stride(0), right.stride(1)}},
+                         active_bounds.load(std::memory_order_relaxed));
 }
 
 // Older versions of LibTorch have named tensors.
@@ -86,7 +58,7 @@ class Call {
  public:
   Call(const at::Tensor& left, const at::Tensor& right) : left_(left), right_(right) {
     if (kernel_ == nullptr || !has_plain_shape(left) || !has_plain_shape(right)) return;
-    streamed_ = choose_streamed(left, right);
+    streamed_ = choose_for(left, right);
     if (streamed_ && !(is_plain_float(left) && is_plain_float(right) && wants_full_precision()))
       streamed_.reset();
   }
@@ -133,14 +105,17 @@ class Call {
                         .alpha = alpha_,
                         .beta = beta_,
                         .streamed = streamed_.value_or(Streamed::kOut)};
-    const bool by_rows = whole.streamed == Streamed::kOut && whole.rows >= whole.columns;
+    // Threads that cut rows write to the same cache lines, which a shallow product feels.
+    const bool by_rows = whole.streamed == Streamed::kOut &&
+                         (whole.rows >= whole.columns || (whole.depth <= 32 && whole.rows >= 128));
     const int64_t length = by_rows ? whole.rows : whole.columns;
-    const int64_t unit_terms = kThreadUnit * whole.depth * (by_rows ? whole.columns : whole.rows);
+    const int64_t unit = by_rows ? kThreadRows : kThreadColumns;
+    const int64_t unit_terms = unit * whole.depth * (by_rows ? whole.columns : whole.rows);
     at::parallel_for(
-        0, at::divup(length, kThreadUnit), at::divup(kLeastThreadTerms, unit_terms),
+        0, at::divup(length, unit), at::divup(kLeastThreadTerms, unit_terms),
         [&](int64_t begin, int64_t end) {
-          const int64_t first = begin * kThreadUnit;
-          kernel_(part_of(whole, by_rows, first, std::min(end * kThreadUnit, length) - first));
+          const int64_t first = begin * unit;
+          kernel_(part_of(whole, by_rows, first, std::min(end * unit, length) - first));
         });
     return out;
   }
@@ -218,7 +193,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> fast_convolution_backward(
   if (kernel == nullptr || !is_plain_float(gradient) || !is_plain_float(input) ||
       !is_plain_float(weight) || transposed || groups != 1 || !are_ones(stride) ||
       !are_ones(padding) || !are_ones(dilation) ||
-      !convolution_gradients_gain(gradient, input, weight) ||
+      !convolution_gradients_gain(gradient, input, weight, active_bounds) ||
       !wants_full_precision(at::Float32Op::CONV)) {
     return at::_ops::convolution_backward::redispatch(
         to_backend(keys), gradient, input, weight, bias_sizes, stride, padding, dilation,
@@ -248,7 +223,8 @@ TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
 
 }  // namespace
 
-void use_product_kernel(ProductKernel kernel) {
+void use_product_kernel(ProductKernel kernel, InstructionSet bounds) {
+  active_bounds = bounds;
   active_kernel = kernel;
 }
 

@@ -43,7 +43,8 @@ CpuTuning::CpuTuning(const CpuOptions& options) : options_(options) {
   const std::scoped_lock lock(tuning_mutex);
   if (options_.keep_freed_memory && memory_users++ == 0) detail::use_block_cache(true);
   if (options_.fast_kernels && kernel_users++ == 0) {
-    detail::use_product_kernel(kernel_for(choice));
+    if (const auto set = detail::instruction_set())
+      detail::use_product_kernel(kernel_for(choice), *set);
     detail::use_direct_gradients(true);
   }
 }

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+
+#include "torchrig/cpu/product_kernel.h"
+
+// Which work our kernels take: that on which `./dev bench products` shows a gain. The choice is by
+// shape, strides and instruction set alone, never by timing, so that a resumed run rounds as an
+// unbroken one.
+namespace torchrig::detail {
+
+/// How to stream the product, of which only the sizes and the operands' strides are read. None if
+/// LibTorch's kernel is as fast.
+std::optional<Streamed> choose_streamed(const Product& product, InstructionSet set);
+
+/// The channels from which Winograd's transforms pay.
+int64_t least_convolution_channels(InstructionSet set);
+
+}  // namespace torchrig::detail
