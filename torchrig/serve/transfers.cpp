@@ -58,8 +58,9 @@ void Transfers::add(PooledModel& model, const std::vector<Region*>& regions) {
     }
   }
   if (debug_mode()) return;
-  if (!thread_.joinable())
-    thread_ = std::jthread([this](const std::stop_token& stop) { work(stop); });
+  // With two, the disk has work while one waits for a core, or copies what it read unaligned.
+  while (threads_.size() < (route_.is_direct() ? 2 : 1))
+    threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
   changed_.notify_all();
 }
 
@@ -95,7 +96,7 @@ void Transfers::wait_for(PooledModel& model, const Region& region, PoolLock& loc
   while (region.pending > 0 && !model.error) {
     // This thread has nothing else to do, so it takes what is next for the region.
     const bool may_run =
-        route_.is_direct() || ((debug_mode() || !thread_.joinable()) && running_ == 0);
+        route_.is_direct() || ((debug_mode() || threads_.empty()) && running_ == 0);
     const auto next = std::ranges::find_if(
         queue_, [&](const Transfer& t) { return has_region(t.regions, region); });
     if (may_run && next != queue_.end()) {

@@ -12,7 +12,7 @@ namespace torchrig::detail {
 
 using PoolLock = std::unique_lock<std::mutex>;
 
-/// The queue of copies into the arena, and the thread that works through it. All calls need the
+/// The queue of copies into the arena, and the threads that work through it. All calls need the
 /// pool's mutex, which those that take the lock may drop for a while.
 class Transfers : Immovable {
  public:
@@ -67,7 +67,7 @@ class Transfers : Immovable {
   Queue queue_;
   int running_ = 0;
   std::condition_variable_any changed_;
-  std::jthread thread_;
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace torchrig::detail
