@@ -9,7 +9,7 @@ namespace {
 using namespace std::chrono_literals;
 
 rig::detail::PoolHooks slow_source() {
-  return {.before_transfer = [] { std::this_thread::sleep_for(2ms); }, .poison = true};
+  return {.before_transfer = [](auto&) { std::this_thread::sleep_for(2ms); }, .poison = true};
 }
 
 TEST(Pool, EvictsTheLeastRecentlyUsedButNoPinnedModel) {
@@ -121,13 +121,11 @@ TEST(Pipeline, TakesViewsListsRnnsAndBranchesAndLearnsTheirOrder) {
 
 TEST(Pipeline, RunsTheFirstLayerBeforeTheLastHasArrived) {
   const TempFolder folder;
-  const auto caller = std::this_thread::get_id();
   std::latch first_layer_ran(1);
-  std::atomic<int> background_transfers = 0;
-  rig::ModelPool pool({.capacity_bytes = 1 << 20}, {.before_transfer = [&] {
-                        if (std::this_thread::get_id() != caller && ++background_transfers > 2)
-                          first_layer_ran.wait();
-                      }});
+  const auto hold_later_layers = [&](const std::string& name) {
+    if (!name.starts_with("0.")) first_layer_ran.wait();
+  };
+  rig::ModelPool pool({.capacity_bytes = 1 << 20}, {.before_transfer = hold_later_layers});
   const Served model(pool, folder, 0);
   model.handle.run([&](nn::SequentialImpl& net) {
     net[0]->as<nn::Linear>()->forward(model.input);
@@ -244,7 +242,7 @@ TEST(Pool, StartsNoThreadInDebugMode) {
   const auto caller = std::this_thread::get_id();
   const size_t threads = thread_count();
   rig::ModelPool pool({.capacity_bytes = Served::kBytes},
-                      {.before_transfer = [&] { EXPECT_EQ(std::this_thread::get_id(), caller); }});
+                      {.before_transfer = [&](auto&) { EXPECT_EQ(std::this_thread::get_id(), caller); }});
   EXPECT_LE(thread_count(), threads);
   const Served small(pool, folder, 0);
   const Served large(pool, folder, 1, 64, 6);
@@ -259,7 +257,7 @@ TEST(Pool, ThousandsOfSwitchesAreBitIdentical) {
 
 TEST(Pool, SwitchesAreBitIdenticalWithASlowAndFailingSource) {
   std::atomic<int> transfers = 0;
-  const auto unreliable = [&] {
+  const auto unreliable = [&](auto&) {
     const int count = ++transfers;
     if (count % 7 == 0) std::this_thread::sleep_for(300us);
     if (count % 97 == 0) throw std::ios_base::failure("injected");

@@ -25,7 +25,7 @@ TEST(Pool, LooksUpAnEmbeddingsRowsBeforeItsTableArrives) {
     // A transfer waits until the lookup is done, or for so long that it must have been waited for.
     std::atomic<bool> holds = false;
     std::atomic<bool> was_waited_for = false;
-    const auto hold = [&] {
+    const auto hold = [&](auto&) {
       for (int i = 0; holds && i < 5000; ++i)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       if (holds.exchange(false)) was_waited_for = true;
@@ -61,7 +61,7 @@ TEST(Pool, NeverJoinsALateTableToAnotherVersionsWeights) {
   const auto net = make("served.safetensors");
   const Tensor expected = make("next.safetensors")->forward(tokens).detach();
   std::atomic<bool> holds = false;
-  const auto hold = [&, caller = std::this_thread::get_id()] {
+  const auto hold = [&, caller = std::this_thread::get_id()](auto&) {
     while (holds && std::this_thread::get_id() != caller) std::this_thread::yield();
   };
   rig::ModelPool pool({.capacity_bytes = 32 << 20}, {.before_transfer = hold});

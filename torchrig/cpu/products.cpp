@@ -107,7 +107,7 @@ class Call {
                         .streamed = streamed_.value_or(Streamed::kOut)};
     // Threads that cut rows write to the same cache lines, which a shallow product feels.
     const bool by_rows = whole.streamed == Streamed::kOut &&
-                         (whole.rows >= whole.columns || (whole.depth <= 32 && whole.rows >= 128));
+                         (whole.rows >= whole.columns || (whole.depth <= 32 && whole.rows >= 384));
     const int64_t length = by_rows ? whole.rows : whole.columns;
     const int64_t unit = by_rows ? kThreadRows : kThreadColumns;
     const int64_t unit_terms = unit * whole.depth * (by_rows ? whole.columns : whole.rows);

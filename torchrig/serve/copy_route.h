@@ -12,8 +12,8 @@ namespace torchrig::detail {
 
 /// What tests put in the way of a pool.
 struct PoolHooks {
-  /// Runs before each transfer, and may sleep or throw.
-  std::function<void()> before_transfer = {};
+  /// Runs before each transfer, with the name of its first tensor, and may sleep or throw.
+  std::function<void(const std::string&)> before_transfer = {};
   /// Whether memory that is freed is filled with NaNs.
   bool poison = false;
   /// A device whose streams and events order the copies, while the memory stays on the CPU, and

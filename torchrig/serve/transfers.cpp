@@ -130,7 +130,8 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
   const double seconds = seconds_between(start, now());
   timeline_.add("copy", transfer.regions[0]->name(), start);
   lock.lock();
-  --running_;
+  // Plans take copies to follow each other, so those that overlap divide the time.
+  const int overlapping = running_--;
   --model.pending;
   for (Region* region : transfer.regions) {
     --region->pending;
@@ -142,7 +143,7 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
     drop_queued(model);
   } else {
     stats_.bytes_loaded += transfer.bytes;
-    model.costs.add(static_cast<double>(transfer.bytes), seconds);
+    model.costs.add(static_cast<double>(transfer.bytes), seconds / overlapping);
   }
   changed_.notify_all();
 }
@@ -150,8 +151,8 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
 void Transfers::carry_out(const Transfer& transfer, bool in_parallel) {
   const NoInterception hidden;
   const c10::InferenceMode plain(false);
-  if (hooks_.before_transfer) hooks_.before_transfer();
   const Region& first = *transfer.regions[0];
+  if (hooks_.before_transfer) hooks_.before_transfer(first.name());
   const at::Tensor to = arena_.bytes(first.offset + transfer.from, transfer.bytes);
   const auto in_pieces = [&](const std::function<void(int64_t begin, int64_t count)>& copy) {
     if (!in_parallel) return copy(0, transfer.bytes);
