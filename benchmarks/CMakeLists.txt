@@ -1,6 +1,6 @@
 foreach(name io optim products switch train)
   add_executable(bench_${name} EXCLUDE_FROM_ALL bench_${name}.cpp)
-  target_link_libraries(bench_${name} PRIVATE torchrig torchrig_json)
+  target_link_libraries(bench_${name} PRIVATE torchrig_objects torchrig_json)
   target_compile_options(bench_${name} PRIVATE -O1)
 endforeach()
 add_dependencies(bench_train finetune)

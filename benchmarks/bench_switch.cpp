@@ -46,7 +46,7 @@ json switches(const Make& make, const fs::path& folder, const rig::LoadOptions& 
   const fs::path published = folder / "model.safetensors";
   const fs::path pack = folder / "model.pack";
   const torch::Tensor input = rig::TensorFile(folder / "input.safetensors").read("input");
-  const auto resident = rig::detail::share_module(make());
+  const auto resident = rig::detail::hold_module(make());
   rig::load(*resident, published, options);
   const rig::NoGradEvaluation eval(*resident);
   const auto direct = [&] {

@@ -1,5 +1,5 @@
 // One side of bench_train.py: bench_train WORK MODE STEPS. peers/train.py does the same work,
-// except for "lengths".
+// except for "lengths" and "activations".
 
 #include <iostream>
 
@@ -77,6 +77,24 @@ nlohmann::json varying_lengths(int64_t steps) {
   return {{"quarters_mib", quarters}};
 }
 
+// The memory that a pass of distilgpt2's blocks holds for backward, and the most that it has in
+// use.
+nlohmann::json activations(bool recompute, int64_t tokens) {
+  Gpt2Body body(Gpt2Config{.dropout = 0, .recompute = recompute});
+  const auto input = torch::zeros({1, tokens}, torch::kLong);
+  const auto in_use = [] {
+    rig::release_cached_memory();
+    return memory_mib("VmRSS");
+  };
+  body(input).sum().backward();  // Makes the gradients, which later passes only add to.
+  const double before = in_use();
+  reset_peak_memory();
+  const auto loss = body(input).sum();
+  const double held = in_use() - before;
+  loss.backward();
+  return {{"held_mib", held}, {"peak_mib", memory_mib("VmHWM") - before}};
+}
+
 }  // namespace
 
 int main(int /*argc*/, char** argv) try {
@@ -85,6 +103,10 @@ int main(int /*argc*/, char** argv) try {
   const int64_t steps = std::stoll(argv[3]);
   if (std::string(argv[1]) == "lengths") {
     rig::rank_zero_print(varying_lengths(steps));
+    return 0;
+  }
+  if (std::string(argv[1]) == "activations") {
+    rig::rank_zero_print(activations(mode == "recompute", steps));
     return 0;
   }
   Work work = make_work(argv[1]);

@@ -114,8 +114,29 @@ def finetuning(part: str, args: argparse.Namespace) -> None:
     print_sides(f"Fine-tuning distilgpt2 in fp32: {title}", measured)
 
 
+def recomputing(args: argparse.Namespace) -> None:
+    title, ranks, context, steps = FINETUNES["finetune-512"]
+    with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as folder:
+        tokens = make_tokens(Path(folder))
+        sides = {"kept": "ours", "recomputed": "recomputed"}
+        measured = Rounds(
+            {
+                name: partial(finetune, side, tokens, steps, context, None, ranks)
+                for name, side in sides.items()
+            },
+            args.rounds,
+        )
+    measured.require_agreement("recomputed", "kept", "loss", 0)
+    print_sides(f"Fine-tuning distilgpt2 with each block recomputed: {title}", measured)
+    rows = [["", "held for backward, MiB", "at the peak, MiB"]]
+    for name, mode in ("kept", "keep"), ("recomputed", "recompute"):
+        result = run(["bench_train", "activations", mode, context], OMP_NUM_THREADS="1")
+        rows.append([name, f"{result['held_mib']:.0f}", f"{result['peak_mib']:.0f}"])
+    print_table(f"The blocks' activations in a pass of {context} tokens", rows)
+
+
 def main() -> None:
-    parts = [*FINETUNES, *WORKS, "memory"]
+    parts = [*FINETUNES, *WORKS, "recompute", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
@@ -132,6 +153,8 @@ def main() -> None:
             compare(part, args)
         elif part in FINETUNES:
             finetuning(part, args)
+        elif part == "recompute":
+            recomputing(args)
         else:
             memory()
 

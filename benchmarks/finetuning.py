@@ -42,8 +42,8 @@ def finetune(
 ) -> Result:
     """The losses, the median time between steps, and a rank's peak memory, on two threads in all.
 
-    `side` is ours, sharded, python or compiled. Without `out` the job is ended after `steps`, which
-    spares the save that only our side would make.
+    `side` is ours, sharded, recomputed, python or compiled. Without `out` the job is ended after
+    `steps`, which spares the save that only our side would make.
     """
     job = [download("distilgpt2"), tokens, "--steps", steps if out else max(steps, 10) + 1]
     job += ["--warmup", 5, "--context", context, "--batch-size", 1, "--accumulate", 2]
@@ -51,6 +51,7 @@ def finetune(
         ours = ["finetune", *job, out or scratch, "--precision=fp32", "--dropout=0", "--in-order"]
         python = [*peer("finetune"), *job]
         sides = {"ours": ours, "sharded": [*ours, "--sharded"]}
+        sides |= {"recomputed": [*ours, "--recompute"]}
         sides |= {"python": python, "compiled": [*python, "--compile"]}
         command = ["torchrig", "run", "-n", str(ranks), "--", *map(str, sides[side])]
         variables = os.environ | variables | {"OMP_NUM_THREADS": str(2 // ranks)}

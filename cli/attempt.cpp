@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <deque>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -23,11 +24,13 @@ namespace torchrig::cli {
 namespace {
 
 using detail::Descriptor;
-using Clock = std::chrono::steady_clock;
 
 // After a failure the other ranks get this long to say what they saw, and as long again to obey
 // SIGTERM.
 constexpr std::chrono::milliseconds kTimeToReport{2500};
+// Once a job that was told to end has ended, a reader may pause this long before the rest is
+// dropped.
+constexpr std::chrono::seconds kTimeToRead{5};
 
 // Binds a loopback port without listening. Nobody is then handed it by chance, but rank 0 can bind
 // it.
@@ -52,6 +55,8 @@ void set_variable(const char* name, int value, bool replace = true) {
   ::setenv(name, std::to_string(value).c_str(), replace ? 1 : 0);
 }
 
+// One start of the ranks. It runs on the supervisor's only thread, which gets signals through a
+// descriptor, and never blocks without looking at that.
 class Attempt : detail::Immovable {
  public:
   Attempt(const RunOptions& options, int restarts, int signal_fd)
@@ -74,20 +79,36 @@ class Attempt : detail::Immovable {
     }
     while (!running_.empty()) wait_for_events();
     kill_descendants();
+    for (LineRelay& relay : relays_) {
+      if (relay.has_open_line()) relay.finish();
+    }
     for (LineRelay& relay : relays_) relay.finish();
+    report_lost_output();
     if (!failure_.empty()) std::cerr << "torchrig: " + failure_ + '\n';
     return outcome_;
   }
 
  private:
-  bool start(int rank) {
+  Output open_output(int fd) {
     // Output that nobody reads must not keep a job that was told to end.
-    const auto keep_waiting = [this] {
-      handle_signals();
-      return outcome_.may_restart || !running_.empty();
-    };
-    const Descriptor out = relays_.emplace_back(STDOUT_FILENO, keep_waiting).take_writer();
-    const Descriptor err = relays_.emplace_back(STDERR_FILENO, keep_waiting).take_writer();
+    return {fd, [this](Clock::time_point last_progress) {
+              handle_signals();
+              return outcome_.may_restart || !running_.empty() ||
+                     Clock::now() - std::max(last_progress, last_exit_) < kTimeToRead;
+            }};
+  }
+
+  // The ranks go on, since their work is worth more than its log.
+  void report_lost_output() {
+    const std::string& why = stdout_.failure().empty() ? stderr_.failure() : stdout_.failure();
+    if (why.empty() || std::exchange(outcome_.lost_output, true)) return;
+    std::cerr << "torchrig: the ranks' output cannot be written (" + why +
+                     "), so the job will count as failed. Send it where there is room.\n";
+  }
+
+  bool start(int rank) {
+    const Descriptor out = relays_.emplace_back(stdout_).take_writer();
+    const Descriptor err = relays_.emplace_back(stderr_).take_writer();
     // This pipe closes at a successful exec, and otherwise carries errno.
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0)
@@ -125,10 +146,12 @@ class Attempt : detail::Immovable {
   void wait_for_events() {
     std::vector<pollfd> watched{{signal_fd_, POLLIN, 0}};
     for (const LineRelay& relay : relays_) watched.push_back({relay.reader(), POLLIN, 0});
-    ::poll(watched.data(), watched.size(), deadline_ ? 50 : -1);
+    const bool has_timer = deadline_ || std::ranges::any_of(relays_, &LineRelay::holds_text);
+    ::poll(watched.data(), watched.size(), has_timer ? 50 : -1);
     for (size_t i = 0; i < relays_.size(); ++i) {
-      if (watched[i + 1].revents != 0) relays_[i].pump();
+      if (watched[i + 1].revents != 0 || relays_[i].holds_text()) relays_[i].pump();
     }
+    report_lost_output();
     handle_signals();
   }
 
@@ -168,6 +191,7 @@ class Attempt : detail::Immovable {
     int status = 0;
     const pid_t pid = ::waitpid(which, &status, WNOHANG);
     const auto rank = running_.extract(pid);
+    if (rank) last_exit_ = Clock::now();
     if (rank && status != 0 && failure_.empty()) {
       failure_ = detail::concat("rank ", rank.mapped(), " (pid ", pid, ") failed first: it ",
                                 describe_exit(status));
@@ -190,7 +214,10 @@ class Attempt : detail::Immovable {
   int signal_fd_;
   std::pair<Descriptor, int> port_;
   std::map<pid_t, int> running_;
-  std::vector<LineRelay> relays_;
+  Output stdout_ = open_output(STDOUT_FILENO);
+  Output stderr_ = open_output(STDERR_FILENO);
+  std::deque<LineRelay> relays_;
+  Clock::time_point last_exit_;
   std::optional<Clock::time_point> deadline_;
   int at_deadline_ = SIGKILL;
   std::string failure_;

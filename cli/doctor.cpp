@@ -11,15 +11,15 @@
 
 #include "cli/commands.h"
 #include "cli/run.h"
+#include "torchrig/comm/launch_info.h"
+#include "torchrig/comm/transports/c10d_backends.h"
+#include "torchrig/comm/transports/shared_segment.h"
+#include "torchrig/comm/world.h"
 #include "torchrig/core/debug.h"
 #include "torchrig/core/environment.h"
 #include "torchrig/core/print.h"
 #include "torchrig/cpu/tuning.h"
-#include "torchrig/distributed/backends/c10d_backends.h"
-#include "torchrig/distributed/backends/shared_segment.h"
-#include "torchrig/distributed/ddp.h"
-#include "torchrig/distributed/launch_info.h"
-#include "torchrig/distributed/world.h"
+#include "torchrig/parallel/ddp.h"
 
 namespace torchrig::cli {
 namespace {

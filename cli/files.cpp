@@ -8,7 +8,7 @@
 #include "torchrig/core/text.h"
 #include "torchrig/io/json.h"
 #include "torchrig/io/tensor_file.h"
-#include "torchrig/serve/pack.h"
+#include "torchrig/pool/pack.h"
 
 namespace torchrig::cli {
 namespace {

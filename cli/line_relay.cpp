@@ -1,12 +1,10 @@
 #include "cli/line_relay.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/ioctl.h>
 #include <termios.h>
 
 #include <array>
-#include <climits>
 #include <cstdlib>
 
 namespace torchrig::cli {
@@ -14,12 +12,13 @@ namespace {
 
 // A longer line is passed on in parts.
 constexpr size_t kLongestLine = 64 << 20;
+constexpr std::chrono::milliseconds kTimeToShowUnfinished{200};
+constexpr std::chrono::milliseconds kTimeToFinishLine{2000};
 
 }  // namespace
 
-LineRelay::LineRelay(int destination, std::function<bool()> keep_waiting)
-    : destination_(destination), keep_waiting_(std::move(keep_waiting)) {
-  if (::isatty(destination) != 0) open_terminal();
+LineRelay::LineRelay(Output& output) : output_(output) {
+  if (::isatty(output.fd()) != 0) open_terminal();
   if (!is_terminal_) {
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
@@ -40,12 +39,12 @@ void LineRelay::open_terminal() {
   if (!writer_ || ::tcgetattr(writer_.get(), &mode) != 0) return;
   ::cfmakeraw(&mode);
   ::tcsetattr(writer_.get(), TCSANOW, &mode);
-  if (winsize size{}; ::ioctl(destination_, TIOCGWINSZ, &size) == 0)
+  if (winsize size{}; ::ioctl(output_.fd(), TIOCGWINSZ, &size) == 0)
     ::ioctl(writer_.get(), TIOCSWINSZ, &size);
   is_terminal_ = true;
 }
 
-bool LineRelay::pump() {
+bool LineRelay::read() {
   if (!reader_) return false;
   std::array<char, 65536> buffer{};
   const ssize_t got = ::read(reader_.get(), buffer.data(), buffer.size());
@@ -57,39 +56,42 @@ bool LineRelay::pump() {
   pending_ += text;
   if (const size_t end = text.find_last_of(is_terminal_ ? "\r\n" : "\n");
       end != std::string_view::npos) {
-    emit(pending_.size() - text.size() + end + 1);
-  } else if (pending_.size() >= kLongestLine) {
-    emit(pending_.size());
+    whole_ = pending_.size() - text.size() + end + 1;
   }
+  last_read_ = Clock::now();
   return true;
+}
+
+bool LineRelay::pump() {
+  const bool got = read();
+  const auto now = Clock::now();
+  if (pending_.size() >= kLongestLine) {
+    emit(whole_ > 0 ? whole_ : pending_.size());
+  } else if (output_.open_line == nullptr || has_open_line() ||
+             now - output_.opened >= kTimeToFinishLine) {
+    emit(now - last_read_ >= kTimeToShowUnfinished ? pending_.size() : whole_);
+  }
+  return got;
 }
 
 void LineRelay::finish() {
   while (pump()) {
   }
-  if (!pending_.empty()) pending_ += '\n';
-  emit(pending_.size());
+  if (pending_.empty() ? has_open_line() : pending_.back() != '\n') pending_ += '\n';
+  whole_ = pending_.size();
+  emit(whole_);
 }
 
 void LineRelay::emit(size_t count) {
-  for (size_t done = 0; done < count;) {
-    // A pipe that has any room takes this much without blocking.
-    if (pollfd writable{destination_, POLLOUT, 0}; ::poll(&writable, 1, 100) == 0) {
-      if (keep_waiting_()) continue;
-      reader_ = {};
-      break;
-    }
-    const ssize_t put =
-        ::write(destination_, pending_.data() + done, std::min<size_t>(count - done, PIPE_BUF));
-    if (put >= 0) {
-      done += put;
-    } else if (errno != EINTR && errno != EAGAIN) {
-      // Our reader has gone, and the rank learns of that as it would without us.
-      if (errno == EPIPE) reader_ = {};
-      break;
-    }
-  }
+  if (count == 0) return;
+  const bool breaks_in = output_.open_line != nullptr && !has_open_line();
+  // If our reader has gone, the rank learns of that as it would without us.
+  if (!output_.write(breaks_in ? "\n" : "") || !output_.write({pending_.data(), count}))
+    reader_ = {};
+  if (!has_open_line() || whole_ > 0) output_.opened = Clock::now();
+  output_.open_line = count > whole_ ? this : nullptr;
   pending_.erase(0, count);
+  whole_ = 0;
 }
 
 }  // namespace torchrig::cli

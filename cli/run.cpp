@@ -40,10 +40,12 @@ int supervise(const RunOptions& options, pid_t front, const sigset_t& signals) {
   std::signal(SIGPIPE, SIG_IGN);
   const detail::Descriptor signal_fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
   if (!signal_fd) detail::fail("Cannot watch for signals: ", detail::errno_text(), '.');
+  bool lost_output = false;
   for (int restarts = 0;; ++restarts) {
     const Outcome outcome = run_attempt(options, restarts, signal_fd.get());
-    if (outcome.status == 0 || !outcome.may_restart || restarts == options.max_restarts)
-      return outcome.status;
+    lost_output = lost_output || outcome.lost_output;
+    if (outcome.status == 0) return lost_output ? 1 : 0;
+    if (!outcome.may_restart || restarts == options.max_restarts) return outcome.status;
     std::cerr << detail::concat("torchrig: restarting the job (", restarts + 1, " of ",
                                 options.max_restarts, ")\n");
   }

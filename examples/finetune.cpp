@@ -30,6 +30,7 @@ struct Settings {
   double dropout = 0.1;
   bool in_order = false;
   bool sharded = false;
+  bool recompute = false;
 };
 
 // Rows of context + 1 tokens. The last twentieth is for evaluation.
@@ -58,7 +59,7 @@ void finetune(const Settings& settings) {
   if (fs::exists(settings.out) && fs::equivalent(settings.out, settings.model)) {
     throw rig::Error("OUT is the model's own folder, whose weights would be lost. Name another.");
   }
-  const Gpt2Config config{.dropout = settings.dropout};
+  const Gpt2Config config{.dropout = settings.dropout, .recompute = settings.recompute};
   const auto [train_rows, eval_rows] = read_rows(settings, config);
   Gpt2 net = [&] {
     const rig::SkipInit scope;
@@ -160,6 +161,7 @@ int main(int argc, char** argv) try {
   app.add_option("--dropout", s.dropout)->check(CLI::Range(0.0, 1.0));
   app.add_flag("--in-order", s.in_order, "Do not shuffle");
   app.add_flag("--sharded", s.sharded, "Shard the optimizer's step and state");
+  app.add_flag("--recompute", s.recompute, "Save memory by running each block again in backward");
   CLI11_PARSE(app, argc, argv);
   finetune(s);
   return 0;

@@ -1,32 +1,37 @@
-function(torchrig_test_program name)
+# `library` is torchrig, or torchrig_objects for a program that needs what is not exported.
+function(torchrig_test_program name library)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE torchrig torchrig_json GTest::gmock)
+  target_link_libraries(${name} PRIVATE ${library} torchrig_json GTest::gmock)
   target_compile_options(${name} PRIVATE -O0)
 endfunction()
 
-torchrig_test_program(unit_tests)
+torchrig_test_program(unit_tests torchrig_objects)
 target_link_libraries(unit_tests PRIVATE GTest::gtest_main)
 torchrig_unit(unit_tests modules
-  core/core_test.cpp docs/snippets.cpp io/fuzz_test.cpp module/inspection_test.cpp module/state_dict_test.cpp
-  module/ties_and_moves_test.cpp optim/optimizer_test.cpp train/train_test.cpp)
+  checkpoint/checkpoints_test.cpp core/core_test.cpp data/loader_test.cpp data/seeds_test.cpp docs/snippets.cpp
+  io/fuzz_test.cpp module/evaluation_test.cpp module/inspection_test.cpp module/recompute_test.cpp
+  module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
+  optim/schedules_test.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
   io/page_cache_test.cpp)
-torchrig_unit(unit_tests serving
-  serve/device_route_test.cpp serve/groups_test.cpp serve/pool_test.cpp serve/preemption_test.cpp
-  serve/row_lookup_test.cpp)
+torchrig_unit(unit_tests pool
+  pool/device_route_test.cpp pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
+  pool/row_lookup_test.cpp)
 
-torchrig_test_program(rank_tests)
+torchrig_test_program(rank_tests torchrig)
 torchrig_unit(rank_tests ranks
-  distributed/batch_norm_test.cpp distributed/collectives_test.cpp distributed/ddp_test.cpp distributed/join_test.cpp
-  distributed/ranks_main.cpp optim/clipping_test.cpp optim/sharded_test.cpp)
+  package/released_includes.cpp comm/collectives_test.cpp comm/communicator_test.cpp optim/clipping_test.cpp
+  optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
+  parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp
+  support/ranks_main.cpp)
 
-torchrig_test_program(scenario)
-torchrig_unit(scenario scenario scenario/jobs.cpp scenario/main.cpp scenario/training.cpp)
+torchrig_test_program(scenario torchrig_objects)
+torchrig_unit(scenario scenario scenario/jobs.cpp scenario/main.cpp scenario/peers.cpp scenario/training.cpp)
 
-torchrig_test_program(fuzz_files EXCLUDE_FROM_ALL io/fuzz_main.cpp)
+torchrig_test_program(fuzz_files torchrig_objects EXCLUDE_FROM_ALL io/fuzz_main.cpp)
 
-torchrig_test_program(soak EXCLUDE_FROM_ALL serve/soak.cpp)
+torchrig_test_program(soak torchrig_objects EXCLUDE_FROM_ALL pool/soak.cpp)
 
 # One source for each public header, which includes only that.
 get_target_property(headers torchrig HEADER_SET)

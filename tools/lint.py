@@ -12,7 +12,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # A room includes only itself and those before it.
-ROOMS = ["core", "cpu", "io", "module", "distributed", "optim", "train", "serve"]
+TRAINING = ["comm", "parallel", "optim", "data", "report", "checkpoint"]
+ROOMS = ["core", "cpu", "io", "module", *TRAINING, "pool"]
+# Serving needs nothing of training.
+SHUNNED = {"pool": TRAINING}
+EXPORTS = "#pragma GCC visibility push(default)"
 FOLDERS = ["benchmarks", "cli", "examples", "tests", "tools", "torchrig"]
 
 
@@ -28,17 +32,41 @@ def passes(*command: object) -> bool:
     return done.returncode == 0
 
 
+def includes(path: Path) -> list[Path]:
+    pattern = rf'#include ["<]((?:{"|".join(FOLDERS)})/[^">]+)'
+    return list(map(Path, re.findall(pattern, (ROOT / path).read_text())))
+
+
+def fault_of_include(path: Path, included: Path) -> str:
+    if included.parent in path.parent.parents:
+        return "from a folder above its own"
+    if path.parts[0] != "torchrig" or len(path.parts) == 2:
+        return ""
+    room, other = path.parts[1], included.parts[1]
+    allowed = set(ROOMS[: ROOMS.index(room) + 1]) - set(SHUNNED.get(room, []))
+    return "" if other in allowed else f"though {room} may not depend on {other}"
+
+
+def public_headers() -> list[Path]:
+    found = includes(Path("torchrig/torchrig.h"))
+    for header in found:
+        found += [path for path in includes(header) if path not in found]
+    return found
+
+
 def rooms_are_in_order() -> bool:
-    faults = []
-    for path in sources(".h", ".cpp"):
-        if path.parts[0] == "torchrig" and len(path.parts) > 2:
-            allowed = ROOMS[: ROOMS.index(path.parts[1]) + 1]
-            included = re.findall(r'#include ["<]torchrig/([\w.]+)', (ROOT / path).read_text())
-            faults += [
-                f"{path} includes {room}, which comes later"
-                for room in included
-                if room not in allowed
-            ]
+    faults = [
+        f"{path} includes {included}, {fault}"
+        for path in sources(".h", ".cpp")
+        for included in includes(path)
+        if (fault := fault_of_include(path, included))
+    ]
+    public = public_headers()
+    faults += [
+        f"{path} must have `{EXPORTS}` if it is public, and only then"
+        for path in sources(".h")
+        if (EXPORTS in (ROOT / path).read_text()) != (path in public)
+    ]
     print(*faults, sep="\n", end="\n" if faults else "")
     return not faults
 

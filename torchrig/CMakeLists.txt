@@ -1,63 +1,89 @@
-add_library(torchrig SHARED)
-add_library(torchrig::torchrig ALIAS torchrig)
+# The shared library exports only what its public headers declare. The command, and the tests and
+# benchmarks that need more, link these objects in its place.
+add_library(torchrig_objects OBJECT)
 
-torchrig_unit(torchrig core
-  core/debug.cpp core/environment.cpp core/intercept.cpp core/storage.cpp core/tensors.cpp core/text.cpp
-  core/warnings.cpp)
-torchrig_unit(torchrig cpu
+torchrig_unit(torchrig_objects core
+  core/autocast_state.cpp core/backward.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
+  core/intercept.cpp core/node_scopes.cpp core/private_random.cpp core/random.cpp
+  core/saved_tensors.cpp core/storage.cpp core/tensors.cpp core/text.cpp core/warnings.cpp)
+torchrig_unit(torchrig_objects cpu
   cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
-torchrig_unit(torchrig io
-  io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp
-  io/pack_format.cpp io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp
-  io/tensor_file.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_writer.cpp
-  io/zip_archive.cpp)
-torchrig_unit(torchrig module
+torchrig_unit(torchrig_objects io
+  io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp io/pack_format.cpp
+  io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp io/tensor_file.cpp
+  io/torch_archive.cpp io/torch_contents.cpp io/torch_writer.cpp io/zip_archive.cpp)
+torchrig_unit(torchrig_objects module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
-  module/names.cpp module/overlap.cpp module/parameters.cpp module/skip_init.cpp
-  module/state_dict.cpp module/stock_layers.cpp module/ties.cpp module/tree.cpp)
-torchrig_unit(torchrig transports
-  distributed/backends/c10d_transport.cpp distributed/backends/nccl.cpp
-  distributed/backends/reduce_kernel.cpp distributed/backends/shared_memory.cpp
-  distributed/backends/shared_segment.cpp distributed/backends/topology.cpp
-  distributed/backends/transport.cpp distributed/job.cpp distributed/launch_info.cpp
-  distributed/rendezvous.cpp distributed/sockets.cpp distributed/watch.cpp)
-torchrig_unit(torchrig distributed
-  distributed/batch_norm_interceptor.cpp distributed/buckets.cpp distributed/channel_math.cpp
-  distributed/collectives.cpp distributed/ddp.cpp distributed/join.cpp distributed/replica.cpp
-  distributed/square_sum.cpp distributed/sync_batch_norm.cpp distributed/world.cpp)
-torchrig_unit(torchrig optim
-  optim/autocast.cpp optim/clipping.cpp optim/fused_step.cpp optim/loss_scaler.cpp
-  optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp optim/sharded_step.cpp
-  optim/stepped_parameters.cpp)
-torchrig_unit(torchrig train
-  train/checkpoint_folder.cpp train/checkpoint_part.cpp train/checkpoints.cpp train/event_log.cpp
-  train/loader.cpp train/loader_core.cpp train/metrics.cpp train/prefetcher.cpp
-  train/private_random.cpp train/progress.cpp train/run_state.cpp train/seeds.cpp
-  train/value_codec.cpp)
-torchrig_unit(torchrig serve
-  serve/arena.cpp serve/copy_route.cpp serve/groups.cpp serve/model_handle.cpp
-  serve/model_pool.cpp serve/pack.cpp serve/pipeline.cpp serve/plan.cpp serve/region.cpp
-  serve/residency.cpp serve/row_lookup.cpp serve/timeline.cpp serve/training_task.cpp
-  serve/transfers.cpp serve/weights.cpp serve/workers.cpp)
+  module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
+  module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp module/ties.cpp
+  module/tree.cpp)
+torchrig_unit(torchrig_objects transports
+  comm/transports/c10d_transport.cpp comm/transports/nccl.cpp comm/transports/reduce_kernel.cpp
+  comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp
+  comm/transports/transport.cpp)
+torchrig_unit(torchrig_objects comm
+  comm/collectives.cpp comm/communicator.cpp comm/current.cpp comm/differentiable.cpp comm/job.cpp
+  comm/launch_info.cpp comm/messenger.cpp comm/rendezvous.cpp comm/sockets.cpp comm/team.cpp
+  comm/watch.cpp comm/world.cpp)
+torchrig_unit(torchrig_objects parallel
+  parallel/averager.cpp parallel/averaging_reducer.cpp parallel/batch_norm_interceptor.cpp
+  parallel/buckets.cpp parallel/channel_math.cpp parallel/ddp.cpp parallel/drift.cpp
+  parallel/join.cpp parallel/mean_graph.cpp parallel/reducer.cpp parallel/registry.cpp
+  parallel/replica.cpp parallel/row_check_bypass.cpp parallel/same_model.cpp
+  parallel/sharded_reducer.cpp parallel/square_sum.cpp parallel/sync_batch_norm.cpp)
+torchrig_unit(torchrig_objects optim
+  optim/autocast.cpp optim/clipping.cpp optim/fused_step.cpp optim/initial_rates.cpp
+  optim/loss_scaler.cpp optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp
+  optim/stepped_parameters.cpp optim/stock_stepper.cpp)
+torchrig_unit(torchrig_objects run
+  data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/seeds.cpp report/event_log.cpp
+  report/metrics.cpp report/progress.cpp checkpoint/checkpoint_folder.cpp
+  checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp checkpoint/run_state.cpp
+  checkpoint/value_codec.cpp)
+torchrig_unit(torchrig_objects pool
+  pool/arena.cpp pool/copy_route.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
+  pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp
+  pool/residency.cpp pool/row_lookup.cpp pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp
+  pool/weights.cpp pool/workers.cpp pool/workspace.cpp)
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type.
-target_sources(torchrig PRIVATE cpu/product_kernel.cpp)
+target_sources(torchrig_objects PRIVATE cpu/product_kernel.cpp)
 set_property(SOURCE cpu/product_kernel.cpp PROPERTY COMPILE_OPTIONS -O2)
 
-target_sources(torchrig PRIVATE distributed/backends/gloo.cpp)
+target_sources(torchrig_objects PRIVATE comm/transports/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)
 if(NOT TORCHRIG_GLOO_INCLUDE_DIR)
-  set_property(SOURCE distributed/backends/gloo.cpp PROPERTY
-    COMPILE_OPTIONS -isystem ${CMAKE_CURRENT_SOURCE_DIR}/distributed/backends/gloo_declarations)
+  set_property(SOURCE comm/transports/gloo.cpp PROPERTY
+    COMPILE_OPTIONS -isystem ${CMAKE_CURRENT_SOURCE_DIR}/comm/transports/gloo_declarations)
 endif()
 
 if(TARGET torch_cuda)
   # A wheel brings its own NCCL, whose header must be the one that LibTorch was built with.
   find_path(TORCHRIG_NCCL_INCLUDE_DIR nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include REQUIRED)
-  target_include_directories(torchrig SYSTEM PRIVATE ${TORCHRIG_NCCL_INCLUDE_DIR})
+  target_include_directories(torchrig_objects SYSTEM PRIVATE ${TORCHRIG_NCCL_INCLUDE_DIR})
 endif()
+
+target_compile_features(torchrig_objects PUBLIC cxx_std_20)
+target_include_directories(torchrig_objects PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_definitions(torchrig_objects PRIVATE TORCHRIG_VERSION="${PROJECT_VERSION}")
+target_compile_options(torchrig_objects PRIVATE -fopenmp-simd -fno-semantic-interposition)
+target_link_libraries(torchrig_objects PUBLIC torch PRIVATE torchrig_highway torchrig_json torchrig_xxhash Threads::Threads)
+if(OpenMP_CXX_FOUND)
+  # at::parallel_for is inline, and runs on one thread without this.
+  target_link_libraries(torchrig_objects PRIVATE OpenMP::OpenMP_CXX)
+endif()
+set_target_properties(torchrig_objects PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+
+add_library(torchrig SHARED)
+add_library(torchrig::torchrig ALIAS torchrig)
+target_compile_features(torchrig PUBLIC cxx_std_20)
+target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_objects)
+target_link_options(torchrig PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(torchrig PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 # The public headers are torchrig.h and those that it includes. The others are not installed.
 function(torchrig_collect_headers header)
@@ -75,13 +101,6 @@ torchrig_collect_headers(torchrig.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS torchrig.h)
 target_sources(torchrig PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR} FILES ${public_headers})
 
-target_compile_features(torchrig PUBLIC cxx_std_20)
-target_compile_definitions(torchrig PRIVATE TORCHRIG_VERSION="${PROJECT_VERSION}")
-target_compile_options(torchrig PRIVATE -fopenmp-simd -fno-semantic-interposition)
-target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_highway torchrig_json torchrig_xxhash Threads::Threads)
-if(OpenMP_CXX_FOUND)
-  # at::parallel_for is inline, and runs on one thread without this.
-  target_link_libraries(torchrig PRIVATE OpenMP::OpenMP_CXX)
-endif()
-set_target_properties(torchrig PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+include(${PROJECT_SOURCE_DIR}/cmake/moved_headers.cmake)
+target_sources(torchrig PUBLIC
+  FILE_SET forwarding TYPE HEADERS BASE_DIRS ${forwarding_folder} FILES ${forwarding_headers})

@@ -38,7 +38,7 @@ double accuracy(DigitNet& net, const Images& images) {
 
 void train(const Settings& settings) {
   const rig::World world;
-  rig::improve_reproducibility(settings.seed);
+  rig::improve_reproducibility(settings.seed, {.per_rank = true});
   const auto [train_set, test_set] = read_images(settings.data);
   const int64_t samples = train_set.labels.size(0);
   const int64_t epochs = settings.epochs > 0 ? settings.epochs : samples > 10'000 ? 4 : 15;

@@ -14,6 +14,8 @@ struct Gpt2Config {
   int64_t heads = 12;
   int64_t layers = 6;
   double dropout = 0.1;
+  /// Whether each block's activations are made again in backward, and not kept.
+  bool recompute = false;
 };
 
 /// A linear layer whose weight is [in, out], as in GPT-2's files.
@@ -89,13 +91,18 @@ struct Gpt2BodyImpl : torch::nn::Module {
         wpe(register_module("wpe", torch::nn::Embedding(config.positions, config.width))),
         drop(register_module("drop", torch::nn::Dropout(config.dropout))),
         h(register_module("h", torch::nn::Sequential())),
-        ln_f(register_module("ln_f", torch::nn::LayerNorm(std::vector{config.width}))) {
+        ln_f(register_module("ln_f", torch::nn::LayerNorm(std::vector{config.width}))),
+        recompute(config.recompute) {
     for (int64_t i = 0; i < config.layers; ++i) h->push_back(Gpt2Block(config));
   }
 
   torch::Tensor forward(const torch::Tensor& tokens) {
-    return ln_f(
-        h->forward(drop(wte(tokens) + wpe(torch::arange(tokens.size(1), tokens.options())))));
+    torch::Tensor x = drop(wte(tokens) + wpe(torch::arange(tokens.size(1), tokens.options())));
+    for (size_t i = 0; i < h->size(); ++i) {
+      auto& block = h->at<Gpt2BlockImpl>(i);
+      x = recompute ? torchrig::recompute(block, x) : block.forward(x);
+    }
+    return ln_f(x);
   }
 
   torch::nn::Embedding wte;
@@ -103,6 +110,7 @@ struct Gpt2BodyImpl : torch::nn::Module {
   torch::nn::Dropout drop;
   torch::nn::Sequential h;
   torch::nn::LayerNorm ln_f;
+  bool recompute;
 };
 TORCH_MODULE(Gpt2Body);
 

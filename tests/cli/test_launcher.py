@@ -255,3 +255,31 @@ def test_a_reader_that_stalls_does_not_keep_a_terminated_job():
         time.sleep(0.3)
         job.terminate()
         assert job.wait(timeout=10) == 128 + signal.SIGTERM
+
+
+def test_a_slow_reader_gets_all_that_ranks_wrote_after_sigterm():
+    script = "trap 'seq 20000; exit 0' TERM; echo ready; while :; do sleep 0.05; done"
+    with subprocess.Popen(list(map(str, shell(1, script))), stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"ready\n"
+        job.terminate()
+        time.sleep(1.5)
+        assert job.communicate(timeout=10)[0].split() == [b"%d" % n for n in range(1, 20001)]
+        assert job.returncode == 0
+
+
+def test_output_that_cannot_be_written_fails_the_job():
+    with open("/dev/full", "wb") as full:
+        job = run(shell(2, "echo result"), status=1, stdout=full)
+    assert job.err.count("No space left on device") == 1
+
+
+def test_a_prompt_is_shown_and_other_lines_do_not_run_into_it(tmp_path):
+    script = """
+    if [ $RANK = 0 ]; then printf 'name? '; read name; echo "hello $name"
+    else until [ -e go ]; do sleep 0.05; done; echo other; fi"""
+    with Process(shell(2, script), stdin=subprocess.PIPE, cwd=tmp_path) as job:
+        job.wait_for(r"name\? ")
+        (tmp_path / "go").touch()
+        job.wait_for("other")
+        job.popen.communicate(b"Ada\n", timeout=10)
+    assert job.out == "name? \nother\nhello Ada\n"

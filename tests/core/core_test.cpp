@@ -2,7 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 #include "torchrig/core/intercept.h"
 
 namespace {

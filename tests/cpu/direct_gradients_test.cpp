@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include "tests/cpu/tuned.h"
+#include "torchrig/core/gradients.h"
 #include "torchrig/core/tensors.h"
 
 namespace {

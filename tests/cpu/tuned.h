@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <optional>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 #include "torchrig/cpu/processor.h"
 #include "torchrig/cpu/products.h"
 

@@ -1,6 +1,6 @@
 // The code that the pages under docs/ quote.
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 
 namespace {
 
@@ -71,10 +71,47 @@ TEST(Docs, OptimizerStateGoesThroughAFile) {
   rig::Optimizer optimizer(adamw);
   net->forward(torch::ones({1, 8})).sum().backward();
   optimizer.step();
+  torch::optim::AdamW fresh(net->parameters(), 1.0);
+  rig::Optimizer resumed(fresh);
   rig::save_object(optimizer.state_dict(), path);
-  optimizer.load_state_dict(rig::load_object(path));
-  EXPECT_EQ(adamw.state().size(), 4U);
-  EXPECT_EQ(adamw.param_groups()[0].options().get_lr(), 0.25);
+  resumed.load_state_dict(rig::load_object(path));
+  EXPECT_EQ(fresh.param_groups()[0].options().get_lr(), 0.25);
+  ASSERT_EQ(fresh.state().size(), 4U);
+  for (const auto& [key, state] : adamw.state()) {
+    using State = torch::optim::AdamWParamState;
+    EXPECT_TRUE(dynamic_cast<State&>(*fresh.state().at(key)) == dynamic_cast<State&>(*state));
+  }
+}
+
+TEST(Docs, EachTeamTrainsItsOwnModel) {
+  const rig::World world({.device_type = torch::kCPU});
+  const auto net = make_mlp(0);
+  const auto data = torch::randn({64, 8});
+  const auto team = world.split(world.rank() % 2);
+  const auto model = rig::make_ddp(net, team);
+  auto loader = rig::make_loader(data, {.batch_size = 32, .communicator = team});
+  rig::Metrics metrics(team);
+  for (const auto& batch : loader) metrics.add("rows", model(batch).size(0));
+  EXPECT_EQ(metrics.reduce().at("rows"), 32);
+}
+
+TEST(Docs, AStartedSumOverlapsOtherWork) {
+  const rig::World world({.device_type = torch::kCPU});
+  const auto counts = torch::ones(3);
+  auto net = make_mlp(0);
+  const auto input = torch::randn({4, 8});
+  auto pending = world.start_all_reduce(counts);
+  const auto output = net->forward(input);  // Runs while the sum travels.
+  const auto totals = pending.wait();
+  EXPECT_TRUE(totals.is_same(counts));
+}
+
+TEST(Docs, RecomputedBlocksGetGradients) {
+  const std::vector<nn::Linear> blocks{nn::Linear(8, 8), nn::Linear(8, 8)};
+  auto x = torch::randn({4, 8});
+  for (const auto& block : blocks) x = rig::recompute(block, x);
+  x.sum().backward();
+  EXPECT_TRUE(blocks[0]->weight.grad().defined());
 }
 
 TEST(Docs, ATieSurvivesAMove) {

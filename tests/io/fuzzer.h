@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 #include "torchrig/core/values.h"
 
 /// Damages valid files at random, and reads them. Anything but success or an Error is a fault.

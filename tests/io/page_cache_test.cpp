@@ -2,7 +2,7 @@
 #include <sys/uio.h>
 #include <sys/wait.h>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 #include "torchrig/io/file.h"
 
 namespace {

@@ -1,7 +1,7 @@
 #include <random>
 #include <set>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 
 namespace {
 

@@ -1,5 +1,4 @@
-#include "tests/distributed/ranks.h"
-#include "torchrig/core/values.h"
+#include "tests/support/ranks.h"
 
 namespace {
 
@@ -59,7 +58,7 @@ TEST(ShardedStep, EqualsTheUnshardedStep) {
   expect_like_unsharded<optim::Adagrad>(optim::AdagradOptions(0.01).initial_accumulator_value(0.1));
 }
 
-TEST(ShardedStep, KeepsOnlyItsShareOfTheState) {
+TEST(ShardedStep, KeepsOnlyItsShardOfTheState) {
   const rig::World world;
   Training run(std::type_identity<optim::AdamW>(), optim::AdamWOptions(), {.sharded = true});
   run.step(0, false);
@@ -73,10 +72,48 @@ TEST(ShardedStep, KeepsOnlyItsShareOfTheState) {
 TEST(ShardedStep, ACheckpointLeavesTheWholeStateToRankZero) {
   Training run(std::type_identity<optim::AdamW>(), optim::AdamWOptions(), {.sharded = true});
   run.step(0, false);
-  const auto states =
-      rig::detail::lookup(rig::detail::checkpoint_part(run.optimizer).get(), "state");
-  const Tensor moment = rig::detail::lookup(states.toGenericDict().at(0), "exp_avg").toTensor();
+  const auto states = rig::detail::checkpoint_part(run.optimizer).get().toGenericDict().at("state");
+  const Tensor moment = states.toGenericDict().at(0).toGenericDict().at("exp_avg").toTensor();
   EXPECT_EQ(moment.numel() == run.net->parameters()[0].numel(), rig::World().rank() == 0);
+}
+
+TEST(ShardedStep, EqualsTheUnshardedWhateverComesBetweenSteps) {
+  const double off_centre = rig::World().rank() - ((rig::World().size() - 1) / 2.0);
+  // b: backward, n: the same with NaN, c: clip, s: step, z and Z: the stock zero_grad() that keeps
+  // and that drops the tensors, l: a new layout, h: gradients by hand.
+  for (const std::string program : {"bcsZbcZbcs", "bcszbczbcs", "bsbs", "bcbcs", "bss", "bcsznczbs",
+                                    "bslZbs", "bclbs", "bshs"}) {
+    const auto train = [&](bool sharded) {
+      torch::manual_seed(0);
+      nn::Conv2d net(3, 20, 2);
+      const auto model = rig::make_ddp(net);
+      optim::SGD sgd(net->parameters(), optim::SGDOptions(0.1).momentum(0.9));
+      rig::Optimizer optimizer(sgd, {.sharded = sharded});
+      for (const char action : program) {
+        if (action == 'b' || action == 'n')
+          (model(own_rows(torch::randn({12, 3, 2, 2}))).sin().sum() * (action == 'n' ? NAN : 1))
+              .backward();
+        if (action == 'c') optimizer.clip_grad_norm(2);
+        if (action == 's') optimizer.step();
+        if (action == 'z' || action == 'Z') sgd.zero_grad(action == 'Z');
+        if (action == 'l')
+          net->weight.set_data(net->weight.detach().contiguous(torch::MemoryFormat::ChannelsLast));
+        if (action != 'h') continue;
+        for (const Tensor& p : net->parameters()) p.grad().normal_().add_(sharded ? off_centre : 0);
+      }
+      return net;
+    };
+    const auto plain = train(false);
+    EXPECT_TRUE(same_state(train(true), plain, 1e-5)) << program;
+  }
+}
+
+TEST(ShardedStep, RefusesAWriteBetweenClippingAndTheStep) {
+  Training run(std::type_identity<optim::SGD>(), optim::SGDOptions(0.1), {.sharded = true});
+  run.model(torch::ones({1, 8})).sum().backward();
+  run.optimizer.clip_grad_norm(1e-3);
+  run.net->parameters()[0].grad().add_(1);
+  EXPECT_THAT(error_of([&] { run.optimizer.step(); }), HasSubstr("Write before clipping"));
 }
 
 TEST(Accumulation, EqualsOnePassOverAllParts) {

@@ -55,6 +55,27 @@ def test_find_package_on_an_unpacked_archive(tmp_path, prefix):
     assert_trains(tmp_path, prefix / "bin" / "torchrig", f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
+def test_released_include_paths_are_installed(prefix):
+    paths = re.findall("<(.*)>", Path(__file__).with_name("released_includes.cpp").read_text())
+    assert paths
+    assert [path for path in paths if not (prefix / "include" / path).is_file()] == []
+
+
+def test_the_library_exports_only_what_its_headers_declare(prefix):
+    headers = "".join(path.read_text() for path in (prefix / "include").rglob("*.h"))
+    declared = set(re.findall(r"\w+", re.sub(r"//.*|(class|struct) \w+;", "", headers)))
+    symbols = run("nm", "-Dj", "--defined-only", prefix / "lib" / "libtorchrig.so").split()
+
+    def outermost_name(symbol):
+        """A mangled name follows its length. `ls` is the operator <<."""
+        match = re.match(r"_Z(?:T[ISV])?NK?8torchrig(?:6detail)?(\d+|ls)(.*)", symbol)
+        return symbol if not match else "operator" if match[1] == "ls" else match[2][: int(match[1])]
+
+    names = set(map(outermost_name, symbols))
+    assert {"World", "Error", "make_replica"} <= names
+    assert names - declared == set()
+
+
 def test_the_code_in_the_docs_is_code_that_is_compiled():
     def squeezed(text):
         return " ".join(text.split())

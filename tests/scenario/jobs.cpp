@@ -26,31 +26,35 @@ struct NoisyPoints : torch::data::datasets::Dataset<NoisyPoints> {
 // Prints "ready rank=R pid=P", and trains for steps=N (5) with delay_ms=D between steps. At step 2,
 // rank=R does kind=K: die (SIGKILL), stop (SIGSTOP), stuck (sleeps), throw, early (leaves the
 // loop), barrier or all_reduce (an extra call), or size (all ranks reduce, it with another size).
-// With kind=model its second layer is wider. With bn=1 the model has a BatchNorm.
-void fault(const Args& args) {
-  const rig::World world({.device_type = torch::kCPU});
+// With kind=model its second layer is wider. With bn=1 the model has a BatchNorm. With kind=receive
+// it waits for a message that nobody sends. See team_of() for teams; R is a rank of the world.
+void fault(const Args& job_args) {
+  Args args = job_args;
+  const rig::Communicator team = team_of(args);
+  const rig::World world;
   const std::string kind = args.text("kind");
   const bool faulty = world.rank() == args.integer("rank", -1);
   nn::Sequential net(nn::Linear(4, 4), nn::Linear(4, faulty && kind == "model" ? 5 : 4));
   if (args.flag("bn")) net->push_back(nn::BatchNorm1d(4));
-  const auto model = rig::make_ddp(net);
+  const auto model = rig::make_ddp(net, team);
   std::cout << c10::str("ready rank=", world.rank(), " pid=", ::getpid(), '\n') << std::flush;
   for (int64_t step = 0; step < args.integer("steps", 5); ++step) {
-    if (step == 2 && kind == "size") world.all_reduce(torch::ones(faulty ? 7 : 3));
+    if (step == 2 && kind == "size") team.all_reduce(torch::ones(faulty ? 7 : 3));
     if (step == 2 && faulty) {
       if (kind == "die") std::raise(SIGKILL);
       if (kind == "stop") std::raise(SIGSTOP);
       if (kind == "stuck") std::this_thread::sleep_for(std::chrono::seconds(120));
       if (kind == "throw") throw std::runtime_error("the user's own failure");
       if (kind == "early") return;
-      if (kind == "barrier") world.barrier();
-      if (kind == "all_reduce") world.all_reduce(torch::ones(3));
+      if (kind == "receive") team.receive(torch::ones(3), 0);
+      if (kind == "barrier") team.barrier();
+      if (kind == "all_reduce") team.all_reduce(torch::ones(3));
     }
     net->zero_grad();
     model(torch::randn({3, 4})).square().sum().backward();
     std::this_thread::sleep_for(std::chrono::milliseconds(args.integer("delay_ms")));
   }
-  world.barrier();
+  team.barrier();
   rig::rank_zero_print("finished");
 }
 

@@ -59,6 +59,9 @@ int main(int argc, char** argv) try {
                                                                {"reload", reload},
                                                                {"copy_object", copy_object},
                                                                {"train", train},
+                                                               {"train_script", train_script},
+                                                               {"recomputed", recomputed},
+                                                               {"scheduled", scheduled},
                                                                {"optimize", optimize},
                                                                {"fault", fault},
                                                                {"job", resumable_job}};

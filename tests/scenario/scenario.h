@@ -24,7 +24,23 @@ struct Args {
   bool flag(const std::string& key) const { return integer(key) != 0; }
 };
 
-void train(const Args& args);
+/// The world, or with teams=N the ranks that have this one's remainder by N. That replaces the word
+/// COLOR in the values.
+inline rig::Communicator team_of(Args& args) {
+  const rig::World world({.device_type = torch::kCPU});
+  if (!args.flag("teams")) return world;
+  const int64_t color = world.rank() % args.integer("teams");
+  for (auto& [key, value] : args.values) {
+    if (const size_t at = value.find("COLOR"); at != std::string::npos)
+      value.replace(at, 5, std::to_string(color));
+  }
+  return world.split(color);
+}
+
+void train(const Args& job_args);
+void train_script(const Args& args);
+void recomputed(const Args& args);
+void scheduled(const Args& args);
 void optimize(const Args& args);
-void fault(const Args& args);
+void fault(const Args& job_args);
 void resumable_job(const Args& args);

@@ -84,10 +84,11 @@ void optimize(const Args& args) {
 // Trains the MLP whose weights are in model=FILE with AdamW(lr=0.01) and a squared error, on the
 // tensors "x" and "y" of data=FILE, as [step, row, ...]. Each rank takes every size-th row, and
 // saves its weights to out=PREFIX + rank + ".safetensors". Options: sharded, compress, local_bn,
-// clip.
-void train(const Args& args) {
+// clip. See team_of() for teams.
+void train(const Args& job_args) {
   namespace nn = torch::nn;
-  const rig::World world({.device_type = torch::kCPU});
+  Args args = job_args;
+  const rig::Communicator team = team_of(args);
   const auto weights = rig::load_tensors(args.text("model"));
   const int64_t width = weights["3.bias"].numel();
   const bool has_norm = weights.contains("1.weight");
@@ -97,21 +98,22 @@ void train(const Args& args) {
       *nn::Sequential(nn::Tanh(), nn::Linear(width, width), nn::Tanh(), nn::Linear(width, 3)));
   rig::move_to(net, weights["3.bias"].scalar_type());
   rig::load_state_dict(net, weights);
-  if (world.rank() > 0) rig::parameters(net)[0].detach().add_(1);  // make_ddp must undo this.
-  const auto model = rig::make_ddp(net, {.sync_batch_norm = !args.flag("local_bn"),
-                                         .compress_gradients = args.flag("compress")});
+  if (team.rank() > 0) rig::parameters(net)[0].detach().add_(1);  // make_ddp must undo this.
+  const auto model = rig::make_ddp(
+      net, team,
+      {.sync_batch_norm = !args.flag("local_bn"), .compress_gradients = args.flag("compress")});
   optim::AdamW adamw(rig::parameters(net), 0.01);
   rig::Optimizer optimizer(adamw, {.sharded = args.flag("sharded")});
   const auto data = rig::load_tensors(args.text("data"));
   for (int64_t step = 0; step < data["x"].size(0); ++step) {
     const auto own = [&](const char* name) {
-      return data[name][step].slice(0, world.rank(), {}, world.size());
+      return data[name][step].slice(0, team.rank(), {}, team.size());
     };
     optimizer.zero_grad();
     torch::mse_loss(model(own("x")), own("y")).backward();
     if (args.real("clip") > 0) optimizer.clip_grad_norm(args.real("clip"));
     optimizer.step();
   }
-  rig::save(net, c10::str(args.text("out"), world.rank(), ".safetensors"));
-  rig::rank_zero_print("transport=", world.transport());
+  rig::save(net, c10::str(args.text("out"), team.rank(), ".safetensors"));
+  rig::rank_zero_print("transport=", team.transport());
 }

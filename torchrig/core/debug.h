@@ -2,6 +2,7 @@
 
 #include "torchrig/core/scope.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// In debug mode torchrig starts no worker thread or process: loaders, saves and weight loading
@@ -29,3 +30,4 @@ struct DebugDisabled : DebugMode {
 };
 
 }  // namespace torchrig
+#pragma GCC visibility pop

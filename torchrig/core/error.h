@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// What torchrig throws. The message names the cause and, where there is one, the cure.
@@ -11,3 +12,4 @@ class Error : public std::runtime_error {
 };
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -17,6 +17,8 @@ c10::DebugInfoKind chain_kind() {
   return c10::DebugInfoKind::TEST_INFO_2;
 }
 
+// The interceptors that are on, in the order in which they see a call. It never changes once made,
+// so any thread may read it.
 struct Chain : c10::DebugInfoBase {
   std::vector<Interceptor*> interceptors;
 };
@@ -56,7 +58,12 @@ void register_fallback() {
 std::shared_ptr<Chain> extend_chain(const Chain* outer, Interceptor& interceptor) {
   register_fallback();
   auto chain = outer != nullptr ? std::make_shared<Chain>(*outer) : std::make_shared<Chain>();
-  chain->interceptors.push_back(&interceptor);
+  // See Note [Order of interceptors].
+  auto& list = chain->interceptors;
+  list.insert(interceptor.only_watches()
+                  ? std::ranges::find_if_not(list, &Interceptor::only_watches)
+                  : list.end(),
+              &interceptor);
   return chain;
 }
 
@@ -69,6 +76,10 @@ const c10::FunctionSchema& OperatorCall::schema() const {
 std::span<c10::IValue> OperatorCall::arguments() const {
   const size_t count = schema().arguments().size();
   return {stack_.data() + (stack_.size() - count), count};
+}
+
+std::span<c10::IValue> OperatorCall::results() const {
+  return std::span(stack_).last(schema().returns().size());
 }
 
 void OperatorCall::proceed() {
@@ -100,7 +111,19 @@ void OperatorCall::finish(c10::IValue result) {
   stack_.push_back(std::move(result));
 }
 
+std::vector<std::shared_ptr<Interceptor>> interceptors_for_rerun() {
+  std::vector<std::shared_ptr<Interceptor>> kept;
+  if (const Chain* chain = current_chain()) {
+    for (Interceptor* interceptor : chain->interceptors) {
+      if (auto shared = interceptor->for_rerun()) kept.push_back(std::move(shared));
+    }
+  }
+  return kept;
+}
+
 InterceptScope::InterceptScope(Interceptor& interceptor)
-    : chain_(chain_kind(), extend_chain(current_chain(), interceptor)), key_(kInterceptKey) {}
+    : interceptor_(interceptor),
+      chain_(chain_kind(), extend_chain(current_chain(), interceptor)),
+      key_(kInterceptKey) {}
 
 }  // namespace torchrig::detail

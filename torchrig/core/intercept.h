@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -31,6 +32,9 @@ class OperatorCall {
   /// Valid until the call has run.
   std::span<c10::IValue> arguments() const;
 
+  /// Valid once it has.
+  std::span<c10::IValue> results() const;
+
   /// Runs the operator. The operators that it calls itself are not intercepted.
   void proceed();
 
@@ -54,15 +58,31 @@ class Interceptor {
   virtual ~Interceptor() = default;
   /// Must proceed with the call, finish it, or throw. Operators used in here are not intercepted.
   virtual void intercept(OperatorCall& call) = 0;
+
+  /// Whether it always proceeds, with the arguments as they are.
+  virtual bool only_watches() const { return false; }
+  /// Itself, if code that ran in its scope must be in it again when backward reruns that code.
+  virtual std::shared_ptr<Interceptor> for_rerun() { return nullptr; }
+  /// Called whenever one of its scopes ends.
+  virtual void leave() noexcept {}
 };
 
+/// The for_rerun() of each interceptor that this thread is in, outermost first.
+std::vector<std::shared_ptr<Interceptor>> interceptors_for_rerun();
+
 /// Shows `interceptor` every operator of this thread, and of the autograd and TorchScript threads
-/// that work for it, until the scope ends. Outer scopes see a call first.
+/// that work for it, until the scope ends.
+///
+/// Note [Order of interceptors]
+/// Those that only watch see a call first, so none misses a call that another finishes. Within each
+/// of the two kinds, outer scopes come before inner ones.
 class InterceptScope : Immovable {
  public:
   [[nodiscard]] explicit InterceptScope(Interceptor& interceptor);
+  ~InterceptScope() { interceptor_.leave(); }
 
  private:
+  Interceptor& interceptor_;
   c10::DebugInfoGuard chain_;
   c10::impl::IncludeDispatchKeyGuard key_;
 };

@@ -5,6 +5,7 @@
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// Prints the parts as one line on stdout, on rank zero only.
@@ -14,3 +15,4 @@ void rank_zero_print(const Parts&... parts) {
 }
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace torchrig::detail {
 
 /// The base of objects that can be neither copied nor moved.
@@ -26,3 +27,4 @@ class AtExit : Immovable {
 };
 
 }  // namespace torchrig::detail
+#pragma GCC visibility pop

@@ -22,6 +22,7 @@ void point_at(const c10::Storage& storage, at::DataPtr memory) {
   storage.set_data_ptr_noswap(std::move(memory));
 }
 
+// The storages that any pool owns, for any thread to ask about.
 struct PooledStorages {
   std::mutex mutex;
   std::unordered_set<const void*> all;

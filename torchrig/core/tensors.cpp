@@ -2,33 +2,13 @@
 
 #include <unordered_map>
 
+#include <ATen/ops/view_as_real.h>
 #include <c10/util/hash.h>
-#include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "torchrig/core/storage.h"
 
 namespace torchrig::detail {
-namespace {
-
-// A tensor has room for one hook, so ours holds a list, and whatever hook it displaced.
-struct GradientHooks : torch::autograd::PostAccumulateGradHook {
-  struct Entry {
-    std::weak_ptr<void> owner;
-    std::function<void(const at::Tensor&)> hook;
-  };
-  std::unique_ptr<PostAccumulateGradHook> foreign;
-  std::vector<Entry> entries;
-
-  void operator()(const at::Tensor& leaf) override {
-    if (foreign) (*foreign)(leaf);
-    for (const Entry& entry : entries) {
-      if (const auto alive = entry.owner.lock()) entry.hook(leaf);
-    }
-  }
-};
-
-}  // namespace
 
 std::string dtype_name(at::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
@@ -44,6 +24,10 @@ at::Tensor plain_cpu(const at::Tensor& tensor) {
 
 at::Tensor flat_view(const at::Tensor& dense) {
   return dense.detach().as_strided({dense.numel()}, {1});
+}
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
 bool same_dense_layout(const at::Tensor& a, const at::Tensor& b) {
@@ -100,50 +84,6 @@ std::vector<size_t> first_of_same(at::TensorList tensors) {
     first[i] = match != end ? match->second : seen.emplace(hash, i)->second;
   }
   return first;
-}
-
-void after_gradient(const at::Tensor& leaf, std::weak_ptr<void> owner,
-                    std::function<void(const at::Tensor&)> hook) {
-  torch::autograd::impl::materialize_autograd_meta(leaf);
-  auto& slot = torch::autograd::impl::post_acc_grad_hooks(leaf);
-  auto* hooks = dynamic_cast<GradientHooks*>(slot.get());
-  if (hooks == nullptr) {
-    auto made = std::make_unique<GradientHooks>();
-    made->foreign = std::move(slot);
-    hooks = made.get();
-    slot = std::move(made);
-  }
-  std::erase_if(hooks->entries, [](const auto& entry) { return entry.owner.expired(); });
-  hooks->entries.push_back({std::move(owner), std::move(hook)});
-}
-
-bool has_foreign_gradient_hook(const at::Tensor& leaf) {
-  const auto& slot = torch::autograd::impl::post_acc_grad_hooks(leaf);
-  const auto* hooks = dynamic_cast<const GradientHooks*>(slot.get());
-  return hooks != nullptr ? hooks->foreign != nullptr : slot != nullptr;
-}
-
-void drop_gradient_hooks(const at::Tensor& leaf, const void* owner) {
-  if (torch::autograd::impl::get_autograd_meta(leaf) == nullptr) return;
-  const auto& slot = torch::autograd::impl::post_acc_grad_hooks(leaf);
-  if (auto* hooks = dynamic_cast<GradientHooks*>(slot.get())) {
-    std::erase_if(hooks->entries, [&](const auto& e) { return e.owner.lock().get() == owner; });
-  }
-}
-
-void add_gradient(const at::Tensor& leaf, at::Tensor gradient) {
-  at::Tensor& total = leaf.mutable_grad();
-  if (!total.defined()) {
-    total = std::move(gradient);
-  } else {
-    // Only a dense tensor can take both kinds of term.
-    total = total.is_sparse() ? gradient.add(total) : total.add(gradient);
-  }
-}
-
-void accumulate_gradient(const at::Tensor& leaf, at::Tensor gradient) {
-  add_gradient(leaf, std::move(gradient));
-  if (const auto& hooks = torch::autograd::impl::post_acc_grad_hooks(leaf)) (*hooks)(leaf);
 }
 
 }  // namespace torchrig::detail

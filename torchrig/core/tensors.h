@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
-#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,6 +21,9 @@ at::Tensor plain_cpu(const at::Tensor& tensor);
 /// A one-dimensional view of a tensor that fills its memory without gaps, in memory order.
 at::Tensor flat_view(const at::Tensor& dense);
 
+/// The tensor itself, or its view as reals if it is complex.
+at::Tensor as_real(const at::Tensor& tensor);
+
 /// Whether two tensors of one shape keep their elements in the same order, without gaps.
 bool same_dense_layout(const at::Tensor& a, const at::Tensor& b);
 
@@ -39,6 +40,19 @@ bool same_elements(const at::Tensor& a, const at::Tensor& b);
 /// For each tensor, the index of the first that has the same elements. Takes linear time.
 std::vector<size_t> first_of_same(at::TensorList tensors);
 
+/// Remembers which tensor one was, or that it was undefined, without keeping its memory.
+class TensorIdentity {
+ public:
+  explicit TensorIdentity(const at::Tensor& tensor = {}) : weak_(tensor.getIntrusivePtr()) {}
+  bool is(const at::Tensor& tensor) const {
+    return weak_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+  }
+  bool has_gone() const { return weak_.expired(); }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak_;
+};
+
 /// Where a tensor's first element is. `space` tells apart the storages that have no address.
 struct Address {
   const void* space = nullptr;
@@ -46,21 +60,5 @@ struct Address {
   auto operator<=>(const Address&) const = default;
 };
 Address address_of(const at::Tensor& tensor);
-
-/// Calls `hook` whenever backward has added to the gradient of `leaf`, as long as `owner` lives.
-void after_gradient(const at::Tensor& leaf, std::weak_ptr<void> owner,
-                    std::function<void(const at::Tensor&)> hook);
-
-/// Whether `leaf` has such a hook that is not from after_gradient().
-bool has_foreign_gradient_hook(const at::Tensor& leaf);
-
-/// Removes the hooks that `owner` has on `leaf`.
-void drop_gradient_hooks(const at::Tensor& leaf, const void* owner);
-
-/// Adds `gradient` to that of `leaf`, which takes it over.
-void add_gradient(const at::Tensor& leaf, at::Tensor gradient);
-
-/// The same, and then calls the hooks of `leaf`, as backward does.
-void accumulate_gradient(const at::Tensor& leaf, at::Tensor gradient);
 
 }  // namespace torchrig::detail

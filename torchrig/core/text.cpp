@@ -55,7 +55,7 @@ std::string quote(std::string_view text) {
   return '"' + escape(text.substr(0, kLongest)) + (text.size() > kLongest ? "\"..." : "\"");
 }
 
-std::string join(const std::vector<std::string>& items, size_t most) {
+std::string comma_list(const std::vector<std::string>& items, size_t most) {
   std::string out;
   for (size_t i = 0; i < std::min(items.size(), most); ++i) out += (i > 0 ? ", " : "") + items[i];
   if (items.size() > most) out += concat(" and ", items.size() - most, " more");

@@ -9,6 +9,7 @@
 
 #include "torchrig/core/error.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig::detail {
 
 template <typename... Parts>
@@ -31,7 +32,7 @@ std::string escape(std::string_view text);
 std::string quote(std::string_view text);
 
 /// The items with commas between them. Past `most`, the rest is only counted.
-std::string join(const std::vector<std::string>& items, size_t most = SIZE_MAX);
+std::string comma_list(const std::vector<std::string>& items, size_t most = SIZE_MAX);
 
 /// With its ASCII letters in lower case, whatever the locale.
 std::string lower_case(std::string text);
@@ -49,3 +50,4 @@ std::string reason(const std::exception& error);
 std::string errno_text();
 
 }  // namespace torchrig::detail
+#pragma GCC visibility pop

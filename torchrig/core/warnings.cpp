@@ -72,6 +72,10 @@ void detail::set_process_rank(int rank) {
   warning_state().rank = rank;
 }
 
+void detail::warn_once(const std::string& message) {
+  if (first_time(message)) warn(message);
+}
+
 void detail::rank_zero_warn_once(const std::string& message) {
   if (first_time(message)) rank_zero_warn(message);
 }

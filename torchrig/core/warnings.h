@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 using WarningHandler = std::function<void(const std::string& message)>;
@@ -29,8 +30,11 @@ bool is_rank_zero();
 namespace detail {
 /// Records the rank that a World found. A negative one goes back to the launcher's variables.
 void set_process_rank(int rank);
+/// Warns on this rank, unless this very message was given before.
+void warn_once(const std::string& message);
 /// Warns on rank zero, unless this very message was given before.
 void rank_zero_warn_once(const std::string& message);
 }  // namespace detail
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -53,7 +53,7 @@ class CachingAllocator : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
-  void turn(bool on) {
+  void enable(bool on) {
     if (on && c10::GetCPUAllocator() == &stock_) c10::SetCPUAllocator(this);
     is_on_ = on;
     if (!on) release();
@@ -98,7 +98,7 @@ class CachingAllocator : public c10::Allocator {
 }  // namespace
 
 void detail::use_block_cache(bool on) {
-  CachingAllocator::instance().turn(on);
+  CachingAllocator::instance().enable(on);
 }
 
 int64_t cached_memory_bytes() {

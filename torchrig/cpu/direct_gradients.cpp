@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
+#include "torchrig/core/gradients.h"
 #include "torchrig/core/scope.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/cpu/products.h"
@@ -39,9 +40,17 @@ struct WeightPath {
   autograd::AccumulateGrad* accumulator;
 };
 
+bool has_node_hooks(autograd::Node& node) {
+  return !(node.pre_hooks().empty() && node.retains_grad_hooks().empty() &&
+           node.post_hooks().empty());
+}
+
 bool is_watched(autograd::Node* node) {
-  return node != nullptr && !(node->pre_hooks().empty() && node->tensor_pre_hooks().empty() &&
-                              node->retains_grad_hooks().empty() && node->post_hooks().empty());
+  return node != nullptr && (has_node_hooks(*node) || !node->tensor_pre_hooks().empty());
+}
+
+bool is_watched(autograd::AccumulateGrad* node) {
+  return has_node_hooks(*node) || has_foreign_term_hook(node->variable);
 }
 
 bool is_plain_backward() {
@@ -144,6 +153,7 @@ class DirectGradient : public autograd::Node {
     autograd::variable_list results = (*stock_)(std::move(gradients));
     if (!is_direct) return results;
 
+    call_before_gradient(leaf);
     const bool is_first = !leaf.grad().defined();
     const at::Tensor total = is_first ? at::empty_like(leaf) : leaf.grad();
     add_term(stock, input, gradient, as_used(total), is_first);

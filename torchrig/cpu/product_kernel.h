@@ -9,6 +9,7 @@
 // This header and its source use nothing of LibTorch.
 namespace torchrig::detail {
 
+/// A matrix in someone else's memory. Strides count elements.
 struct MatrixView {
   const float* data = nullptr;
   int64_t row_stride = 0;

@@ -15,6 +15,7 @@ namespace fs = std::filesystem;
 // More than any machine has. Version 1 writes a number near 2^63 for no limit.
 constexpr int64_t kNoLimit = int64_t{1} << 60;
 
+// Where one version of cgroups keeps its figures.
 struct CgroupFiles {
   const char* mount;
   std::vector<const char*> limits;
@@ -31,14 +32,14 @@ std::optional<int64_t> read_number(const fs::path& path, const std::string& key 
   return file >> number ? std::optional(number) : std::nullopt;
 }
 
-int64_t spare_in(const fs::path& group, const CgroupFiles& files) {
+int64_t spare_in(const fs::path& cgroup, const CgroupFiles& files) {
   int64_t limit = kNoLimit;
   for (const char* name : files.limits)
-    limit = std::min(limit, read_number(group / name).value_or(kNoLimit));
+    limit = std::min(limit, read_number(cgroup / name).value_or(kNoLimit));
   if (limit == kNoLimit) return kNoLimit;
-  int64_t spare = limit - read_number(group / files.usage).value_or(0);
+  int64_t spare = limit - read_number(cgroup / files.usage).value_or(0);
   for (const char* list : {"inactive_file", "active_file"})
-    spare += read_number(group / "memory.stat", files.stat_prefix + list).value_or(0);
+    spare += read_number(cgroup / "memory.stat", files.stat_prefix + list).value_or(0);
   return spare;
 }
 
@@ -47,10 +48,10 @@ int64_t spare_in(const fs::path& group, const CgroupFiles& files) {
 int64_t spare_memory(const fs::path& root) {
   int64_t spare =
       1024 * read_number(root / "proc/meminfo", "MemAvailable:").value_or(kNoLimit / 1024);
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
-                                          std::getline(groups, controllers, ':') &&
-                                          std::getline(groups, path);) {
+  std::ifstream cgroups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(cgroups, id, ':') &&
+                                          std::getline(cgroups, controllers, ':') &&
+                                          std::getline(cgroups, path);) {
     if (!controllers.empty() && controllers != "memory") continue;
     const CgroupFiles files =
         controllers.empty()
@@ -59,11 +60,11 @@ int64_t spare_memory(const fs::path& root) {
                           {"memory.limit_in_bytes"},
                           "memory.usage_in_bytes",
                           "total_"};
-    // A container may have its own group at the mount, under the name that its host has for it.
-    fs::path group = root / files.mount;
-    spare = std::min(spare, spare_in(group, files));
+    // A container may have its own cgroup at the mount, under the name that its host has for it.
+    fs::path cgroup = root / files.mount;
+    spare = std::min(spare, spare_in(cgroup, files));
     for (const fs::path& name : fs::path(path).relative_path())
-      spare = std::min(spare, spare_in(group /= name, files));
+      spare = std::min(spare, spare_in(cgroup /= name, files));
   }
   return std::max<int64_t>(spare, 0);
 }

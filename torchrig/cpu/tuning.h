@@ -5,6 +5,7 @@
 
 #include "torchrig/core/scope.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 struct CpuOptions {
@@ -45,3 +46,4 @@ std::string describe_kernels();
 }  // namespace detail
 
 }  // namespace torchrig
+#pragma GCC visibility pop

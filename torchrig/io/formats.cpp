@@ -30,7 +30,7 @@ fs::path weights_in(const fs::path& folder) {
     });
     if (found.size() == 1) return folder / found[0];
     if (found.size() > 1) {
-      fail_on(folder, "the folder has several files of weights: ", escape(join(found, 10)),
+      fail_on(folder, "the folder has several files of weights: ", escape(comma_list(found, 10)),
               ". Name one of them.");
     }
   }

@@ -18,7 +18,7 @@ struct PickleValue {
     String,
     Bytes,       ///< Also an integer too large for int64_t.
     Sequence,    ///< A tuple, list or set, in `items`.
-    Dict,        ///< Keys and values take turns in `items`.
+    Dict,        ///< Keys and values alternate in `items`.
     Global,      ///< `text` is the module, a line break, and the name.
     Call,        ///< `callee(*arguments)`, then given `state` and the dict entries in `items`.
     Persistent,  ///< A reference to data outside the pickle, described by `arguments`.

@@ -12,6 +12,7 @@
 
 namespace torchrig {
 
+// The list of an open file. It does not change once made.
 struct TensorFile::State {
   explicit State(detail::Contents listed) : contents(std::move(listed)) {
     for (const auto& tensor : contents.tensors) by_name.emplace(tensor.name, &tensor);
@@ -30,7 +31,7 @@ std::string default_section(const TensorFile& file) {
   }
   if (found.size() > 1) {
     detail::fail_on(file.path(),
-                    "it is ambiguous which entry holds the weights: ", detail::join(found),
+                    "it is ambiguous which entry holds the weights: ", detail::comma_list(found),
                     ". Choose one with LoadOptions::key, or --key.");
   }
   return found.empty() ? "" : found[0];
@@ -42,7 +43,8 @@ std::string default_section(const TensorFile& file) {
     choices.insert(detail::quote(tensor.name.substr(0, tensor.name.find('.'))));
   }
   detail::fail_on(file.path(), "it has no tensors under the key ", detail::quote(key),
-                  ". The choices are: ", detail::join({choices.begin(), choices.end()}, 20), '.');
+                  ". The choices are: ", detail::comma_list({choices.begin(), choices.end()}, 20),
+                  '.');
 }
 
 bool is_torch_extension(const std::filesystem::path& path) {

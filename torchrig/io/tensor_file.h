@@ -10,6 +10,7 @@
 #include <ATen/core/ivalue.h>
 #include <torch/ordered_dict.h>
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 namespace detail {
@@ -78,3 +79,4 @@ c10::IValue load_object(const std::filesystem::path& path);
 void save_object(const c10::IValue& value, const std::filesystem::path& path);
 
 }  // namespace torchrig
+#pragma GCC visibility pop

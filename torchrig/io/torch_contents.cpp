@@ -85,6 +85,8 @@ std::string skip_note(const std::string& name, const PickleValue& value) {
   return concat("skipped ", quote(name), ", an object of ", escape(value.class_name()));
 }
 
+// Finds the tensors in an archive's pickled value, and names each by its path. It reads none of
+// them.
 class TensorLister {
  public:
   explicit TensorLister(TorchArchive& archive) : archive_(archive), limits_(archive) {}
@@ -171,6 +173,8 @@ class TensorLister {
   bool saw_module_ = false;
 };
 
+// Turns an archive's pickled value into an IValue, within limits that keep the work in proportion
+// to the file.
 class ObjectReader {
  public:
   explicit ObjectReader(TorchArchive& archive) : archive_(archive), limits_(archive) {}
@@ -250,7 +254,7 @@ c10::IValue read_object(TorchArchive& archive) {
   ObjectReader reader(archive);
   c10::IValue value = reader.read(archive.root(), "");
   if (!reader.skipped().empty()) {
-    rank_zero_warn(escape(archive.path().string()) + ": " + join(reader.skipped(), 5) + '.');
+    rank_zero_warn(escape(archive.path().string()) + ": " + comma_list(reader.skipped(), 5) + '.');
   }
   return value;
 }

@@ -12,6 +12,7 @@ namespace {
 // Deflate cannot shrink data by more than this.
 constexpr uint64_t kMaxInflation = 1032;
 
+// Gives an InputFile to LibTorch's zip reader.
 class ZipSource : public caffe2::serialize::ReadAdapterInterface {
  public:
   explicit ZipSource(std::shared_ptr<const InputFile> file) : file_(std::move(file)) {}

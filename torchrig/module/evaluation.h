@@ -13,24 +13,33 @@
 #include "torchrig/core/scope.h"
 #include "torchrig/module/module_view.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 namespace detail {
 
 /// A native module passes the flag on to its children, so parents must be set before them.
 void set_training(const ModuleView& module, bool training);
 
+/// Sets the module's flag alone, without calling its train().
+void set_own_training_flag(const ModuleView& module, bool training);
+
+/// Keeps modules in eval mode. Any threads may hold such scopes on the same modules.
 class EvalFlags : Immovable {
  public:
   explicit EvalFlags(const std::vector<ModuleView>& modules);
   ~EvalFlags();
 
  private:
-  struct Saved {
+  /// In depth-first order. A root is its own parent.
+  struct Held {
     ModuleView module;
     std::shared_ptr<torch::nn::Module> keep_alive;
-    bool training;
+    size_t parent;
   };
-  std::vector<Saved> saved_;
+
+  void release();
+
+  std::vector<Held> held_;
 };
 
 template <typename Guard>
@@ -51,7 +60,8 @@ concept CoroutineResult = requires { typename std::coroutine_traits<Result>::pro
 }  // namespace detail
 
 /// Puts one or more modules in eval mode, and this thread in inference mode, until the scope ends.
-/// Then each submodule gets its own flag back, so a frozen BatchNorm stays frozen.
+/// Then each submodule gets its own flag back, so a frozen BatchNorm stays frozen. Where the
+/// scopes of several threads overlap, that happens when the last one ends.
 using Evaluation = detail::EvaluationScope<c10::InferenceMode>;
 
 /// The same with no-grad mode, for modules that cache tensors which training uses later.
@@ -66,11 +76,11 @@ auto evaluating(Function function, Modules&&... modules) {
     static_assert(!detail::CoroutineResult<std::invoke_result_t<Function&>>,
                   "evaluating() cannot wrap a coroutine. Put an Evaluation between its awaits.");
   }
-  return [function = std::make_shared<Function>(std::move(function)),
-          held = std::tuple(
-              detail::share_module(std::forward<Modules>(modules))...)]<typename... Args>(
-             Args&&... args) -> std::invoke_result_t<Function&, Args...>
-           requires(!detail::CoroutineResult<std::invoke_result_t<Function&, Args...>>)
+  return
+      [function = std::make_shared<Function>(std::move(function)),
+       held = std::tuple(detail::hold_module(std::forward<Modules>(modules))...)]<typename... Args>(
+          Args&&... args) -> std::invoke_result_t<Function&, Args...>
+        requires(!detail::CoroutineResult<std::invoke_result_t<Function&, Args...>>)
   {
     const auto scope = std::apply([](const auto&... m) { return Evaluation(*m...); }, held);
     return std::invoke(*function, std::forward<Args>(args)...);
@@ -78,3 +88,4 @@ auto evaluating(Function function, Modules&&... modules) {
 }
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -31,6 +31,8 @@ const std::string* near_match(const std::string& name, const std::vector<std::st
   return best;
 }
 
+// One match of offered names against a module. It reads no value and changes nothing, so a load
+// that is refused leaves the module as it was.
 class KeyMatcher {
  public:
   KeyMatcher(const ModuleTree& tree, const Offer& offer, const LoadOptions& options)
@@ -47,9 +49,8 @@ class KeyMatcher {
     find_missing();
     const LoadReport& report = match_.report;
     if (match_.pairs.empty() && !offer_.sections.empty() && !tree_.slots.empty()) {
-      fail(offer_.origin,
-           ": it is ambiguous which entry holds the weights: ", escape(join(offer_.sections, 20)),
-           ". Choose one with LoadOptions::key.");
+      fail(offer_.origin, ": it is ambiguous which entry holds the weights: ",
+           escape(comma_list(offer_.sections, 20)), ". Choose one with LoadOptions::key.");
     }
     if (options_.strict &&
         !(report.missing.empty() && report.unexpected.empty() && report.misshapen.empty())) {
@@ -137,7 +138,7 @@ class KeyMatcher {
     }
     for (const std::string& name : report.unexpected)
       text += "\n  " + quote(name) + " is unexpected.";
-    if (!report.notes.empty()) text += "\nNote: " + join(report.notes, 10) + '.';
+    if (!report.notes.empty()) text += "\nNote: " + comma_list(report.notes, 10) + '.';
     return text +
            "\nTo leave a key out, list it in LoadOptions::skip. To map names, use "
            "LoadOptions::rename. To load only what fits, set LoadOptions::strict to false.";

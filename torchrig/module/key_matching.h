@@ -15,6 +15,7 @@ struct Offer {
   std::vector<std::string> notes = {};
 };
 
+/// Which of the offered tensors goes into which slot, and what was left over on either side.
 struct KeyMatch {
   struct Pair {
     const ModuleTree::Slot* slot;  ///< The first slot of its tie.

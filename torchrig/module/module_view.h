@@ -9,6 +9,7 @@
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// Any kind of module: a ModuleHolder, a shared_ptr, a torch::nn::Module (on the stack too) or a
@@ -46,7 +47,7 @@ namespace detail {
 
 /// The concrete module behind any of the forms that ModuleView takes, kept alive if it can be.
 template <typename Module>
-auto share_module(Module&& module) {
+auto hold_module(Module&& module) {
   using Plain = std::remove_cvref_t<Module>;
   static_cast<void>(ModuleView(module));  // Rejects null.
   if constexpr (std::derived_from<Plain, torch::jit::Module>) {
@@ -56,7 +57,7 @@ auto share_module(Module&& module) {
     return std::shared_ptr<std::remove_reference_t<Module>>(module.weak_from_this().lock(),
                                                             &module);
   } else if constexpr (std::is_pointer_v<Plain>) {
-    return share_module(*module);
+    return hold_module(*module);
   } else if constexpr (requires { module.ptr(); }) {
     return module.ptr();
   } else {
@@ -78,3 +79,4 @@ decltype(auto) call_forward(Impl& module, Args&&... args) {
 
 }  // namespace detail
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/core/gradients.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
@@ -49,6 +50,7 @@ void move_module(const ModuleView& module, const Conversion& convert,
     detail::require_unpooled(slot->tensor, slot->name);
     tensors.push_back(slot->tensor);
     if (slot->tensor.is_leaf() && slot->tensor.grad().defined()) {
+      detail::call_before_gradient(slot->tensor);
       tensors.push_back(slot->tensor.grad());
     }
   }
@@ -133,7 +135,7 @@ void detail::ParameterCensus::warn_if_changed(const ModuleView& module) const {
   std::string message = concat("The module had ", distinct_,
                                " distinct parameters before the move, and has ", distinct, " now.");
   if (!apart.empty()) {
-    message += " These came apart: " + join(apart, 20) +
+    message += " These came apart: " + comma_list(apart, 20) +
                ". Use move_to(), or call retie() in the hook that runs after the move.";
   }
   rank_zero_warn(message);

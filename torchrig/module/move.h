@@ -6,6 +6,7 @@
 #include "torchrig/module/module_view.h"
 #include "torchrig/module/ties.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// Moves parameters, gradients and buffers in place, and then runs `after_move`. Tensors that
@@ -20,6 +21,7 @@ void move_to(const ModuleView& module, at::ScalarType dtype,
              const std::function<void()>& after_move = {});
 
 namespace detail {
+/// A module's distinct parameters and ties at one moment, to compare with after a move.
 class ParameterCensus {
  public:
   explicit ParameterCensus(const ModuleView& module);
@@ -52,3 +54,4 @@ decltype(auto) validate_parameters(const ModuleView& module, Move&& move,
 }
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include "torchrig/module/module_view.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// The names of all that is in a module, as it was when they were taken. What is registered twice
@@ -48,3 +49,4 @@ class FullNames {
 FullNames full_names(const ModuleView& root, const std::string& root_name = "root");
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -46,7 +46,7 @@ SummaryRow slot_row(const detail::ModuleTree& tree, const detail::ModuleTree::Sl
           detail::dtype_name(tensor.scalar_type()),
           detail::format_count(tensor.numel()),
           detail::format_bytes(tensor.numel() * tensor.element_size()),
-          detail::join(notes)};
+          detail::comma_list(notes)};
 }
 
 std::string align_rows(const std::vector<SummaryRow>& rows) {

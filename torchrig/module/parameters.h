@@ -6,6 +6,7 @@
 
 #include "torchrig/module/module_view.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 enum class Only : uint8_t { All, Trainable, Frozen };
@@ -23,3 +24,4 @@ std::vector<at::Tensor> parameters(const ModuleView& module, Only only = Only::A
 std::string summary(const ModuleView& module);
 
 }  // namespace torchrig
+#pragma GCC visibility pop

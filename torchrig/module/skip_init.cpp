@@ -6,6 +6,7 @@
 
 namespace torchrig {
 
+// Drops the random fills of tensors that need a gradient, which is how layers initialise weights.
 struct SkipInit::State : detail::Interceptor {
   void intercept(detail::OperatorCall& call) override {
     const std::string& name = call.schema().name();

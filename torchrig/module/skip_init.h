@@ -4,6 +4,7 @@
 
 #include "torchrig/core/scope.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// Until the scope ends, this thread's random fills of tensors that require a gradient do nothing.
@@ -20,3 +21,4 @@ class SkipInit : detail::Immovable {
 };
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "torchrig/io/tensor_file.h"
 #include "torchrig/module/module_view.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 struct LoadOptions {
@@ -58,3 +59,4 @@ void save(const ModuleView& module, const std::filesystem::path& path,
           const SaveOptions& options = {});
 
 }  // namespace torchrig
+#pragma GCC visibility pop

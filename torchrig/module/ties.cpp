@@ -5,6 +5,7 @@
 #include <torch/nn/modules/container/parameterdict.h>
 #include <torch/nn/modules/container/parameterlist.h>
 
+#include "torchrig/core/gradients.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/module/stock_layers.h"
@@ -13,6 +14,7 @@
 namespace torchrig {
 namespace {
 
+// Reaches a module's protected table of parameters. Never instantiated.
 struct ParameterRegistry : torch::nn::Module {
   static auto& of(torch::nn::Module& module) { return module.*&ParameterRegistry::parameters_; }
 };
@@ -39,6 +41,7 @@ void follow(const at::Tensor& alias, const at::Tensor& source) {
   });
 }
 
+// Makes ties by name in one module, and keeps its own view of them current, so that ties can chain.
 class TieMaker {
  public:
   explicit TieMaker(const ModuleView& module) : tree_(module) {
@@ -116,9 +119,9 @@ void tie(const ModuleView& module, const std::string& name, const std::string& s
 Ties find_ties(const ModuleView& module) {
   const detail::ModuleTree tree(module);
   Ties ties;
-  for (const auto& group : tree.tie_groups()) {
+  for (const auto& slots : tree.ties()) {
     auto& names = ties.emplace_back();
-    for (const auto* slot : group) names.push_back(slot->name);
+    for (const auto* slot : slots) names.push_back(slot->name);
   }
   return ties;
 }

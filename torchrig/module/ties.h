@@ -5,6 +5,7 @@
 
 #include "torchrig/module/module_view.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// Sets of dotted names. The names in a set stand for the same elements.
@@ -28,3 +29,4 @@ void retie(const ModuleView& module, const Ties& ties);
 std::vector<std::string> find_orphans(const ModuleView& module);
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -13,6 +13,7 @@ std::string dotted(const std::string& prefix, const std::string& key) {
   return prefix.empty() ? key : prefix + '.' + key;
 }
 
+// Fills a ModuleTree, depth first, from native and TorchScript modules alike. It refuses a cycle.
 class Walker {
  public:
   explicit Walker(ModuleTree& tree) : tree_(tree) {}
@@ -87,18 +88,18 @@ std::vector<const ModuleTree::Slot*> ModuleTree::handles() const {
   return result;
 }
 
-std::vector<std::vector<const ModuleTree::Slot*>> ModuleTree::tie_groups() const {
+std::vector<std::vector<const ModuleTree::Slot*>> ModuleTree::ties() const {
   std::map<size_t, std::vector<const Slot*>> by_first;
   for (size_t i = 0; i < slots.size(); ++i) {
     if (slots[i].first == i) continue;
-    auto& group = by_first[slots[i].first];
-    if (group.empty()) group.push_back(&slots[slots[i].first]);
-    group.push_back(&slots[i]);
+    auto& tie = by_first[slots[i].first];
+    if (tie.empty()) tie.push_back(&slots[slots[i].first]);
+    tie.push_back(&slots[i]);
   }
-  std::vector<std::vector<const Slot*>> groups;
-  groups.reserve(by_first.size());
-  for (auto& entry : by_first) groups.push_back(std::move(entry.second));
-  return groups;
+  std::vector<std::vector<const Slot*>> all;
+  all.reserve(by_first.size());
+  for (auto& entry : by_first) all.push_back(std::move(entry.second));
+  return all;
 }
 
 }  // namespace torchrig::detail

@@ -35,7 +35,7 @@ struct ModuleTree {
   std::vector<const Slot*> handles() const;
 
   /// The slots that have the same elements, for each set of two or more.
-  std::vector<std::vector<const Slot*>> tie_groups() const;
+  std::vector<std::vector<const Slot*>> ties() const;
 
   std::vector<Node> nodes;
   std::vector<Slot> slots;

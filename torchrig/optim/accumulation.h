@@ -3,9 +3,10 @@
 #include <iterator>
 
 #include "torchrig/core/error.h"
-#include "torchrig/distributed/ddp.h"
 #include "torchrig/optim/optimizer.h"
+#include "torchrig/parallel/ddp.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// Adds the gradient of the mean of `loss_of(part)` over `parts` to the parameters, with one
@@ -21,15 +22,16 @@ at::Tensor accumulate_gradients(const Ddp<Impl>& model, Optimizer& optimizer, co
   at::Tensor mean;
   for (const auto& part : parts) {
     const NoSync local = model.no_sync(++done < count);
-    at::Tensor share;
+    at::Tensor part_of_mean;
     {
       const Autocast scope = optimizer.autocast();
-      share = loss_of(part).div(count);
+      part_of_mean = loss_of(part).div(count);
     }
-    optimizer.scale_loss(share).backward();
-    mean = mean.defined() ? mean.add(share.detach()) : share.detach();
+    optimizer.scale_loss(part_of_mean).backward();
+    mean = mean.defined() ? mean.add(part_of_mean.detach()) : part_of_mean.detach();
   }
   return mean;
 }
 
 }  // namespace torchrig
+#pragma GCC visibility pop

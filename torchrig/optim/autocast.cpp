@@ -1,18 +1,15 @@
 #include "torchrig/optim/autocast.h"
 
-#include <ATen/DeviceAccelerator.h>
-#include <ATen/autocast_mode.h>
-
+#include "torchrig/comm/current.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/cpu/processor.h"
-#include "torchrig/distributed/job.h"
 
 namespace torchrig {
 namespace {
 
 void warn_if_emulated(Precision precision, at::ScalarType dtype) {
-  if (detail::has_instructions_for(dtype) || !detail::Job::works_on_cpu()) return;
+  if (detail::has_instructions_for(dtype) || !detail::works_on_cpu()) return;
   detail::rank_zero_warn_once(detail::concat(
       "This processor has no ", precision == Precision::Float16 ? "fp16" : "bf16",
       " instructions, so that precision is several times slower than fp32. Use Precision::Float32, "
@@ -33,27 +30,20 @@ Precision parse_precision(std::string_view name) {
   detail::fail("The precision ", detail::quote(name), " is unknown. Choose fp32, bf16 or fp16.");
 }
 
-Autocast::Autocast(Precision precision)
-    : cache_was_enabled_(at::autocast::is_autocast_cache_enabled()) {
+Autocast::Autocast(Precision precision) {
   const bool enabled = precision != Precision::Float32;
   const at::ScalarType dtype = precision == Precision::Float16 ? at::kHalf : at::kBFloat16;
   if (enabled) warn_if_emulated(precision, dtype);
-  for (const auto device : {std::optional(at::kCPU), at::accelerator::getAccelerator()}) {
-    if (!device || !at::autocast::is_autocast_available(*device)) continue;
-    previous_.push_back({*device, at::autocast::is_autocast_enabled(*device),
-                         at::autocast::get_autocast_dtype(*device)});
-    at::autocast::set_autocast_enabled(*device, enabled);
-    if (enabled) at::autocast::set_autocast_dtype(*device, dtype);
+  detail::AutocastState state{previous_.settings, /*caches_casts=*/false};
+  for (auto& setting : state.settings) {
+    setting.enabled = enabled;
+    if (enabled) setting.dtype = dtype;
   }
-  at::autocast::set_autocast_cache_enabled(false);
+  state.apply_to_this_thread();
 }
 
 Autocast::~Autocast() {
-  for (const Setting& setting : previous_) {
-    at::autocast::set_autocast_enabled(setting.device, setting.enabled);
-    at::autocast::set_autocast_dtype(setting.device, setting.dtype);
-  }
-  at::autocast::set_autocast_cache_enabled(cache_was_enabled_);
+  previous_.apply_to_this_thread();
 }
 
 }  // namespace torchrig

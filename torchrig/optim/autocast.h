@@ -2,13 +2,14 @@
 
 #include <cstdint>
 #include <string_view>
-#include <vector>
 
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include "torchrig/core/autocast_state.h"
 #include "torchrig/core/scope.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 enum class Precision : uint8_t { Float32, BFloat16, Float16 };
@@ -28,13 +29,8 @@ class Autocast : detail::Immovable {
   ~Autocast();
 
  private:
-  struct Setting {
-    c10::DeviceType device;
-    bool enabled;
-    c10::ScalarType dtype;
-  };
-  std::vector<Setting> previous_;
-  bool cache_was_enabled_;
+  detail::AutocastState previous_ = detail::AutocastState::of_this_thread();
 };
 
 }  // namespace torchrig
+#pragma GCC visibility pop

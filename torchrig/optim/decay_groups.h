@@ -7,6 +7,7 @@
 
 #include "torchrig/module/parameters.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 /// Two groups for a stock optimizer, both with `options`. The first has the trainable parameters of
@@ -26,3 +27,4 @@ std::vector<torch::optim::OptimizerParamGroup> weight_decay_groups(const ModuleV
 }
 
 }  // namespace torchrig
+#pragma GCC visibility pop

@@ -3,9 +3,9 @@
 #include <torch/optim.h>
 #include <torch/version.h>
 
+#include "torchrig/core/gradients.h"
 #include "torchrig/core/scope.h"
 #include "torchrig/core/tensors.h"
-#include "torchrig/distributed/buckets.h"
 
 namespace torchrig::detail {
 namespace {
@@ -64,6 +64,7 @@ class FusedAdam : public FusedStepOf<Options, State> {
   }
 };
 
+// Without a momentum it has no state.
 class FusedSgd : public FusedStepOf<torch::optim::SGDOptions, torch::optim::SGDParamState> {
  public:
   using FusedStepOf::FusedStepOf;

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "torchrig/core/tensors.h"
 #include "torchrig/core/values.h"
-#include "torchrig/distributed/job.h"
 
 namespace torchrig::detail {
 
@@ -11,11 +11,12 @@ LossScaler::LossScaler(const LossScaleOptions& options)
     : options_(options), scale_(static_cast<float>(options.initial)) {
   const bool valid = std::isfinite(scale_) && scale_ > 0 && options.growth_factor > 1 &&
                      options.backoff_factor > 0 && options.backoff_factor < 1 &&
-                     options.growth_interval > 0;
+                     options.growth_interval > 0 &&
+                     std::isnormal(static_cast<float>(options.minimum)) && options.minimum > 0;
   if (!valid) {
     fail(
-        "LossScaleOptions need initial > 0, growth_factor > 1, 0 < backoff_factor < 1 and "
-        "growth_interval > 0.");
+        "LossScaleOptions need initial > 0, growth_factor > 1, 0 < backoff_factor < 1, "
+        "growth_interval > 0 and minimum > 0.");
   }
 }
 
@@ -47,9 +48,9 @@ void LossScaler::record_step(const void* user, bool overflowed) {
 
 bool LossScaler::back_off() {
   good_steps_ = 0;
-  const auto lower = static_cast<float>(scale_ * options_.backoff_factor);
-  // A scale of zero could never grow again.
-  if (!std::isnormal(lower)) return false;
+  const auto lower =
+      static_cast<float>(std::max(scale_ * options_.backoff_factor, options_.minimum));
+  if (lower >= scale_) return false;
   scale_ = lower;
   return true;
 }
@@ -80,7 +81,7 @@ c10::IValue LossScaler::state() const {
 void LossScaler::load(const c10::IValue& state) {
   LossScaler loaded({number_at(state, "scale"), number_at(state, "growth_factor"),
                      number_at(state, "backoff_factor"),
-                     std::llround(number_at(state, "growth_interval"))});
+                     std::llround(number_at(state, "growth_interval")), options_.minimum});
   loaded.good_steps_ = std::llround(number_at(state, "_growth_tracker"));
   loaded.users_ = users_;
   *this = std::move(loaded);
@@ -104,6 +105,9 @@ bool unscale_and_check(at::TensorList gradients, float scale) {
     at::Tensor found = at::zeros({}, options);
     at::_amp_foreach_non_finite_check_and_unscale_(entry.second, found,
                                                    at::full({}, 1.0 / scale, options));
+    // The kernel checks before it multiplies, and a scale below 1 makes the values larger.
+    if (scale < 1)
+      at::_amp_foreach_non_finite_check_and_unscale_(entry.second, found, at::ones({}, options));
     overflowed = found.item<float>() != 0 || overflowed;
   }
   return overflowed;

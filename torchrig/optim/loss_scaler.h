@@ -8,6 +8,7 @@ namespace torchrig::detail {
 
 /// The scale of torch.amp.GradScaler, for the optimizers that share it. A round ends, and the
 /// scale changes, once all of them have stepped, or when one of them starts on another step.
+/// The scale is the same on all ranks, and is never lowered past its minimum.
 class LossScaler {
  public:
   explicit LossScaler(const LossScaleOptions& options);

@@ -1,109 +1,82 @@
 #include "torchrig/optim/optimizer.h"
 
-#include "torchrig/distributed/replica.h"
+#include "torchrig/core/warnings.h"
 #include "torchrig/optim/clipping.h"
+#include "torchrig/optim/initial_rates.h"
 #include "torchrig/optim/loss_scaler.h"
 #include "torchrig/optim/optimizer_state.h"
-#include "torchrig/optim/sharded_step.h"
 #include "torchrig/optim/stepped_parameters.h"
+#include "torchrig/optim/stock_stepper.h"
 
 namespace torchrig {
 namespace {
 
-// Null outside join().
-detail::Joining* current_join() {
-  const auto job = detail::Job::if_distributed();
-  return job ? job->joining : nullptr;
-}
+// Twice what the default scale needs to fall to its minimum.
+constexpr int64_t kSkipsToWarnOf = 32;
 
 }  // namespace
 
+// A step is: unscale(), which may come earlier, then apply(). All that concerns other ranks is in
+// `reducer`. One thread uses it at a time.
 struct Optimizer::State {
+  State(torch::optim::Optimizer& optimizer, const OptimizerOptions& options)
+      : wrapped(optimizer), precision(options.precision), stepper(optimizer, options.fused) {}
+
   torch::optim::Optimizer& wrapped;
   Precision precision;
   detail::SteppedParameters parameters{wrapped};
-  std::unique_ptr<detail::FusedStep> fused = nullptr;
-  std::unique_ptr<detail::ShardedStep> sharded = nullptr;
-  std::shared_ptr<detail::LossScaler> scaler = nullptr;
+  detail::StockStepper stepper;
+  std::shared_ptr<detail::Reducer> reducer;
+  std::shared_ptr<detail::LossScaler> scaler;
 
-  // Whether the sharded step has yet to claim the present parameters, which it may refuse.
-  bool must_claim = false;
+  // Of the present gradients. Only with a scaler are they ever true.
   bool unscaled = false;
   bool overflowed = false;
-  bool skipped = false;
+  int64_t skips_in_a_row = 0;
+  bool has_warned_of_skips = false;
 
   void refresh() {
-    must_claim = parameters.refresh() || must_claim;
-    if (must_claim && sharded) sharded->claim();
-    must_claim = false;
+    parameters.refresh([&](std::vector<at::Tensor> list) { reducer->claim(std::move(list)); });
   }
 
-  void merge_aliases() {
-    refresh();
-    parameters.merge_aliases();
-  }
-
-  std::vector<at::Tensor> gradients() {
-    merge_aliases();
-    return sharded ? sharded->own_gradients() : parameters.gradients();
-  }
-
-  // The first wrapped model that has any of these parameters, if there is one.
-  std::shared_ptr<detail::Replica> reducing_replica() const {
-    const auto job = detail::Job::if_distributed();
-    if (!job) return nullptr;
-    for (const auto& replica : job->live_replicas()) {
-      for (const auto& group : wrapped.param_groups()) {
-        if (replica->reduces_any(group.params())) return replica;
-      }
-    }
-    return nullptr;
-  }
-
-  // The job whose ranks all step these parameters, if there is one.
-  std::shared_ptr<detail::Job> stepping_job() const {
-    auto job = detail::Job::if_distributed();
-    if (!job || sharded) return job;
-    // During join() a finished rank may not step; the mean gradients then decide for all.
-    return job->joining == nullptr && reducing_replica() ? job : nullptr;
-  }
-
+  // Makes the gradients ready to be read: one for each parameter, and without the loss scale.
   void unscale() {
-    detail::Joining* joining = current_join();
-    if (joining != nullptr) joining->before_use(&wrapped, detail::Announcement::kStep);
-    if (!scaler || unscaled) return;
     const at::NoGradGuard no_grad;
-    const std::vector<at::Tensor> list = gradients();
+    refresh();
+    reducer->before_use();
+    parameters.merge_aliases();
+    if (!scaler || unscaled) return;
+    const std::vector<at::Tensor> list = reducer->gradients(false).tensors;
     // A rank without batches has scaled no loss, but in join() it gets the others' gradients.
-    const bool follows = joining != nullptr && joining->has_finished();
-    overflowed =
+    const bool here =
         !list.empty() &&
-        detail::unscale_and_check(list, follows ? scaler->scale() : scaler->scale_of_gradients());
+        detail::unscale_and_check(
+            list, reducer->has_finished() ? scaler->scale() : scaler->scale_of_gradients());
     unscaled = true;
-    if (const auto job = stepping_job()) {
-      const at::Tensor anywhere = at::tensor(int64_t{overflowed ? 1 : 0});
-      job->all_reduce("the overflow check", anywhere, Reduce::Max);
-      overflowed = anywhere.item<int64_t>() != 0;
-    }
+    overflowed = reducer->on_any_rank(here);
   }
 
-  void forget_gradients() {
-    unscaled = false;
-    if (sharded) sharded->forget();
-  }
-
-  void apply() {
+  void apply() const {
     const at::NoGradGuard no_grad;
     const Autocast exact(Precision::Float32);
-    merge_aliases();
-    if (sharded) {
-      sharded->step();
-    } else if (fused) {
-      fused->step();
-    } else {
-      detail::complete_adagrad_state(wrapped);
-      wrapped.step();
+    reducer->step();
+  }
+
+  void end_step(const Optimizer* owner, bool skipped) {
+    unscaled = false;
+    if (!scaler) return;
+    scaler->record_step(owner, skipped);
+    skips_in_a_row = skipped ? skips_in_a_row + 1 : 0;
+    if (skips_in_a_row != kSkipsToWarnOf || std::exchange(has_warned_of_skips, true) ||
+        !reducer->is_first_rank()) {
+      return;
     }
+    warn(detail::concat(
+        "The last ", kSkipsToWarnOf,
+        " steps were skipped: the gradients are not finite, even with a loss scale of ",
+        scaler->scale(),
+        ". The model has diverged, or needs more range than float16. Try Precision::BFloat16, or a "
+        "lower LossScaleOptions::minimum."));
   }
 
   c10::IValue state_dict(bool keep_whole) {
@@ -112,8 +85,7 @@ struct Optimizer::State {
     const detail::Dict dict =
         detail::export_optimizer(wrapped, [&](const at::Tensor& p, const at::Tensor& state) {
           if (state.is_sparse()) return state.to_dense();
-          if (!sharded) return state;
-          const at::Tensor whole = sharded->whole(p, state);
+          const at::Tensor whole = reducer->whole_state(p, state);
           return keep_whole ? whole : state;
         });
     if (scaler) dict.insert("loss_scaler", scaler->state());
@@ -122,14 +94,14 @@ struct Optimizer::State {
 
   at::Tensor evaluate_until_finite(const Closure& closure) {
     while (true) {
-      forget_gradients();
-      at::Tensor loss = closure();
-      merge_aliases();
+      unscaled = false;
+      const at::Tensor loss = closure();
       unscale();
-      if (!scaler || !overflowed) return loss;
-      if (scaler->scale() <= 1 || !scaler->back_off()) {
+      // A line search must decide alike on all ranks.
+      if (!overflowed) return reducer->mean_loss(loss);
+      if (!scaler->back_off()) {
         detail::fail(
-            "The closure's gradients are not finite even without a loss scale. The model has "
+            "The closure's gradients are not finite even with the lowest loss scale. The model has "
             "diverged, or needs more range than float16: try Precision::BFloat16.");
       }
     }
@@ -137,19 +109,21 @@ struct Optimizer::State {
 };
 
 Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions& options)
-    : state_(std::make_unique<State>(State{optimizer, options.precision})) {
+    : state_(std::make_unique<State>(optimizer, options)) {
   State& s = *state_;
-  if (options.fused) s.fused = detail::FusedStep::for_optimizer(optimizer);
-  if (options.sharded && !s.fused) {
+  if (options.sharded && !s.stepper.is_fused()) {
     detail::fail(
         "OptimizerOptions::sharded needs a fused step, which SGD, Adam, AdamW and Adagrad have.");
   }
+  std::vector<at::Tensor> parameters;
+  std::ranges::copy(s.parameters.all(), std::back_inserter(parameters));
+  s.reducer = detail::Reducer::make(s.stepper, parameters, options.sharded, options.communicator);
   s.refresh();
-  if (auto job = options.sharded ? detail::Job::for_call("A sharded optimizer") : nullptr) {
-    const c10::IValue whole = state_dict();
-    s.sharded = std::make_unique<detail::ShardedStep>(std::move(job), optimizer, *s.fused);
-    s.sharded->claim();
-    load_state_dict(whole);
+  if (s.reducer->is_sharded()) {
+    const auto as_is = [](const at::Tensor& /*parameter*/, const at::Tensor& state) {
+      return state;
+    };
+    load_state_dict(detail::export_optimizer(optimizer, as_is));
   }
   if (options.share_scale_with != nullptr) {
     s.precision = options.share_scale_with->state_->precision;
@@ -170,7 +144,7 @@ Autocast Optimizer::autocast() const {
 
 at::Tensor Optimizer::scale_loss(const at::Tensor& loss) {
   State& s = *state_;
-  if (s.unscaled || (s.sharded && s.sharded->is_reduced())) {
+  if (s.unscaled) {
     detail::fail(
         "These gradients were already unscaled or clipped, so no more can be added. Clip after "
         "the last backward(), or call zero_grad() on the wrapper first.");
@@ -187,35 +161,20 @@ void Optimizer::unscale() {
 at::Tensor Optimizer::clip_grad_norm(double max_norm, double norm_type) {
   unscale();
   const at::NoGradGuard no_grad;
-  State& s = *state_;
-  if (s.sharded) {
-    s.merge_aliases();
-    return s.sharded->clip_by_norm(max_norm, norm_type);
-  }
-  const std::vector<at::Tensor> gradients = s.gradients();
-  // Unscaling has changed whatever the reduction saw.
-  const auto replica = s.scaler ? nullptr : s.reducing_replica();
-  const auto known = [&](size_t i) {
-    return replica ? replica->norm_of(gradients[i]) : at::Tensor();
-  };
-  const auto [norm, factor] = detail::find_clipping(gradients, max_norm, norm_type, known, nullptr);
-  detail::scale_gradients(gradients, factor);
-  return norm;
+  return detail::clip_by_norm(*state_->reducer, max_norm, norm_type, !state_->scaler);
 }
 
 void Optimizer::clip_grad_value(double max_value) {
   unscale();
   const at::NoGradGuard no_grad;
-  detail::clip_by_value(state_->gradients(), max_value);
+  detail::clip_by_value(*state_->reducer, max_value);
 }
 
 void Optimizer::step() {
   State& s = *state_;
   s.unscale();
-  s.skipped = s.scaler && s.overflowed;
-  if (!s.skipped) s.apply();
-  if (s.scaler) s.scaler->record_step(this, s.skipped);
-  s.forget_gradients();
+  if (!s.overflowed) s.apply();
+  s.end_step(this, s.overflowed);
 }
 
 at::Tensor Optimizer::step(const Closure& closure) {
@@ -233,16 +192,13 @@ at::Tensor Optimizer::step(const Closure& closure) {
   s.refresh();
   detail::complete_adagrad_state(s.wrapped);
   at::Tensor loss = s.wrapped.step([&] { return s.evaluate_until_finite(closure); });
-  s.skipped = false;
-  if (s.scaler) s.scaler->record_step(this, false);
-  s.forget_gradients();
+  s.end_step(this, false);
   return loss;
 }
 
 void Optimizer::zero_grad(bool set_to_none) {
-  if (detail::Joining* joining = current_join())
-    joining->before_use(&state_->wrapped, detail::Announcement::kZeroGrad);
-  state_->forget_gradients();
+  state_->reducer->before_clearing();
+  state_->unscaled = false;
   // Unlike the stock method, this also takes gradients that are views.
   for (const at::Tensor& parameter : state_->parameters.all()) {
     at::Tensor& gradient = parameter.mutable_grad();
@@ -251,7 +207,7 @@ void Optimizer::zero_grad(bool set_to_none) {
 }
 
 bool Optimizer::step_was_skipped() const {
-  return state_->skipped;
+  return state_->skips_in_a_row > 0;
 }
 
 double Optimizer::loss_scale() const {
@@ -260,6 +216,7 @@ double Optimizer::loss_scale() const {
 
 void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
   state_->wrapped.add_param_group(group);
+  detail::schedule_last_group(state_->wrapped);
   state_->refresh();
 }
 
@@ -273,7 +230,7 @@ c10::IValue Optimizer::state_dict() const {
 
 c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer) {
   Optimizer::State& s = *optimizer.state_;
-  return s.state_dict(!s.sharded || s.sharded->job().rank() == 0);
+  return s.state_dict(!s.reducer->is_sharded() || s.reducer->is_first_rank());
 }
 
 void Optimizer::load_state_dict(const c10::IValue& state) {
@@ -281,11 +238,11 @@ void Optimizer::load_state_dict(const c10::IValue& state) {
   s.refresh();
   detail::import_optimizer(s.wrapped, state,
                            [&](const at::Tensor& /*parameter*/, const at::Tensor& whole) {
-                             return s.sharded ? s.sharded->share(whole) : whole;
+                             return s.reducer->kept_state(whole);
                            });
   if (const auto saved = detail::lookup(state, "loss_scaler"); s.scaler && !saved.isNone())
     s.scaler->load(saved);
-  s.forget_gradients();
+  s.unscaled = false;
 }
 
 torch::optim::Optimizer& Optimizer::operator*() const {
@@ -294,7 +251,8 @@ torch::optim::Optimizer& Optimizer::operator*() const {
 
 void join(Optimizer& optimizer, const std::function<void()>& loop,
           const std::function<void()>& step) {
-  detail::Joining::run(&*optimizer, loop, step ? step : [&] { optimizer.step(); });
+  optimizer.state_->refresh();
+  optimizer.state_->reducer->join(loop, step ? step : [&] { optimizer.step(); });
 }
 
 std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer) {
@@ -303,7 +261,8 @@ std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer) {
   out << detail::describe_optimizer(s.wrapped) << "\n  "
       << kPrecisions[static_cast<size_t>(s.precision)];
   if (s.scaler) out << ", loss scale " << s.scaler->scale();
-  return out << (s.fused ? ", fused" : "") << (s.sharded ? ", sharded" : "");
+  return out << (s.stepper.is_fused() ? ", fused" : "")
+             << (s.reducer->is_sharded() ? ", sharded" : "");
 }
 
 }  // namespace torchrig

@@ -3,14 +3,17 @@
 #include <functional>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/ivalue.h>
 #include <torch/optim/optimizer.h>
 
+#include "torchrig/comm/communicator.h"
 #include "torchrig/core/scope.h"
 #include "torchrig/optim/autocast.h"
 
+#pragma GCC visibility push(default)
 namespace torchrig {
 
 class Optimizer;
@@ -21,12 +24,20 @@ namespace detail {
 c10::IValue state_for_rank_zero(const Optimizer& optimizer);
 }  // namespace detail
 
+/// As join(loop, step), for a loop that steps through `optimizer`, after any number of backward
+/// passes. A finished rank calls `step`, or without one optimizer.step(), where the others first
+/// unscale, clip or step. Of several optimizers, name the one that does so first.
+void join(Optimizer& optimizer, const std::function<void()>& loop,
+          const std::function<void()>& step = {});
+
 /// As in torch.amp.GradScaler.
 struct LossScaleOptions {
   double initial = 65536;
   double growth_factor = 2;
   double backoff_factor = 0.5;
   int64_t growth_interval = 2000;
+  /// Overflows lower the scale no further. GradScaler has no such floor, and ends at zero.
+  double minimum = 1;
 };
 
 struct OptimizerOptions {
@@ -37,10 +48,12 @@ struct OptimizerOptions {
   Optimizer* share_scale_with = nullptr;
   /// Whether SGD, Adam, AdamW and Adagrad use ATen's fused kernels.
   bool fused = true;
-  /// Whether each rank reduces, steps and keeps state for only its own share of the parameters.
+  /// Whether each rank reduces, steps and keeps state for only its own shard of the parameters.
   /// After backward(), p.grad() then holds this rank's own gradient, not the mean; after clipping
   /// or step() it is scratch until zero_grad(). Clip through this wrapper. Needs a fused optimizer.
   bool sharded = false;
+  /// The ranks to shard among. By default those of the model's wrapper, or else the world.
+  std::optional<Communicator> communicator = {};
 };
 
 /// Wraps any torch::optim::Optimizer, which must outlive it and keeps the options and the state.
@@ -69,7 +82,8 @@ class Optimizer : detail::Immovable {
   /// With loss scaling, a step whose gradients overflowed is skipped, on all ranks or on none.
   void step();
   /// The closure clears the gradients, calls scale_loss(loss).backward() and returns the loss.
-  /// Where LBFGS or a user's optimizer calls it, an overflow lowers the scale and calls it again.
+  /// Where LBFGS or a user's optimizer calls it, an overflow lowers the scale and calls it again,
+  /// and the loss that it sees, and that is returned, is the mean over the ranks.
   at::Tensor step(const Closure& closure);
 
   void zero_grad(bool set_to_none = true);
@@ -92,15 +106,12 @@ class Optimizer : detail::Immovable {
 
  private:
   friend c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer);
+  friend void join(Optimizer& optimizer, const std::function<void()>& loop,
+                   const std::function<void()>& step);
 
   struct State;
   std::unique_ptr<State> state_;
 };
 
-/// As join(loop, step), for a loop that steps through `optimizer`, after any number of backward
-/// passes. A finished rank calls `step`, or without one optimizer.step(), where the others first
-/// unscale, clip or step. Of several optimizers, name the one that does so first.
-void join(Optimizer& optimizer, const std::function<void()>& loop,
-          const std::function<void()>& step = {});
-
 }  // namespace torchrig
+#pragma GCC visibility pop

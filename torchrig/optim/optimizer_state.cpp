@@ -4,6 +4,7 @@
 #include <torch/serialize.h>
 
 #include "torchrig/core/tensors.h"
+#include "torchrig/optim/initial_rates.h"
 
 namespace torchrig::detail {
 namespace {
@@ -40,6 +41,8 @@ void for_each_field(Holder& holder, const Visit& visit) {
 
 template <typename Options, typename State>
 struct StockKind {
+  using ParameterState = State;
+
   static Dict export_options(stock::OptimizerParamGroup& group) {
     Dict dict = make_dict();
     for_each_field(static_cast<Options&>(group.options()),
@@ -139,6 +142,25 @@ c10::IValue learning_rate(const stock::OptimizerParamGroup& group) {
   }
 }
 
+// None for a group that has none.
+c10::IValue initial_rate(stock::Optimizer& optimizer, size_t group) {
+  InitialRates* initial = recorded_initial_rates(optimizer);
+  return initial != nullptr ? c10::IValue(initial->of_group(group)) : c10::IValue();
+}
+
+std::optional<double> saved_initial_rate(const c10::IValue& saved) {
+  return saved.isNone() ? std::nullopt : std::optional(number_of(saved, "initial_lr"));
+}
+
+// A state from before any schedule leaves those that there are.
+void set_initial_rates(stock::Optimizer& optimizer,
+                       const std::vector<std::optional<double>>& rates) {
+  for (size_t g = 0; g < rates.size(); ++g) {
+    if (InitialRates* initial = rates[g] ? initial_rates(optimizer) : nullptr)
+      initial->of_group(g) = rates[g];
+  }
+}
+
 Dict export_opaque(stock::Optimizer& optimizer) {
   // LBFGS cannot save its own scratch list, which has undefined tensors. It makes that list anew.
   for (auto& entry : optimizer.state()) {
@@ -156,10 +178,15 @@ Dict export_opaque(stock::Optimizer& optimizer) {
     fail(class_of(optimizer), " has state, but saves none. Override its save() and load().");
   }
   List rates = make_list();
-  for (const auto& group : optimizer.param_groups()) rates.push_back(learning_rate(group));
+  List initial = make_list();
+  for (const auto& group : optimizer.param_groups()) {
+    initial.push_back(initial_rate(optimizer, rates.size()));
+    rates.push_back(learning_rate(group));
+  }
   return make_dict(
       {{"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()},
-       {"lr", rates}});
+       {"lr", rates},
+       {"initial_lr", initial}});
 }
 
 void import_opaque(stock::Optimizer& optimizer, const c10::IValue& state) {
@@ -167,10 +194,15 @@ void import_opaque(stock::Optimizer& optimizer, const c10::IValue& state) {
   if (!lookup(state, "archive").isTensor() || rates.size() != optimizer.param_groups().size()) {
     fail("The saved state is not that of this ", class_of(optimizer), '.');
   }
+  std::vector<std::optional<double>> initial;
+  if (const c10::IValue saved = lookup(state, "initial_lr"); !saved.isNone())
+    std::ranges::transform(items_of(saved, "initial_lr"), std::back_inserter(initial),
+                           saved_initial_rate);
   const at::Tensor bytes = plain_cpu(lookup(state, "archive").toTensor());
   torch::serialize::InputArchive archive;
   archive.load_from(static_cast<const char*>(bytes.data_ptr()), bytes.nbytes());
   optimizer.load(archive);
+  set_initial_rates(optimizer, initial);
   for (size_t g = 0; g < rates.size(); ++g) {
     if (rates[g].isDouble()) optimizer.param_groups()[g].options().set_lr(rates[g].toDouble());
   }
@@ -185,6 +217,7 @@ void import_stock(stock::Optimizer& optimizer, const c10::IValue& state, const S
          groups.size(), ". Build it with the same groups.");
   }
   std::vector<std::unique_ptr<stock::OptimizerOptions>> options;
+  std::vector<std::optional<double>> initial;
   std::remove_reference_t<decltype(optimizer.state())> states;
   for (size_t g = 0; g < groups.size(); ++g) {
     const auto ids = items_of(lookup(saved_groups[g], "params"), "params");
@@ -195,6 +228,7 @@ void import_stock(stock::Optimizer& optimizer, const c10::IValue& state, const S
            ". Give it the same parameters.");
     }
     options.push_back(Kind::import_options(groups[g], saved_groups[g]));
+    initial.push_back(saved_initial_rate(lookup(saved_groups[g], "initial_lr")));
     for (size_t i = 0; i < ids.size(); ++i) {
       const c10::IValue saved = lookup(lookup(state, "state"), ids[i]);
       if (!saved.isGenericDict() || saved.toGenericDict().empty()) continue;
@@ -204,6 +238,7 @@ void import_stock(stock::Optimizer& optimizer, const c10::IValue& state, const S
     }
   }
   for (size_t g = 0; g < groups.size(); ++g) groups[g].set_options(std::move(options[g]));
+  set_initial_rates(optimizer, initial);
   optimizer.state() = std::move(states);
 }
 
@@ -223,6 +258,8 @@ Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map) {
         ids.push_back(id++);
       }
       const Dict options = Kind::export_options(group);
+      if (const c10::IValue rate = initial_rate(optimizer, groups.size()); !rate.isNone())
+        options.insert("initial_lr", rate);
       options.insert("params", ids);
       groups.push_back(options);
     }
@@ -245,6 +282,20 @@ void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& sta
                        [&]<typename Kind>(Kind) { import_stock<Kind>(optimizer, state, map); })) {
     import_opaque(optimizer, state);
   }
+}
+
+void change_state_tensors(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+                          const std::function<at::Tensor(const at::Tensor&)>& change) {
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  if (found == optimizer.state().end()) return;
+  with_stock_kind(optimizer, [&]<typename Kind>(Kind) {
+    for_each_field(static_cast<typename Kind::ParameterState&>(*found->second),
+                   [&]<typename Field>(const char* /*name*/, Field& value) {
+                     if constexpr (std::is_same_v<Field, at::Tensor>) {
+                       if (value.defined()) value = change(value);
+                     }
+                   });
+  });
 }
 
 bool is_first_order(const torch::optim::Optimizer& optimizer) {

@@ -19,6 +19,10 @@ Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map);
 void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state,
                       const StateMap& map);
 
+/// Replaces each tensor of one parameter's state, in a stock optimizer other than LBFGS.
+void change_state_tensors(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+                          const std::function<at::Tensor(const at::Tensor&)>& change);
+
 /// Whether it is a stock optimizer that evaluates a closure just once: any but LBFGS.
 bool is_first_order(const torch::optim::Optimizer& optimizer);
 

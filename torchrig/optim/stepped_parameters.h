@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <ranges>
 #include <vector>
 
@@ -15,14 +16,12 @@ class SteppedParameters {
  public:
   explicit SteppedParameters(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {}
 
-  /// Removes repeats from the groups. Returns whether anything has changed since the last call.
-  bool refresh();
+  /// Removes repeats from the groups. If anything has changed since the last call that returned, it
+  /// passes the new list to `claim`, which may refuse it by throwing.
+  void refresh(const std::function<void(std::vector<at::Tensor>)>& claim);
 
   /// Tensors that share memory are one parameter, whose gradient is the sum of theirs.
   void merge_aliases() const;
-
-  /// The gradients that there are, no two in the same memory.
-  std::vector<at::Tensor> gradients() const;
 
   /// A view of them, as the groups have them now.
   auto all() const {

@@ -1,0 +1,54 @@
+#include "tests/support/support.h"
+
+namespace {
+
+TEST(Checkpoints, RestoreValuesOfEveryKindAndAPlateauScheduler) {
+  const TempFolder folder;
+  const auto run = [&](bool resumes) {
+    auto net = make_mlp(resumes ? 1 : 0);
+    torch::optim::SGD sgd(net->parameters(), 1.0);
+    torch::optim::ReduceLROnPlateauScheduler plateau(
+        sgd, torch::optim::ReduceLROnPlateauScheduler::min, 0.5, 1);
+    rig::Checkpoints checkpoints(folder / "run", {.background = true}, net, sgd, plateau);
+    double best = resumes ? 0 : -INFINITY;
+    std::string note = resumes ? "" : "naïve \"text\"";
+    std::vector<int> history(resumes ? 0 : 3, 7);
+    Tensor average = resumes ? Tensor() : torch::ones(2);
+    checkpoints.track("best", best);
+    checkpoints.track("note", note);
+    checkpoints.track("history", history);
+    checkpoints.track("average", average);
+    EXPECT_EQ(checkpoints.resume(), resumes);
+    plateau.step(1);
+    if (!resumes) {
+      plateau.step(1);
+      checkpoints.save();
+      net->parameters()[0].detach().zero_();  // Too late to get into the checkpoint.
+      return;
+    }
+    EXPECT_EQ(sgd.param_groups()[0].options().get_lr(), 0.5);
+    EXPECT_TRUE(same_state(net, make_mlp(0)));
+    EXPECT_EQ(std::tuple(best, note, history),
+              std::tuple(-double{INFINITY}, "naïve \"text\"", std::vector{7, 7, 7}));
+    EXPECT_TRUE(same(average, torch::ones(2)));
+  };
+  run(false);
+  run(true);
+}
+
+TEST(Checkpoints, ABackgroundFailureReachesTheCallerAndDebugModeStartsNoThread) {
+  const TempFolder folder;
+  auto net = make_mlp(0);
+  rig::Checkpoints checkpoints(folder / "run", {.background = true}, net);
+  {
+    const rig::DebugEnabled debug;
+    checkpoints.save();
+    EXPECT_TRUE(std::filesystem::exists(folder / "run/checkpoint-000001/model.safetensors"));
+  }
+  std::filesystem::remove_all(folder / "run");
+  std::ofstream(folder / "run") << "in the way";
+  checkpoints.save();
+  EXPECT_THAT(error_of([&] { checkpoints.wait(); }), HasSubstr("Not a directory"));
+}
+
+}  // namespace

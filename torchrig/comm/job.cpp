@@ -1,0 +1,61 @@
+#include "torchrig/comm/job.h"
+
+#include <ATen/DeviceAccelerator.h>
+
+#include "torchrig/comm/transports/c10d_backends.h"
+#include "torchrig/core/environment.h"
+#include "torchrig/core/text.h"
+#include "torchrig/core/warnings.h"
+
+namespace torchrig::detail {
+namespace {
+
+at::Device pick_device(const LaunchInfo& info, const WorldOptions& options) {
+  const auto accelerator = at::accelerator::getAccelerator();
+  const int count =
+      options.device_type != at::kCPU && accelerator ? at::accelerator::deviceCount() : 0;
+  const bool usable = count > 0 && (info.size == 1 || (accelerator == at::kCUDA && has_nccl()));
+  if (options.device_type && options.device_type != (usable ? accelerator : at::kCPU)) {
+    fail("WorldOptions::device_type is ", *options.device_type,
+         ", but there is no such device that this job can use. `torchrig doctor` lists the "
+         "devices.");
+  }
+  if (!usable && count > 0) {
+    rank_zero_warn_once(
+        "This job runs on the CPU: several ranks on GPUs need NCCL. Build torchrig "
+        "with the CUDA toolkit installed, or set WorldOptions::device_type to the CPU.");
+  }
+  if (!usable || !accelerator) return at::kCPU;
+  // With --gpus-per-task, SLURM shows each task only its own device.
+  const int index = count == 1 && info.launcher == "SLURM" ? 0 : info.local_rank;
+  if (index >= count) {
+    fail("The local rank (LOCAL_RANK) is ", index, ", but this host has ", count,
+         " devices. Start fewer ranks on it, or set WorldOptions::device_type to the CPU.");
+  }
+  at::accelerator::setDeviceIndex(static_cast<at::DeviceIndex>(index));
+  return {*accelerator, static_cast<at::DeviceIndex>(index)};
+}
+
+bool wants_shared_memory(const WorldOptions& options) {
+  const std::string choice = env_text("TORCHRIG_TRANSPORT").value_or("auto");
+  if (choice != "auto" && choice != "gloo") {
+    fail("TORCHRIG_TRANSPORT is ", quote(choice), ". Set it to auto or gloo.");
+  }
+  return options.shared_memory && choice == "auto";
+}
+
+}  // namespace
+
+Job::Job(const WorldOptions& options)
+    : launch(read_launch_info()),
+      device(pick_device(launch, options)),
+      tuning({options.keep_freed_memory, options.fast_kernels}) {
+  set_process_rank(launch.rank);
+  if (launch.size == 1) return;
+  shared_memory = wants_shared_memory(options);
+  timeout = options.timeout.value_or(
+      std::chrono::seconds(env_integer("TORCHRIG_TIMEOUT", 1, 100'000'000).value_or(600)));
+  if (timeout.count() <= 0) fail("WorldOptions::timeout must be above zero.");
+}
+
+}  // namespace torchrig::detail

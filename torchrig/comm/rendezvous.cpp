@@ -1,0 +1,196 @@
+#include "torchrig/comm/rendezvous.h"
+
+#include <map>
+#include <numeric>
+#include <random>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "torchrig/comm/sockets.h"
+#include "torchrig/core/threads.h"
+#include "torchrig/core/warnings.h"
+
+namespace torchrig::detail {
+namespace {
+
+// One rank's part in the start of a job. It runs on a thread that can be abandoned.
+//
+// torchrun keeps one store through restarts, so keys of dead attempts may be in it. Each rank says
+// hello with a random word; rank 0 answers that word with the prefix for this attempt.
+class Rendezvous {
+ public:
+  Rendezvous(LaunchInfo info, std::chrono::milliseconds timeout)
+      : info_(std::move(info)), timeout_(timeout), deadline_(Clock::now() + timeout) {}
+
+  Meeting meet() {
+    MeetingPoint point = reach_store();
+    root_ = point.store;
+    const std::string prefix = info_.rank == 0 ? random_word() : ask_for_prefix();
+    store_ = c10::make_intrusive<c10d::PrefixStore>("torchrig/" + prefix, root_);
+    if (store_->add(concat("claim/", info_.rank), 1) > 1) {
+      fail_everywhere(concat("Two processes have RANK=", info_.rank, ". Give each its own."));
+    }
+    point.store = store_;
+    const std::string& rank_zero = is_loopback(info_.address) ? info_.address : point.address;
+    Meeting meeting{
+        info_.rank, std::vector<int>(info_.size), {}, own_address_towards(rank_zero), point};
+    std::iota(meeting.world_ranks.begin(), meeting.world_ranks.end(), 0);
+    store_->set(card(info_.rank),
+                concat(info_.size, ' ', host_identity(), ' ', meeting.own_address));
+    for (const std::string& text : wait_for_cards(prefix)) {
+      std::string size;
+      std::string address;
+      std::istringstream(text) >> size >> meeting.hosts.emplace_back() >> address;
+      // A host's own name often resolves to loopback, which the other hosts cannot use.
+      if (is_loopback(meeting.own_address) && !is_loopback(address)) {
+        meeting.own_address = own_address_towards(address);
+      }
+    }
+    return meeting;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static std::string card(int rank) { return concat("card/", rank); }
+  static std::string hello(int rank) { return concat("torchrig/hello/", rank); }
+  static std::string random_word() {
+    std::random_device entropy;
+    return concat(entropy(), '-', entropy());
+  }
+
+  // False once the time is up. A long wait says once what it is for.
+  bool pause(const std::string& awaited) {
+    if (Clock::now() > notice_time_) {
+      notice_time_ = Clock::time_point::max();
+      warn(concat("Rank ", info_.rank, " of a job from ", info_.launcher,
+                  "'s variables is waiting for ", awaited, ". It gives up", waited(), '.'));
+    }
+    std::this_thread::sleep_for(pause_);
+    pause_ = std::min(pause_ * 5 / 4, std::chrono::microseconds(200'000));
+    return Clock::now() < deadline_;
+  }
+
+  std::string waited() const {
+    return concat(" within ", std::chrono::duration<double>(timeout_).count(), " s");
+  }
+
+  MeetingPoint reach_store() {
+    // Kept for the life of the process, so that a later World does not race for the port.
+    static auto& points = *new std::map<std::pair<std::string, int>, MeetingPoint>;
+    MeetingPoint& point = points[{info_.address, info_.port}];
+    if (point.store) return point;
+    const bool serves = info_.rank == 0 && !info_.launcher_hosts_store;
+    Descriptor listener = serves ? listen_for_ranks(info_.address, info_.port) : Descriptor();
+    // TCPStore's own retries are slow, and print a backtrace each. A cluster may name a host only
+    // once it has started, so a name that does not resolve is tried again too.
+    Reach reach;
+    while (!(reach = try_connect(info_.address, info_.port, std::chrono::seconds(1)))
+                .problem.empty()) {
+      const std::string target = concat("rank 0 at ", info_.address, ':', info_.port);
+      if (!pause(concat(target, " (", reach.problem, ')'))) {
+        fail("Rank ", info_.rank, " could not reach ", target, waited(), " (", reach.problem,
+             "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
+      }
+    }
+    point = {open_store(reach.numeric_address, info_.port, std::move(listener), timeout_),
+             reach.numeric_address, info_.port,
+             concat(info_.launcher_hosts_store ? "the launcher's store" : "rank 0", " at ",
+                    info_.address),
+             serves};
+    return point;
+  }
+
+  std::string ask_for_prefix() {
+    const std::string word = random_word();
+    while (!root_->check({"torchrig/answer/" + word})) {
+      root_->set(hello(info_.rank), word);
+      if (!pause("rank 0 to admit it")) {
+        fail("Rank 0 did not admit rank ", info_.rank, waited(),
+             ". Check that it has started, and that WORLD_SIZE is the same on all ranks.");
+      }
+    }
+    return root_->get_to_str("torchrig/answer/" + word);
+  }
+
+  std::vector<std::string> wait_for_cards(const std::string& prefix) {
+    std::vector<std::string> cards(info_.size);
+    while (true) {
+      if (store_->check({"error"})) fail(store_->get_to_str("error"));
+      std::vector<int> missing;
+      for (int rank = 0; rank < info_.size; ++rank) {
+        if (info_.rank == 0 && root_->check({hello(rank)})) {
+          root_->set("torchrig/answer/" + root_->get_to_str(hello(rank)), prefix);
+        }
+        if (cards[rank].empty() && !read_card(rank, cards[rank])) missing.push_back(rank);
+      }
+      if (missing.empty()) return cards;
+      if (!pause(name_ranks(missing))) {
+        fail_everywhere(concat(
+            "The job of ", info_.size, " ranks did not start: ", name_ranks(missing),
+            " did not join", waited(), ". Check that all ranks start, or raise TORCHRIG_TIMEOUT."));
+      }
+    }
+  }
+
+  bool read_card(int rank, std::string& text) {
+    if (!store_->check({card(rank)})) return false;
+    text = store_->get_to_str(card(rank));
+    if (const int size = std::stoi(text); size != info_.size) {
+      fail_everywhere(concat("WORLD_SIZE is ", info_.size, " on rank ", info_.rank, ", but ", size,
+                             " on rank ", rank, ". Make it the same everywhere."));
+    }
+    return true;
+  }
+
+  [[noreturn]] void fail_everywhere(const std::string& message) {
+    store_->set("error", message);
+    // The others must read it before the store goes down with rank 0.
+    if (info_.rank == 0) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    fail(message);
+  }
+
+  LaunchInfo info_;
+  std::chrono::milliseconds timeout_;
+  Clock::time_point deadline_;
+  Clock::time_point notice_time_ = Clock::now() + std::chrono::seconds(10);
+  std::chrono::microseconds pause_{1000};
+  StorePtr root_;
+  StorePtr store_;
+};
+
+}  // namespace
+
+Meeting meet(const LaunchInfo& info, std::chrono::milliseconds timeout) {
+  auto meeting = start_abandonable([info, timeout] { return Rendezvous(info, timeout).meet(); });
+  std::string why = "no answer";
+  try {
+    if (meeting.wait_for(timeout + std::chrono::seconds(3)) == std::future_status::ready) {
+      return meeting.get();
+    }
+  } catch (const c10::Error& error) {
+    why = reason(error);
+  }
+  fail("Rank ", info.rank, " failed to join the job at ", info.address, ':', info.port, " (", why,
+       "). Rank 0 has ended or is stopped, or another program uses that MASTER_PORT.");
+}
+
+StorePtr open_store(const std::string& address, int port, Descriptor listener,
+                    std::chrono::milliseconds timeout) {
+  c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(port),
+                                .isServer = static_cast<bool>(listener),
+                                .waitWorkers = false,
+                                .timeout = timeout};
+  if (listener) options.masterListenFd = listener.release();
+  return c10::make_intrusive<c10d::TCPStore>(address, options);
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  std::vector<std::string> names;
+  names.reserve(ranks.size());
+  for (const int rank : ranks) names.push_back(std::to_string(rank));
+  return (ranks.size() == 1 ? "rank " : "ranks ") + comma_list(names, 16);
+}
+
+}  // namespace torchrig::detail

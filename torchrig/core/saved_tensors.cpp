@@ -1,0 +1,72 @@
+#include "torchrig/core/saved_tensors.h"
+
+#include <atomic>
+#include <mutex>
+
+#include <torch/csrc/autograd/engine.h>
+
+namespace torchrig::detail {
+namespace {
+
+thread_local const SavedTensorScope::Make* innermost_hook_maker = nullptr;
+
+// Autograd asks the default engine for the hooks of each tensor that it saves, and only Python's
+// engine ever has any. From the first SavedTensorScope on, this is the default engine. It answers
+// that one question, and passes all else to the engine that it replaced.
+class HookingEngine : public torch::autograd::Engine {
+ public:
+  static void install() {
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    Engine& current = get_default_engine();
+    if (&current == &instance()) return;
+    instance().real_ = &current;
+    torch::autograd::set_default_engine_stub([]() -> Engine& { return instance(); });
+  }
+
+  std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
+    return innermost_hook_maker != nullptr ? (*innermost_hook_maker)()
+                                           : real_.load()->get_default_saved_variable_hooks();
+  }
+
+  torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
+                                         const torch::autograd::variable_list& inputs,
+                                         bool keep_graph, bool create_graph, bool accumulate_grad,
+                                         const torch::autograd::edge_list& outputs) override {
+    return real_.load()->execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
+  }
+
+  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
+    return real_.load()->make_anomaly_metadata();
+  }
+
+#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
+  std::vector<std::unique_ptr<torch::autograd::NodeCreationHook>> get_node_creation_hooks()
+      override {
+    return real_.load()->get_node_creation_hooks();
+  }
+#endif
+
+ private:
+  // Never freed: autograd may run during static destruction.
+  static HookingEngine& instance() {
+    static auto* engine = new HookingEngine;
+    return *engine;
+  }
+
+  std::atomic<Engine*> real_ = nullptr;
+};
+
+}  // namespace
+
+SavedTensorScope::SavedTensorScope(Make make)
+    : make_(std::move(make)), outer_(innermost_hook_maker) {
+  HookingEngine::install();
+  innermost_hook_maker = &make_;
+}
+
+SavedTensorScope::~SavedTensorScope() {
+  innermost_hook_maker = outer_;
+}
+
+}  // namespace torchrig::detail

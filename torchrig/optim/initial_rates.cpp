@@ -1,0 +1,69 @@
+#include "torchrig/optim/initial_rates.h"
+
+#include <torch/optim.h>
+
+#include "torchrig/core/private_access.h"
+
+namespace torchrig::detail {
+
+template struct Expose<struct DefaultOptions, &torch::optim::Optimizer::defaults_>;
+
+namespace {
+
+using OptionsPointer = std::unique_ptr<torch::optim::OptimizerOptions>;
+
+template <typename Options>
+struct WithInitialRates : Options, InitialRates {
+  explicit WithInitialRates(OptionsPointer options)
+      : Options(static_cast<const Options&>(*options)), replaced(std::move(options)) {}
+
+  // The program may hold a reference to these.
+  OptionsPointer replaced;
+};
+
+template <typename Options>
+void extend_if(OptionsPointer& defaults) {
+  const torch::optim::OptimizerOptions& present = *defaults;
+  if (typeid(present) == typeid(Options))
+    defaults = std::make_unique<WithInitialRates<Options>>(std::move(defaults));
+}
+
+}  // namespace
+
+std::optional<double>& InitialRates::of_group(size_t group) {
+  if (group >= rates.size()) rates.resize(group + 1);
+  return rates[group];
+}
+
+InitialRates* recorded_initial_rates(torch::optim::Optimizer& optimizer) {
+  return dynamic_cast<InitialRates*>((optimizer.*member_of(MemberTag<DefaultOptions>())).get());
+}
+
+InitialRates* initial_rates(torch::optim::Optimizer& optimizer) {
+  namespace stock = torch::optim;
+  OptionsPointer& defaults = optimizer.*member_of(MemberTag<DefaultOptions>());
+  if (!defaults) return nullptr;
+  for (const auto extend : {extend_if<stock::AdamWOptions>, extend_if<stock::AdamOptions>,
+                            extend_if<stock::SGDOptions>, extend_if<stock::AdagradOptions>,
+                            extend_if<stock::RMSpropOptions>, extend_if<stock::LBFGSOptions>}) {
+    extend(defaults);
+  }
+  return dynamic_cast<InitialRates*>(defaults.get());
+}
+
+void schedule_last_group(torch::optim::Optimizer& optimizer) {
+  InitialRates* initial = recorded_initial_rates(optimizer);
+  if (initial == nullptr || initial->schedule.expired()) return;
+  auto& groups = optimizer.param_groups();
+  const double rate = groups.back().options().get_lr();
+  initial->of_group(groups.size() - 1) = rate;
+  // The present factor is read from another group, where a resume has restored it too.
+  for (size_t g = 0; g + 1 < groups.size(); ++g) {
+    const double first = initial->of_group(g).value_or(0);
+    if (first == 0) continue;
+    groups.back().options().set_lr(rate * (groups[g].options().get_lr() / first));
+    return;
+  }
+}
+
+}  // namespace torchrig::detail

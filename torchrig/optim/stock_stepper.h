@@ -1,0 +1,30 @@
+#pragma once
+
+#include "torchrig/optim/fused_step.h"
+#include "torchrig/parallel/reducer.h"
+
+namespace torchrig::detail {
+
+/// Steps a torch::optim::Optimizer for a Reducer: with a fused kernel where there is one, and
+/// otherwise by its own step(), which cannot take shards. The optimizer's thread calls it.
+class StockStepper : public Stepper {
+ public:
+  StockStepper(torch::optim::Optimizer& optimizer, bool may_fuse)
+      : optimizer_(optimizer), fused_(may_fuse ? FusedStep::for_optimizer(optimizer) : nullptr) {}
+
+  bool is_fused() const { return fused_ != nullptr; }
+
+  void step_whole() override;
+  bool can_shard(const at::Tensor& parameter) const override {
+    return fused_ && FusedStep::supports(parameter);
+  }
+  void step_shards(const std::vector<Shard>& shards,
+                   const std::function<void(const ChunkVisitor&)>& exchange) override;
+  void change_state(const at::Tensor& parameter, const StateChange& change) override;
+
+ private:
+  torch::optim::Optimizer& optimizer_;
+  std::unique_ptr<FusedStep> fused_;
+};
+
+}  // namespace torchrig::detail

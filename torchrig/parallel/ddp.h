@@ -1,0 +1,151 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "torchrig/comm/communicator.h"
+#include "torchrig/core/scope.h"
+#include "torchrig/module/module_view.h"
+
+namespace torchrig::detail {
+class BatchNormScope;
+class Replica;
+}  // namespace torchrig::detail
+
+#pragma GCC visibility push(default)
+namespace torchrig {
+
+struct DdpOptions {
+  /// Whether BatchNorm in training mode uses the batches of all ranks as one.
+  bool sync_batch_norm = true;
+  /// Whether rank 0's buffers go to all ranks after each reduction. Synchronised BatchNorm's are
+  /// equal anyway, and are not sent.
+  bool broadcast_buffers = true;
+  /// Whether float32 gradients cross the network as bfloat16. Shared memory is always exact.
+  bool compress_gradients = false;
+  /// How many bytes of small gradients travel together over a network.
+  size_t bucket_bytes = 25 << 20;
+  /// Whether to warn, once, of a trained tensor that no wrapper has, or of weights that have come
+  /// to differ among the ranks.
+  bool warn_of_drift = true;
+};
+
+namespace detail {
+
+/// Null in a job of one. Collective.
+std::shared_ptr<Replica> make_replica(const ModuleView& module, const DdpOptions& options,
+                                      const std::optional<Communicator>& ranks);
+
+/// What holds on a thread during a call through the wrapper.
+class ReplicaScope : Immovable {
+ public:
+  explicit ReplicaScope(Replica* replica);
+  ~ReplicaScope();
+
+ private:
+  std::unique_ptr<BatchNormScope> batch_norm_;
+};
+
+}  // namespace detail
+
+/// While it lives, backward() only adds to this rank's own gradients. The first backward() after
+/// it averages all that has built up.
+class NoSync : detail::Immovable {
+ public:
+  [[nodiscard]] explicit NoSync(std::shared_ptr<detail::Replica> replica);
+  ~NoSync();
+
+ private:
+  std::shared_ptr<detail::Replica> replica_;
+};
+
+/// A module that trains on several ranks. While a copy of this wrapper lives, each backward() that
+/// reaches the module ends with every p.grad() as the mean over the ranks, bit-identical on all.
+/// A parameter that a rank did not use counts as zero there; one that none used keeps no gradient.
+/// BatchNorm is synchronised in calls that go through the wrapper.
+template <typename Impl>
+class Ddp {
+ public:
+  Ddp(std::shared_ptr<Impl> module, const DdpOptions& options,
+      const std::optional<Communicator>& ranks = {})
+      : module_(std::move(module)), replica_(detail::make_replica(*module_, options, ranks)) {}
+
+  /// The module's forward(), with any arguments and result.
+  template <typename... Args>
+  decltype(auto) operator()(Args&&... args) const {
+    return run([&]() -> decltype(auto) {
+      return detail::call_forward(*module_, std::forward<Args>(args)...);
+    });
+  }
+  decltype(auto) operator()(std::initializer_list<c10::IValue> inputs) const
+    requires std::same_as<Impl, torch::jit::Module>
+  {
+    return (*this)(torch::jit::Stack(inputs));
+  }
+  template <typename... Args>
+  decltype(auto) forward(Args&&... args) const {
+    return (*this)(std::forward<Args>(args)...);
+  }
+
+  /// Any other method: `model->encode(x)`.
+  auto operator->() const {
+    struct Through {
+      detail::ReplicaScope scope;
+      Impl* module;
+      Impl* operator->() const { return module; }
+    };
+    return Through{detail::ReplicaScope(replica_.get()), module_.get()};
+  }
+
+  /// Any code that uses the module.
+  template <typename Function>
+  decltype(auto) run(Function&& function) const {
+    const detail::ReplicaScope scope(replica_.get());
+    return std::forward<Function>(function)();
+  }
+
+  /// With `enabled` false the scope does nothing, which suits the last pass of an accumulation.
+  [[nodiscard]] NoSync no_sync(bool enabled = true) const {
+    return NoSync(enabled ? replica_ : nullptr);
+  }
+
+  Impl& module() const { return *module_; }
+  operator ModuleView() const { return *module_; }
+
+ private:
+  std::shared_ptr<Impl> module_;
+  std::shared_ptr<detail::Replica> replica_;
+};
+
+/// Wraps a module for data-parallel training, and gives it rank 0's parameters and buffers. All
+/// ranks call this, after move_to(). In a world of one the wrapper only forwards.
+template <typename Module>
+[[nodiscard]] auto make_ddp(Module&& module, const DdpOptions& options = {}) {
+  return Ddp(detail::hold_module(std::forward<Module>(module)), options);
+}
+
+/// The same among the ranks of a communicator. The model's optimizer and join() follow it.
+template <typename Module>
+[[nodiscard]] auto make_ddp(Module&& module, const Communicator& ranks,
+                            const DdpOptions& options = {}) {
+  return Ddp(detail::hold_module(std::forward<Module>(module)), options, ranks);
+}
+
+/// Runs `loop` on ranks that have unequal numbers of batches. A rank that has finished adds zero
+/// gradients and empty batches to the others' steps. At the end, all wrapped models take the
+/// values of a rank that finished last.
+///
+/// A finished rank calls `step` after each backward() of the others that is outside no_sync(), so
+/// accumulate under that, or use the join() that takes an Optimizer. Make `step` do what the loop
+/// does after backward(), collectives included, and the optimizer's state stays equal on all ranks
+/// too. The loop may call no other collective.
+void join(const std::function<void()>& loop, const std::function<void()>& step = {});
+
+/// The same, for a rank whose models are on several communicators, for those on this one.
+void join(const Communicator& ranks, const std::function<void()>& loop,
+          const std::function<void()>& step = {});
+
+}  // namespace torchrig
+#pragma GCC visibility pop

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <optional>
+
+#include <c10/core/Stream.h>
+
+#include "torchrig/pool/weights.h"
+
+namespace torchrig::detail {
+
+/// What tests put in the way of a pool.
+struct PoolHooks {
+  /// Runs before each transfer, with the name of its first tensor, and may sleep or throw.
+  std::function<void(const std::string&)> before_transfer = {};
+  /// Whether memory that is freed is filled with NaNs.
+  bool poison = false;
+  /// A device whose streams and events order the copies, while the memory stays on the CPU, and
+  /// what queues a copy on that device's current stream.
+  std::optional<at::Device> stream_device = {};
+  std::function<void(const at::Tensor& to, const at::Tensor& from)> copy = {};
+};
+
+/// Takes bytes into the arena. On the CPU they are read straight into it, and there are no fences.
+/// On a device they go through pinned memory and a copy stream, and fences order that stream
+/// against the compute stream, which is the calling thread's current one.
+class CopyRoute : Immovable {
+ public:
+  CopyRoute(at::Device device, const PoolHooks& hooks);
+  ~CopyRoute();
+
+  bool is_direct() const { return !copies_; }
+
+  /// Has `read` fill host memory that goes to `to`. One thread at a time, unless direct.
+  void fill(const at::Tensor& to, const std::function<void(std::span<std::byte>)>& read);
+  void copy(const at::Tensor& to, const at::Tensor& host);
+
+  std::optional<c10::Stream> compute_stream() const;
+  Fence after_copies() const;
+  Fence after_compute() const;
+  void copies_wait_for(const Fence& fence) const;
+  void compute_waits_for(const Fence& fence) const;
+
+ private:
+  struct Staging {
+    at::Tensor memory;
+    Fence in_use;
+  };
+
+  bool pinned_;
+  std::function<void(const at::Tensor&, const at::Tensor&)> copy_;
+  std::optional<c10::Stream> copies_;
+  std::array<Staging, 3> staging_;
+  size_t next_staging_ = 0;
+};
+
+/// Blocks this thread until the fence, if there is one, is passed.
+void wait_on_host(const Fence& fence);
+
+}  // namespace torchrig::detail

@@ -1,0 +1,255 @@
+#include "torchrig/pool/model_handle.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/StreamGuard.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+
+#include "torchrig/core/debug.h"
+#include "torchrig/core/environment.h"
+#include "torchrig/core/values.h"
+#include "torchrig/pool/pipeline.h"
+#include "torchrig/pool/pool_entry.h"
+
+namespace torchrig::detail {
+namespace {
+
+thread_local int pool_depth = 0;
+
+// Sole use of a model, then the pool's mutex, then a Ticket.
+class Access : Immovable {
+ public:
+  explicit Access(PoolEntry& entry, bool only_runs = false)
+      : model_(take(entry.model)), lock_(entry.pool->mutex) {
+    if (!only_runs || !entry.pool->residency.is_ready_and_pinned(entry.model))
+      ticket_.emplace(entry.pool->tickets, lock_);
+  }
+
+  PoolLock& lock() { return lock_; }
+
+  // Lets others go on, and keeps only the model.
+  void leave_pool() {
+    ticket_.reset();
+    lock_.unlock();
+  }
+
+ private:
+  // Two calls that each waited for the other's memory would never end.
+  static PoolLock take(PooledModel& model) {
+    if (is_inside_pool()) {
+      fail(quote(model.name),
+           " was used from inside a pooled call or a training step. Make the calls one after the "
+           "other.");
+    }
+    return PoolLock(model.call_mutex);
+  }
+
+  PoolLock model_;
+  PoolLock lock_;
+  std::optional<TicketQueue::Ticket> ticket_;
+};
+
+// Training stands still from here until the request ends.
+class Request : Immovable {
+ public:
+  explicit Request(Pool& pool) : pool_(pool) { ++pool_.requests; }
+  ~Request() {
+    const std::scoped_lock lock(pool_.mutex);
+    --pool_.requests;
+    pool_.changed.notify_all();
+  }
+
+ private:
+  Pool& pool_;
+};
+
+[[noreturn]] void reject_size(const Pool& pool, const PooledModel& model, const char* why) {
+  fail(quote(model.name), " needs ", model.weights->room(), " bytes at once, as ", why,
+       ", but the pool has ", pool.residency.room_for(model),
+       " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
+}
+
+void bind_all(Pool& pool, PooledModel& model, PoolLock& lock) {
+  for (Region* region : model.weights->order()) {
+    pool.transfers.wait_for(model, *region, lock);
+    // Later calls may come on any stream, so the copy itself must have ended.
+    wait_on_host(std::exchange(region->arrival, nullptr));
+    pool.placement.bind(*region);
+  }
+  model.is_settled = true;
+}
+
+// Gives the model its memory, and returns whether its weights have to be waited for one by one.
+bool admit(Pool& pool, PooledModel& model, PoolLock& lock) {
+  pool.residency.recover(model, lock);
+  static const int cores = usable_cores();
+  model.copies_on_demand = pool.route.is_direct() && at::get_num_threads() >= cores;
+  if (model.placed == model.regions()) {
+    ++pool.stats.hits;
+  } else if (model.weights->room() > pool.residency.room_for(model)) {
+    if (!model.pipelined) reject_size(pool, model, "it is not pipelined");
+    if (!pool.residency.clear_for_streaming(model, lock))
+      reject_size(pool, model, "pinned models are in the way");
+    return true;
+  } else if (!pool.residency.bring_in(model, true, lock)) {
+    reject_size(pool, model, "pinned models are in the way");
+  }
+  if (model.is_settled) return false;
+  return model.pipelined && (model.pending > 0 || !model.has_plan);
+}
+
+}  // namespace
+
+bool is_inside_pool() {
+  return pool_depth > 0;
+}
+
+InsidePool::InsidePool() {
+  ++pool_depth;
+}
+
+InsidePool::~InsidePool() {
+  --pool_depth;
+}
+
+void HandleCore::call(const std::function<void()>& body) const {
+  Pool& pool = *entry_->pool;
+  PooledModel& model = entry_->model;
+  const Request request(pool);
+  Access access(*entry_, /*only_runs=*/true);
+  const AtExit hand_over([&] {
+    if (!access.lock().owns_lock()) access.lock().lock();
+    pool.transfers.end_call(model);
+  });
+  std::optional<Pipeline> pipeline;
+  if (admit(pool, model, access.lock())) pipeline.emplace(pool, model);
+  model.in_use = true;
+  const bool must_settle = !pipeline && !model.is_settled;
+  access.leave_pool();
+
+  const Moment start = now();
+  bool succeeded = false;
+  const AtExit release([&] {
+    pool.timeline.add("compute", model.name, start);
+    const std::scoped_lock lock(pool.mutex);
+    if (succeeded && pipeline) pipeline->plan();
+    if (pool.streaming == &model) pool.streaming = nullptr;
+    model.last_compute = pool.route.after_compute();
+    model.last_use = ++pool.clock;
+    model.in_use = false;
+  });
+  if (must_settle) {
+    PoolLock lock(pool.mutex);
+    bind_all(pool, model, lock);
+  }
+  // One fence must stand for all earlier calls too, whatever their streams.
+  pool.route.compute_waits_for(model.last_compute);
+  const InsidePool inside;
+  const c10::InferenceMode inference;
+  // A kernel that TorchScript has fused would read weights outside any operator.
+  const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
+  std::optional<InterceptScope> scope;
+  if (pipeline) scope.emplace(*pipeline);
+  body();
+  succeeded = true;
+}
+
+void HandleCore::post(std::function<void()> task) const {
+  const auto workers = entry_->workers.lock();
+  if (!workers)
+    fail("submit() needs the ModelPool, which is gone. Keep it, or call the handle directly.");
+  // On the caller's stream, the inputs are ready for the call, and its result for the caller.
+  workers->run([task = std::move(task), stream = entry_->pool->route.compute_stream()] {
+    const c10::OptionalStreamGuard guard(stream);
+    task();
+  });
+}
+
+bool HandleCore::prefetch() const {
+  Pool& pool = *entry_->pool;
+  PooledModel& model = entry_->model;
+  Access access(*entry_);
+  pool.residency.recover(model, access.lock());
+  if (model.weights->room() > pool.residency.room_for(model) ||
+      !pool.residency.bring_in(model, false, access.lock()))
+    return false;
+  model.last_use = ++pool.clock;
+  if (debug_mode()) bind_all(pool, model, access.lock());
+  return true;
+}
+
+void HandleCore::pin() const {
+  Pool& pool = *entry_->pool;
+  PooledModel& model = entry_->model;
+  const Request request(pool);
+  Access access(*entry_);
+  pool.residency.recover(model, access.lock());
+  if (model.weights->room() > pool.residency.room_for(model) ||
+      !pool.residency.bring_in(model, true, access.lock())) {
+    reject_size(pool, model, "it is to be pinned");
+  }
+  model.pinned = true;
+  access.leave_pool();
+  PoolLock lock(pool.mutex);
+  const AtExit roll_back([&] { model.pinned = model.pinned && !model.error; });
+  for (const Region* region : model.weights->order()) pool.transfers.wait_for(model, *region, lock);
+}
+
+void HandleCore::unpin() const {
+  const std::scoped_lock lock(entry_->pool->mutex);
+  entry_->model.pinned = false;
+  entry_->pool->changed.notify_all();
+}
+
+void HandleCore::evict() const {
+  Access access(*entry_);
+  entry_->model.pinned = false;
+  entry_->pool->residency.evict(entry_->model, access.lock());
+}
+
+bool HandleCore::is_resident() const {
+  const std::scoped_lock lock(entry_->pool->mutex);
+  const PooledModel& model = entry_->model;
+  return model.placed == model.regions() && model.pending == 0 && !model.error;
+}
+
+int64_t HandleCore::bytes() const {
+  return entry_->model.weights->room();
+}
+
+LoadPlan HandleCore::plan() const {
+  const std::scoped_lock lock(entry_->pool->mutex);
+  return entry_->model.weights->plan();
+}
+
+void HandleCore::detach(at::Tensor& tensor) const {
+  if (entry_->model.weights->find(tensor) != nullptr) tensor = tensor.clone();
+}
+
+void HandleCore::detach(c10::IValue& value) const {
+  if (value.isTensor()) {
+    detach(value.toTensor());
+  } else if (value.isTuple()) {
+    std::vector<c10::IValue> items = value.toTupleRef().elements().vec();
+    detach(items);
+    value = c10::ivalue::Tuple::createNamed(std::move(items), value.toTupleRef().type());
+  } else if (value.isList()) {
+    // Lists and dicts are copied, since they may be the module's own attributes.
+    const List list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      c10::IValue item = list.get(i);
+      detach(item);
+      list.set(i, std::move(item));
+    }
+    value = list;
+  } else if (value.isGenericDict()) {
+    const Dict dict = value.toGenericDict().copy();
+    for (const auto& entry : dict) {
+      c10::IValue item = entry.value();
+      detach(item);
+      entry.setValue(std::move(item));
+    }
+    value = dict;
+  }
+}
+
+}  // namespace torchrig::detail

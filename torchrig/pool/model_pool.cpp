@@ -1,0 +1,70 @@
+#include "torchrig/pool/model_pool.h"
+
+#include <ATen/ATen.h>
+
+#include "torchrig/module/evaluation.h"
+#include "torchrig/pool/pool_entry.h"
+
+namespace torchrig {
+namespace {
+
+PoolOptions with_device_index(PoolOptions options) {
+  if (options.workers < 0 || options.workers > 1024)
+    detail::fail("PoolOptions::workers must be from 0 to 1024.");
+  try {
+    options.device = at::empty({0}, options.device).device();
+  } catch (const c10::Error& error) {
+    detail::fail("PoolOptions::device is ", options.device,
+                 ", which is not available: ", detail::reason(error));
+  }
+  return options;
+}
+
+}  // namespace
+
+ModelPool::ModelPool(const PoolOptions& options) : ModelPool(options, {}) {}
+
+ModelPool::ModelPool(const PoolOptions& options, const detail::PoolHooks& hooks)
+    : pool_(std::make_shared<detail::Pool>(with_device_index(options), hooks)),
+      workers_(std::make_shared<detail::Workers>(options.workers)) {}
+
+ModelPool::~ModelPool() = default;
+
+std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module,
+                                                        std::shared_ptr<void> owner,
+                                                        const std::filesystem::path& path,
+                                                        const ModelOptions& options) {
+  std::string name = !options.name.empty() ? options.name
+                     : path.empty()        ? module.type_name()
+                                           : path.filename().string();
+  auto weights = std::make_unique<detail::Weights>(
+      detail::ModuleTree(module), path, options.load, options.keep_in_host_memory,
+      pool_->options.device, pool_->arena.capacity(), name);
+  if (options.plan) weights->follow(*options.plan);
+  for (const auto& node : weights->tree().nodes) detail::set_training(node.module, false);
+
+  auto entry = std::make_shared<detail::PoolEntry>();
+  entry->pool = pool_;
+  entry->workers = workers_;
+  entry->module = std::move(owner);
+  entry->model.name = std::move(name);
+  entry->model.pipelined = options.pipelined;
+  entry->model.has_plan = options.plan.has_value();
+  entry->model.weights = std::move(weights);
+  pool_->residency.add(entry->model);
+  return entry;
+}
+
+TrainingTask ModelPool::train(const ModuleView& module, std::function<void(int64_t)> step,
+                              const TrainingOptions& options) {
+  return {pool_, module, std::move(step), options};
+}
+
+PoolStats ModelPool::stats() const {
+  const std::scoped_lock lock(pool_->mutex);
+  PoolStats stats = pool_->stats;
+  stats.bytes_in_use = pool_->arena.capacity() - pool_->arena.free_bytes();
+  return stats;
+}
+
+}  // namespace torchrig

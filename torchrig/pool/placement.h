@@ -1,0 +1,30 @@
+#pragma once
+
+#include "torchrig/pool/pool_resources.h"
+
+namespace torchrig::detail {
+
+/// Gives regions their places in the arena, and takes them away. A region goes from absent to
+/// placed, with its copy queued, to bound, when tensors can read it. It never chooses what is to
+/// go. All calls need the pool's mutex.
+class Placement : Immovable {
+ public:
+  explicit Placement(PoolResources& pool) : pool_(pool) {}
+
+  /// Places all of these regions, or none, and queues their copies.
+  bool place(PooledModel& model, const std::vector<Region*>& regions);
+  void unplace(PooledModel& model, Region& region);
+  /// Cancels the model's copies first, for which it may drop the lock.
+  void unplace_all(PooledModel& model, PoolLock& lock);
+
+  /// Points an arrived region's storage at its memory.
+  void bind(Region& region) const;
+  void unbind(PooledModel& model, Region& region) const;
+
+ private:
+  bool map_if_warm(PooledModel& model, Region& region) const;
+
+  PoolResources& pool_;
+};
+
+}  // namespace torchrig::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "torchrig/pool/pool.h"
+#include "torchrig/pool/workers.h"
+
+namespace torchrig::detail {
+
+/// Keeps a model in its pool, and both alive, for as long as there are handles.
+struct PoolEntry : Immovable {
+  ~PoolEntry() { pool->residency.remove(model); }
+
+  std::shared_ptr<Pool> pool;
+  /// The ModelPool owns these, so that no task can be what ends its own thread.
+  std::weak_ptr<Workers> workers;
+  std::shared_ptr<void> module;
+  PooledModel model;
+};
+
+/// Whether this thread is inside a pooled call or a training step, and so must not wait for one.
+bool is_inside_pool();
+
+/// Makes is_inside_pool() true on this thread.
+class InsidePool : Immovable {
+ public:
+  [[nodiscard]] InsidePool();
+  ~InsidePool();
+};
+
+}  // namespace torchrig::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <list>
+
+#include "torchrig/pool/placement.h"
+#include "torchrig/pool/tickets.h"
+#include "torchrig/pool/workspace.h"
+
+namespace torchrig::detail {
+
+/// Decides which models have memory: those that are pinned or in use, and then the most recently
+/// used. add() and remove() take the pool's mutex, and all else needs it. The calls that are given
+/// the lock may drop it, and need a Ticket.
+class Residency : Immovable {
+ public:
+  Residency(PoolResources& pool, Placement& placement, Workspace& workspace)
+      : pool_(pool), placement_(placement), workspace_(workspace) {}
+
+  void add(PooledModel& model);
+  void remove(PooledModel& model);
+
+  /// The part of the arena that is not pinned by others.
+  int64_t room_for(const PooledModel& model) const;
+  /// Whether the model can run without a Ticket, since nobody may take its memory.
+  bool is_ready_and_pinned(const PooledModel& model) const {
+    return model.pinned && model.is_settled && evicting_ == nullptr;
+  }
+
+  /// Places all of a model and queues its copies. Without `may_wait`, false if that must wait.
+  bool bring_in(PooledModel& model, bool may_wait, PoolLock& lock);
+  /// Makes all of room_for() free for a model that streams.
+  bool clear_for_streaming(PooledModel& model, PoolLock& lock);
+  /// Evicts idle models until a workspace fits. False if it does not yet; throws if it never will.
+  bool clear_for_workspace(int64_t bytes, PoolLock& lock);
+  void evict(PooledModel& model, PoolLock& lock);
+  /// Evicts a model whose last load failed, or whose file has changed, and opens that file anew.
+  void recover(PooledModel& model, PoolLock& lock);
+
+ private:
+  PooledModel* least_recently_used(const PooledModel* spared) const;
+  bool is_quiet() const;
+  bool make_room(PooledModel& model, bool may_wait, PoolLock& lock,
+                 const std::function<bool()>& fits);
+  void compact_pinned(PoolLock& lock);
+
+  PoolResources& pool_;
+  Placement& placement_;
+  Workspace& workspace_;
+  std::list<PooledModel*> models_;
+  const PooledModel* evicting_ = nullptr;
+  int removing_ = 0;
+};
+
+}  // namespace torchrig::detail

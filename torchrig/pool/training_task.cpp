@@ -1,0 +1,227 @@
+#include "torchrig/pool/training_task.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "torchrig/core/debug.h"
+#include "torchrig/core/private_random.h"
+#include "torchrig/core/warnings.h"
+#include "torchrig/io/pack_format.h"
+#include "torchrig/pool/pool_entry.h"
+
+namespace torchrig {
+
+// Runs the steps on a thread of its own, and watches their operators so as to give way to requests.
+// A step that has not yet written to a parameter can be unwound and redone; a later one is
+// committed.
+class TrainingTask::State : detail::Interceptor {
+ public:
+  State(std::shared_ptr<detail::Pool> pool, const ModuleView& module,
+        std::function<void(int64_t)> step, const TrainingOptions& options)
+      : pool_(std::move(pool)),
+        tree_(module),
+        step_(std::move(step)),
+        options_(options),
+        engine_(random_engine()) {
+    at::Generator shared = at::detail::getDefaultCPUGenerator();
+    {
+      const std::scoped_lock lock(shared.mutex());
+      generator_ = shared.clone();
+    }
+    for (const auto& slot : tree_.slots) {
+      if (slot.is_parameter && slot.tensor.has_storage())
+        parameters_.insert(slot.tensor.storage().unsafeGetStorageImpl());
+    }
+    const std::scoped_lock lock(pool_->mutex);
+    if (options.workspace_bytes < 0 || options.workspace_bytes > pool_->arena.capacity()) {
+      detail::fail("TrainingOptions::workspace_bytes is ", options.workspace_bytes,
+                   ", but the pool has ", pool_->arena.capacity(), '.');
+    }
+    if (std::exchange(pool_->workspace.has_task, true))
+      detail::fail("This pool already has a training task. Stop that one first.");
+    finished_ =
+        std::async(debug_mode() ? std::launch::deferred : std::launch::async, [this] { train(); });
+  }
+
+  ~State() override {
+    try {
+      stop();
+    } catch (const std::exception& error) {
+      warn("A training task failed: " + detail::reason(error));
+    } catch (...) {
+      warn("A training task failed.");
+    }
+  }
+
+  void wait() {
+    if (finished_.valid()) finished_.get();
+  }
+
+  void stop() {
+    {
+      const std::scoped_lock lock(pool_->mutex);
+      stopping_ = true;
+      pool_->changed.notify_all();
+    }
+    wait();
+  }
+
+  int64_t steps_done() const { return done_; }
+
+ private:
+  void train() {
+    const detail::AtExit leave([&] {
+      const std::scoped_lock lock(pool_->mutex);
+      pool_->workspace.release();
+      pool_->workspace.has_task = false;
+    });
+    const detail::InsidePool inside;
+    while (done_ < options_.steps && wait_for_room()) {
+      if (try_step()) ++done_;
+    }
+  }
+
+  // False if the task is to stop.
+  bool wait_for_room() {
+    detail::PoolLock lock(pool_->mutex);
+    while (!stopping_) {
+      if (pool_->workspace.is_wanted) pool_->workspace.release();
+      if (pool_->requests > 0) {
+        pool_->changed.wait(lock);
+        continue;
+      }
+      if (try_take_workspace(lock)) return true;
+      pool_->changed.wait_for(lock, std::chrono::milliseconds(10));
+    }
+    return false;
+  }
+
+  bool try_take_workspace(detail::PoolLock& lock) {
+    const int64_t bytes = detail::round_up(options_.workspace_bytes, detail::kBlockBytes);
+    if (pool_->workspace.is_held() || bytes == 0) return true;
+    // It never queues for a Ticket, so that requests do not queue behind it.
+    if (!pool_->tickets.is_empty() || pool_->streaming != nullptr) return false;
+    const detail::TicketQueue::Ticket ticket(pool_->tickets, lock);
+    if (!pool_->residency.clear_for_workspace(bytes, lock)) return false;
+    pool_->workspace.take(bytes);
+    return true;
+  }
+
+  bool try_step() {
+    std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
+    std::optional<at::Generator> device_generator;
+    at::Tensor device_state;
+    if (options_.workspace_bytes > 0) {
+      for (const auto* slot : tree_.handles()) {
+        if (!slot->is_parameter) buffers.emplace_back(slot->tensor, slot->tensor.detach().clone());
+      }
+      if (!pool_->options.device.is_cpu()) {
+        device_state =
+            device_generator.emplace(at::globalContext().defaultGenerator(pool_->options.device))
+                .get_state();
+      }
+    }
+    saw_backward_ = is_committed_ = is_unwinding_ = false;
+    try {
+      detail::PrivateRandom random(generator_.clone(), engine_);
+      const detail::InterceptScope scope(*this);
+      step_(done_);
+      if (!is_unwinding_) {
+        generator_ = random.generator();
+        engine_ = random.engine();
+        return true;
+      }
+    } catch (...) {
+      // TorchScript replaces the exception's type, so the flag tells what this is.
+      if (!is_unwinding_) throw;
+    }
+    for (const auto& [buffer, saved] : buffers) buffer.variable_data().copy_(saved);
+    for (const auto& slot : tree_.slots) slot.tensor.mutable_grad().reset();
+    if (device_generator) device_generator->set_state(device_state);
+    const std::scoped_lock lock(pool_->mutex);
+    ++pool_->stats.steps_redone;
+    return false;
+  }
+
+  bool writes_parameter(const detail::OperatorCall& call) const {
+    const auto is_parameter = [&](const c10::IValue& value) {
+      return value.isTensor() && value.toTensor().defined() && value.toTensor().has_storage() &&
+             parameters_.contains(value.toTensor().storage().unsafeGetStorageImpl());
+    };
+    const auto& formals = call.schema().arguments();
+    for (size_t i = 0; i < formals.size(); ++i) {
+      if (formals[i].alias_info() == nullptr || !formals[i].alias_info()->isWrite()) continue;
+      const c10::IValue& value = call.arguments()[i];
+      if (value.isList() ? std::ranges::any_of(value.toListRef(), is_parameter)
+                         : is_parameter(value))
+        return true;
+    }
+    return false;
+  }
+
+  void intercept(detail::OperatorCall& call) override {
+    // After backward comes the optimizer, which changes its state even before its first operator.
+    const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
+    if (in_backward) saw_backward_ = true;
+    if (saw_backward_ && !in_backward) is_committed_ = true;
+    if (pool_->requests > 0 || is_unwinding_) give_way();
+    if (!is_committed_ && writes_parameter(call)) is_committed_ = true;
+    call.proceed();
+  }
+
+  bool only_watches() const override { return true; }
+
+  void give_way() {
+    detail::PoolLock lock(pool_->mutex);
+    if (!is_unwinding_ && !pool_->workspace.is_wanted) {
+      const detail::Moment start = detail::now();
+      ++pool_->stats.preemptions;
+      // The step may hold a lock that a request needs, so it never stands still for good.
+      pool_->changed.wait_for(lock, std::chrono::seconds(2),
+                              [&] { return pool_->requests == 0 || pool_->workspace.is_wanted; });
+      pool_->timeline.add("wait", "training", start);
+    }
+    if (pool_->workspace.is_wanted && !is_committed_) is_unwinding_ = true;
+    if (is_unwinding_)
+      throw Error("A request needs this training step's memory. The step will be redone.");
+  }
+
+  std::shared_ptr<detail::Pool> pool_;
+  detail::ModuleTree tree_;
+  std::function<void(int64_t)> step_;
+  TrainingOptions options_;
+  at::Generator generator_;
+  std::mt19937_64 engine_;
+  std::unordered_set<const void*> parameters_;
+  std::atomic<int64_t> done_ = 0;
+  bool stopping_ = false;
+  // A device's backward pass runs on a thread of its own.
+  std::atomic<bool> saw_backward_ = false;
+  std::atomic<bool> is_committed_ = false;
+  std::atomic<bool> is_unwinding_ = false;
+  std::future<void> finished_;
+};
+
+TrainingTask::TrainingTask(std::shared_ptr<detail::Pool> pool, const ModuleView& module,
+                           std::function<void(int64_t)> step, const TrainingOptions& options)
+    : state_(std::make_unique<State>(std::move(pool), module, std::move(step), options)) {}
+
+TrainingTask::TrainingTask(TrainingTask&& other) noexcept = default;
+TrainingTask& TrainingTask::operator=(TrainingTask&& other) noexcept = default;
+TrainingTask::~TrainingTask() = default;
+
+void TrainingTask::wait() {
+  state_->wait();
+}
+
+void TrainingTask::stop() {
+  state_->stop();
+}
+
+int64_t TrainingTask::steps_done() const {
+  return state_->steps_done();
+}
+
+}  // namespace torchrig

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <optional>
+#include <unordered_map>
+
+#include "torchrig/module/state_dict.h"
+#include "torchrig/module/tree.h"
+#include "torchrig/pool/plan.h"
+#include "torchrig/pool/region.h"
+
+namespace torchrig::detail {
+
+/// A module's weights, taken out of it. They come back from a file, or from host memory.
+class Weights : Immovable {
+ public:
+  /// With an empty path, the module's present values are kept in host memory.
+  Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions options,
+          bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name);
+
+  ~Weights();
+
+  const ModuleTree& tree() const { return tree_; }
+  Region* find(const at::Tensor& tensor) const;
+  const std::vector<Region*>& order() const { return order_; }
+  int64_t room() const { return room_; }
+
+  bool has_file() const { return !path_.empty(); }
+  bool source_has_changed() const;
+  /// Opens the file anew, after a failure or a change.
+  void reopen();
+
+  /// A mapping of the region's file, made on first use.
+  std::byte* mapping_of(const Region& region);
+
+  void make_absent(const Region& region) const;
+
+  LoadPlan plan() const;
+  void follow(const LoadPlan& plan);
+  /// Sets the order of use, and the places in it where groups start.
+  void arrange(std::vector<Region*> order, const std::vector<size_t>& starts);
+
+ private:
+  using Match = std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>>;
+
+  void add_region(const std::vector<const ModuleTree::Slot*>& slots, const c10::Storage& storage);
+  void use_sources(const Match& match);
+  void copy_to_host(at::Device device,
+                    const std::function<void(const Region&, const at::Tensor& host)>& fill);
+
+  ModuleTree tree_;
+  std::filesystem::path path_;
+  LoadOptions options_;
+  std::string absent_message_;
+  std::deque<Region> regions_;
+  std::vector<Region*> order_;
+  std::unordered_map<const void*, Region*> by_storage_;
+  std::map<std::shared_ptr<const InputFile>, std::shared_ptr<Mapping>> files_;
+  int64_t room_ = 0;
+};
+
+}  // namespace torchrig::detail

@@ -1,0 +1,21 @@
+#include "torchrig/pool/workspace.h"
+
+namespace torchrig::detail {
+
+void Workspace::take(int64_t bytes) {
+  while (bytes > 0) {
+    const int64_t size = std::min(bytes, pool_.arena.largest_hole());
+    const int64_t offset = pool_.arena.allocate(size).value_or(0);
+    pool_.arena.discard(offset, size);
+    blocks_.emplace_back(offset, size);
+    bytes -= size;
+  }
+}
+
+void Workspace::release() {
+  for (const auto& [offset, size] : std::exchange(blocks_, {})) pool_.arena.free(offset, size);
+  is_wanted = false;
+  pool_.changed.notify_all();
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "torchrig/pool/pool_resources.h"
+
+namespace torchrig::detail {
+
+/// The blocks of the arena that stand for a training task's activations. Only the task takes and
+/// releases them; a request that needs them says so, and waits. All of it needs the pool's mutex.
+class Workspace : Immovable {
+ public:
+  explicit Workspace(PoolResources& pool) : pool_(pool) {}
+
+  bool is_held() const { return !blocks_.empty(); }
+  /// The arena must have that many bytes free, in any holes.
+  void take(int64_t bytes);
+  void release();
+
+  bool is_wanted = false;
+  bool has_task = false;
+
+ private:
+  PoolResources& pool_;
+  std::vector<std::pair<int64_t, int64_t>> blocks_;
+};
+
+}  // namespace torchrig::detail
