@@ -183,14 +183,35 @@ TEST_F(Products, LeaveLargeShapesAndLowerPrecisionsToLibTorch) {
   EXPECT_GT(kernel_calls, 0);
 }
 
-TEST_F(Products, LeaveSmallWeightsToLibTorchWithAvx512) {
+TEST_F(Products, LeaveSmallWeightsToLibTorchOnAXeon) {
   rig::detail::use_product_kernel([](const Product&) { ++kernel_calls; },
-                                  rig::detail::InstructionSet::kAvx512);
+                                  rig::detail::Bounds::kEmeraldRapids);
   const Threads one(1);
   layer_products(torch::randn({20, 200}), torch::randn({200, 200}), torch::randn({20, 200}));
   EXPECT_EQ(kernel_calls, 0);
   layer_products(torch::randn({20, 800}), torch::randn({800, 800}), torch::randn({20, 800}));
   EXPECT_EQ(kernel_calls, 3);
+}
+
+TEST_F(Products, TakeLargeShapesOnZen5) {
+  rig::detail::use_product_kernel(rig::detail::product_kernel(*rig::detail::instruction_set()),
+                                  rig::detail::Bounds::kZen5);
+  for (const auto& [rows, in, out] : {std::tuple(1001, 530, 777), {33, 65, 70}, {2050, 64, 67}}) {
+    const Tensor x = torch::randn({rows, in});
+    const Tensor weight = torch::randn({out, in});
+    const Tensor dy = torch::randn({rows, out});
+    for (const auto& [a, b] : {std::pair(x, weight.t()), {dy, weight}, {dy.t(), x}}) {
+      const Tensor exact = a.to(torch::kDouble).mm(b.to(torch::kDouble));
+      EXPECT_TRUE(close(a.mm(b), exact.to(torch::kFloat), 1e-3));
+    }
+  }
+  rig::detail::use_product_kernel([](const Product&) { ++kernel_calls; },
+                                  rig::detail::Bounds::kZen5);
+  const Threads one(1);
+  torch::randn({31, 100}).mm(torch::randn({100, 100}));
+  EXPECT_EQ(kernel_calls, 0);
+  torch::randn({600, 600}).mm(torch::randn({600, 600}));
+  EXPECT_EQ(kernel_calls, 1);
 }
 
 TEST_F(Products, AreOnWhileAWorldLivesUnlessTurnedOff) {
@@ -208,7 +229,7 @@ TEST_F(Products, AreOnWhileAWorldLivesUnlessTurnedOff) {
   EXPECT_TRUE(same(x.mm(weight), theirs));
   EXPECT_TRUE(same(in_world("torchrig", false), theirs));
   EXPECT_TRUE(same(in_world(" Stock", true), theirs));
-  EXPECT_TRUE(same(in_world("", true), rig::detail::products_gain_here() ? ours : theirs));
+  EXPECT_TRUE(same(in_world("", true), rig::detail::measured_bounds() ? ours : theirs));
   EXPECT_THAT(error_of([&] { return in_world("fast", true); }),
               HasSubstr("auto, stock or torchrig"));
 }

@@ -4,7 +4,6 @@
 #include <ATen/Parallel.h>
 
 #include "torchrig/core/vectorize.h"
-#include "torchrig/cpu/product_choice.h"
 
 // A tile of 2 by 2 outputs is Y = A'[(G g G') * (B' d B)]A, for the filter g and the 4 by 4 inputs
 // d under it, where ' transposes and * multiplies point by point. Over the channels, each of the 16
@@ -212,13 +211,13 @@ at::Tensor weight_gradient(ProductKernel kernel, const Pixels& gradient, const P
 }  // namespace
 
 bool convolution_gradients_gain(const at::Tensor& gradient, const at::Tensor& input,
-                                const at::Tensor& weight, InstructionSet set) {
+                                const at::Tensor& weight, Bounds bounds) {
   if (input.dim() != 4 || weight.dim() != 4 || at::get_num_threads() > kMostThreads) return false;
   const int64_t outs = weight.size(0);
   const int64_t ins = input.size(1);
   return weight.sizes().equals({outs, ins, 3, 3}) &&
          gradient.sizes().equals({input.size(0), outs, input.size(2), input.size(3)}) &&
-         std::min(outs, ins) >= least_convolution_channels(set) && outs % kChannelLanes == 0 &&
+         std::min(outs, ins) >= least_convolution_channels(bounds) && outs % kChannelLanes == 0 &&
          ins % kChannelLanes == 0 && std::min(input.size(2), input.size(3)) >= 4 &&
          count_tiles(input) >= kLeastTiles;
 }

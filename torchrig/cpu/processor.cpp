@@ -14,11 +14,14 @@ std::optional<InstructionSet> instruction_set() {
   return capability == "AVX2" ? std::optional(InstructionSet::kAvx2) : std::nullopt;
 }
 
-bool products_gain_here() {
-  if (__builtin_cpu_is("amd") != 0) return instruction_set() == InstructionSet::kAvx2;
-  // Xeons have float16 instructions from Sapphire Rapids on.
-  return __builtin_cpu_is("intel") != 0 && instruction_set() == InstructionSet::kAvx512 &&
-         has_instructions_for(c10::kHalf);
+std::optional<Bounds> measured_bounds() {
+  const bool is_amd = __builtin_cpu_is("amd") != 0;
+  if (is_amd && instruction_set() == InstructionSet::kAvx2) return Bounds::kZen3;
+  if (instruction_set() != InstructionSet::kAvx512) return std::nullopt;
+  // These instructions came with Zen 5, and with Sapphire Rapids.
+  if (is_amd && __builtin_cpu_supports("avx512vp2intersect") != 0) return Bounds::kZen5;
+  if (!is_amd && has_instructions_for(c10::kHalf)) return Bounds::kEmeraldRapids;
+  return std::nullopt;
 }
 
 bool has_instructions_for(c10::ScalarType half) {
@@ -32,8 +35,8 @@ std::optional<InstructionSet> instruction_set() {
   return InstructionSet::kNeon;
 }
 
-bool products_gain_here() {
-  return false;
+std::optional<Bounds> measured_bounds() {
+  return std::nullopt;
 }
 
 bool has_instructions_for(c10::ScalarType half) {
@@ -47,8 +50,8 @@ std::optional<InstructionSet> instruction_set() {
   return std::nullopt;
 }
 
-bool products_gain_here() {
-  return false;
+std::optional<Bounds> measured_bounds() {
+  return std::nullopt;
 }
 
 bool has_instructions_for(c10::ScalarType /*half*/) {

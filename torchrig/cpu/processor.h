@@ -4,15 +4,15 @@
 
 #include <c10/core/ScalarType.h>
 
-#include "torchrig/cpu/product_kernel.h"
+#include "torchrig/cpu/product_choice.h"
 
 namespace torchrig::detail {
 
 /// The vectors that LibTorch's own kernels use, so ATEN_CPU_CAPABILITY holds for ours too.
 std::optional<InstructionSet> instruction_set();
 
-/// Whether this is the kind of processor on which our products were measured to beat LibTorch's.
-bool products_gain_here();
+/// None unless this is a kind of processor on which our products were measured to beat LibTorch's.
+std::optional<Bounds> measured_bounds();
 
 /// Whether the processor multiplies bfloat16, or float16, without converting it first.
 bool has_instructions_for(c10::ScalarType half);

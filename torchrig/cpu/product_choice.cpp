@@ -16,8 +16,7 @@ constexpr int64_t kMostDepth = 256;
 // From this short side on, packing the large matrix pays too, if that is longer than kMostShort.
 constexpr int64_t kLeastShortToPack = 384;
 
-// Measured on AMD Zen 3.
-std::optional<Streamed> choose_for_avx2(const Product& p) {
+std::optional<Streamed> choose_for_zen3(const Product& p) {
   const auto [shorter, longer] = std::minmax(p.rows, p.depth);
   if (p.columns < kLeastLong || longer < kLeastLong || shorter > kMostShort ||
       shorter < (longer >= kLeastUncached / p.columns ? kLeastShortUncached : kLeastShort)) {
@@ -39,9 +38,14 @@ std::optional<Streamed> choose_for_avx2(const Product& p) {
   return std::nullopt;
 }
 
-// Measured on Intel Emerald Rapids. There MKL has good kernels for what fits the caches, and for
-// many rows, so only a part of the shapes above gains.
-bool gains_on_avx512(const Product& p, Streamed streamed) {
+// On Zen 5, MKL reaches only the peak of AVX2, which is half the processor's. So packing pays too.
+bool gains_packed_on_zen5(const Product& p) {
+  return std::min(p.rows, p.depth) >= 32 && std::max(p.rows, p.depth) >= 64 && p.columns >= 64;
+}
+
+// On a Xeon, MKL has good kernels for what fits the caches, and for many rows, so only a part of
+// Zen 3's shapes gains.
+bool gains_on_emerald_rapids(const Product& p, Streamed streamed) {
   const auto [shorter, longer] = std::minmax(p.rows, p.depth);
   const auto has_kib = [&, longer = longer](int64_t kib) {
     return longer >= kib * 256 / p.columns;
@@ -60,15 +64,16 @@ bool gains_on_avx512(const Product& p, Streamed streamed) {
 
 }  // namespace
 
-std::optional<Streamed> choose_streamed(const Product& product, InstructionSet set) {
-  const auto streamed = choose_for_avx2(product);
-  if (streamed && set == InstructionSet::kAvx512 && !gains_on_avx512(product, *streamed))
+std::optional<Streamed> choose_streamed(const Product& product, Bounds bounds) {
+  const auto streamed = choose_for_zen3(product);
+  if (!streamed && bounds == Bounds::kZen5 && gains_packed_on_zen5(product)) return Streamed::kOut;
+  if (streamed && bounds == Bounds::kEmeraldRapids && !gains_on_emerald_rapids(product, *streamed))
     return std::nullopt;
   return streamed;
 }
 
-int64_t least_convolution_channels(InstructionSet set) {
-  return set == InstructionSet::kAvx512 ? 128 : 64;
+int64_t least_convolution_channels(Bounds bounds) {
+  return bounds == Bounds::kZen3 ? 64 : 128;
 }
 
 }  // namespace torchrig::detail

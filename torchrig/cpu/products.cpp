@@ -10,13 +10,12 @@
 #include <torch/library.h>
 
 #include "torchrig/cpu/convolution_gradients.h"
-#include "torchrig/cpu/product_choice.h"
 
 namespace torchrig::detail {
 namespace {
 
 std::atomic<ProductKernel> active_kernel = nullptr;
-std::atomic<InstructionSet> active_bounds = InstructionSet::kAvx2;
+std::atomic<Bounds> active_bounds = Bounds::kZen3;
 
 // A thread takes whole tiles, and enough of them to pay for its start and its own packing.
 constexpr int64_t kThreadRows = 48;
@@ -223,7 +222,7 @@ TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
 
 }  // namespace
 
-void use_product_kernel(ProductKernel kernel, InstructionSet bounds) {
+void use_product_kernel(ProductKernel kernel, Bounds bounds) {
   active_bounds = bounds;
   active_kernel = kernel;
 }

@@ -2,13 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "torchrig/cpu/product_kernel.h"
+#include "torchrig/cpu/product_choice.h"
 
 namespace torchrig::detail {
 
 /// From now on, the float32 mm, addmm and convolution_backward of all threads run on `kernel`, for
-/// the shapes and strides that gain with the set `bounds`. Null gives them all back to LibTorch.
-void use_product_kernel(ProductKernel kernel, InstructionSet bounds = InstructionSet::kAvx2);
+/// the shapes and strides within `bounds`. Null gives them all back to LibTorch.
+void use_product_kernel(ProductKernel kernel, Bounds bounds = Bounds::kZen3);
 
 /// Whether the tensor is float32 in CPU memory, with strides and nothing special about it.
 bool is_plain_float(const at::Tensor& tensor);

@@ -26,7 +26,7 @@ KernelChoice kernel_choice() {
 detail::ProductKernel kernel_for(KernelChoice choice) {
   const auto set = detail::instruction_set();
   const bool wanted = choice == KernelChoice::kOwn ||
-                      (choice == KernelChoice::kAuto && detail::products_gain_here());
+                      (choice == KernelChoice::kAuto && detail::measured_bounds());
   return set && wanted ? detail::product_kernel(*set) : nullptr;
 }
 
@@ -43,8 +43,8 @@ CpuTuning::CpuTuning(const CpuOptions& options) : options_(options) {
   const std::scoped_lock lock(tuning_mutex);
   if (options_.keep_freed_memory && memory_users++ == 0) detail::use_block_cache(true);
   if (options_.fast_kernels && kernel_users++ == 0) {
-    if (const auto set = detail::instruction_set())
-      detail::use_product_kernel(kernel_for(choice), *set);
+    detail::use_product_kernel(kernel_for(choice),
+                               detail::measured_bounds().value_or(detail::Bounds::kZen3));
     detail::use_direct_gradients(true);
   }
 }
