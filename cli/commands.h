@@ -16,6 +16,7 @@ int pack(const std::string& from, const std::string& to, const std::string& key,
 int doctor();
 /// One rank of the doctor's self-test.
 int self_test();
+int count_gpus();
 
 std::string version_text();
 

@@ -61,8 +61,9 @@ std::string job_text() {
   const detail::LaunchInfo info = detail::read_launch_info();
   if (info.launcher == "none") return "no launcher's variables, so a world of one";
   return detail::concat("by the variables of ", info.launcher, ", rank ", info.rank, " of ",
-                        info.size, ", local rank ", info.local_rank, ", meeting at ",
-                        detail::escape(info.address), ':', info.port);
+                        info.size, ", local rank ",
+                        info.local_rank ? std::to_string(*info.local_rank) : "by its host",
+                        ", meeting at ", detail::escape(info.address), ':', info.port);
 }
 
 }  // namespace
@@ -74,7 +75,8 @@ std::string version_text() {
 int doctor() {
   std::cout << version_text() << "\nLibTorch:      " << libtorch_path()
             << "\ndevices:       " << devices_text() << "\nbackends:      shared memory, Gloo"
-            << (detail::has_nccl() ? ", NCCL" : "") << "\nshared memory: " << shared_memory_text()
+            << (detail::has_device_backend(at::kCUDA) ? ", NCCL" : "")
+            << "\nshared memory: " << shared_memory_text()
             << "\nhuge pages:    " << huge_pages_text() << '\n';
   bool healthy = true;
   for (const auto& [label, text] : {std::pair{"kernels:       ", &detail::describe_kernels},
@@ -92,6 +94,11 @@ int doctor() {
        .command = {std::filesystem::read_symlink("/proc/self/exe"), "doctor", "--self-test-rank"}});
   if (status != 0) std::cout << "self-test:     failed\n";
   return healthy && status == 0 ? 0 : 1;
+}
+
+int count_gpus() {
+  std::cout << int{at::accelerator::deviceCount()} << '\n';
+  return 0;
 }
 
 int self_test() {

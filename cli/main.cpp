@@ -21,6 +21,7 @@ struct Arguments {
   std::string plan;
   bool json = false;
   bool self_test = false;
+  bool count_gpus = false;
   double tolerance = 0;
 };
 
@@ -92,7 +93,11 @@ int run_tool(int argc, char** argv) {
   auto* doctor =
       app.add_subcommand("doctor", "Show what this installation can do, and test it on two ranks");
   doctor->add_flag("--self-test-rank", args.self_test)->group("");
-  doctor->callback([&] { action = args.self_test ? cli::self_test : cli::doctor; });
+  doctor->add_flag("--count-gpus", args.count_gpus,
+                   "Only print the number of GPUs that can be used");
+  doctor->callback([&] {
+    action = args.count_gpus ? cli::count_gpus : args.self_test ? cli::self_test : cli::doctor;
+  });
 
   // The parser never sees the program's own arguments, so it cannot change them.
   if (argc > 1 && std::string_view(argv[1]) == "run") {

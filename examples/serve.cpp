@@ -51,8 +51,7 @@ void serve(const Settings& settings) {
     torch::cross_entropy_loss(learner(images), brightest_band).backward();
     optimizer.step();
   };
-  auto training =
-      pool.train(learner, train_step, {.workspace_bytes = device.is_cpu() ? 64 << 20 : 0});
+  auto training = pool.train(learner, train_step, {.workspace_bytes = 64 << 20});
 
   const torch::Tensor image = torch::rand({1, 3, 224, 224}, device);
   const torch::Tensor tokens =

@@ -5,28 +5,41 @@ function(torchrig_test_program name library)
   target_compile_options(${name} PRIVATE -O0)
 endfunction()
 
-torchrig_test_program(unit_tests torchrig_objects)
-target_link_libraries(unit_tests PRIVATE GTest::gtest_main)
+add_library(simulated_device OBJECT)
+target_link_libraries(simulated_device PRIVATE torchrig_objects)
+target_compile_options(simulated_device PRIVATE -O1)
+torchrig_unit(simulated_device simulated
+  simulated/backend.cpp simulated/cuda_operators.cpp simulated/machine.cpp simulated/operators.cpp
+  simulated/runtime.cpp simulated/simulated.cpp)
+
+torchrig_test_program(unit_tests "torchrig_objects;simulated_device")
 torchrig_unit(unit_tests modules
   checkpoint/checkpoints_test.cpp core/core_test.cpp data/loader_test.cpp data/seeds_test.cpp docs/snippets.cpp
   io/fuzz_test.cpp module/evaluation_test.cpp module/inspection_test.cpp module/recompute_test.cpp
   module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
-  optim/schedules_test.cpp)
+  optim/schedules_test.cpp support/unit_main.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
   io/page_cache_test.cpp)
 torchrig_unit(unit_tests pool
-  pool/device_route_test.cpp pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
+  device/lone_team_test.cpp device/one_rank_test.cpp device/simulated_test.cpp
+  pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
   pool/row_lookup_test.cpp)
 
-torchrig_test_program(rank_tests torchrig)
-torchrig_unit(rank_tests ranks
+# One program has these on the shared library, as users do. The simulated device needs the objects.
+add_library(rank_suites OBJECT)
+target_link_libraries(rank_suites PRIVATE torch torchrig_json GTest::gmock)
+target_include_directories(rank_suites PRIVATE $<TARGET_PROPERTY:torchrig,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_options(rank_suites PRIVATE -O0)
+torchrig_unit(rank_suites ranks
   package/released_includes.cpp comm/collectives_test.cpp comm/communicator_test.cpp optim/clipping_test.cpp
   optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
   parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp
   support/ranks_main.cpp)
+torchrig_test_program(rank_tests "torchrig;rank_suites")
+torchrig_test_program(device_rank_tests "torchrig_objects;simulated_device;rank_suites" device/ranks_test.cpp)
 
-torchrig_test_program(scenario torchrig_objects)
+torchrig_test_program(scenario "torchrig_objects;simulated_device")
 torchrig_unit(scenario scenario scenario/jobs.cpp scenario/main.cpp scenario/peers.cpp scenario/training.cpp)
 
 torchrig_test_program(fuzz_files torchrig_objects EXCLUDE_FROM_ALL io/fuzz_main.cpp)
@@ -57,6 +70,20 @@ foreach(transport auto gloo)
   endforeach()
 endforeach()
 
+# The suites that take their device from TORCHRIG_TEST_DEVICE.
+set(device_suites Autocast.Nests* Checkpoints.* Loader.* LoneTeam.* LossScale.* OnDevice.* Optimizer.* Pipeline.* Pool.*
+  Preemption.* Recompute.* Simulated.*)
+list(JOIN device_suites : device_suites)
+foreach(device simulated cuda)
+  # Not brief, so that a crash or a hang shows its test.
+  add_test(NAME ${device}_unit COMMAND unit_tests --gtest_filter=${device_suites})
+  add_test(NAME ${device}_ranks COMMAND torchrig_cli run -n 2 -- $<TARGET_FILE:device_rank_tests>)
+  set_tests_properties(${device}_unit ${device}_ranks PROPERTIES
+    ENVIRONMENT TORCHRIG_TEST_DEVICE=${device} LABELS device SKIP_RETURN_CODE 77)
+endforeach()
+# On index 1, work that strays to device 0 shows.
+set_property(TEST simulated_unit APPEND PROPERTY ENVIRONMENT RANK=0 WORLD_SIZE=1 LOCAL_RANK=1)
+
 file(GLOB python_tests CONFIGURE_DEPENDS */test_*.py)
 foreach(file IN LISTS python_tests)
   cmake_path(GET file STEM name)
@@ -65,6 +92,13 @@ foreach(file IN LISTS python_tests)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT TORCHRIG_BUILD_DIR=${PROJECT_BINARY_DIR})
 endforeach()
 
+set_tests_properties(device_faults PROPERTIES LABELS device)
+
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500
   ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+# Both fit into a stage of ./dev gpu-check.
+set_tests_properties(cuda_unit cuda_ranks PROPERTIES TIMEOUT 270)
+# The other tests compare with Python on the CPU, and start more ranks than a host has GPUs.
+list(FILTER all_tests EXCLUDE REGEX "^cuda_")
+set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:)

@@ -3,9 +3,9 @@
 add_library(torchrig_objects OBJECT)
 
 torchrig_unit(torchrig_objects core
-  core/autocast_state.cpp core/backward.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
+  core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
   core/intercept.cpp core/node_scopes.cpp core/private_random.cpp core/random.cpp
-  core/saved_tensors.cpp core/storage.cpp core/tensors.cpp core/text.cpp core/warnings.cpp)
+  core/saved_tensors.cpp core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/warnings.cpp)
 torchrig_unit(torchrig_objects cpu
   cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
@@ -19,23 +19,25 @@ torchrig_unit(torchrig_objects module
   module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp module/ties.cpp
   module/tree.cpp)
 torchrig_unit(torchrig_objects transports
-  comm/transports/c10d_transport.cpp comm/transports/nccl.cpp comm/transports/reduce_kernel.cpp
+  comm/transports/c10d_transport.cpp comm/transports/device_backend.cpp comm/transports/reduce_kernel.cpp
   comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp
   comm/transports/transport.cpp)
 torchrig_unit(torchrig_objects comm
-  comm/collectives.cpp comm/communicator.cpp comm/current.cpp comm/differentiable.cpp comm/job.cpp
+  comm/collectives.cpp comm/communicator.cpp comm/current.cpp comm/device_transport.cpp
+  comm/device_watch.cpp comm/differentiable.cpp comm/job.cpp
   comm/launch_info.cpp comm/messenger.cpp comm/rendezvous.cpp comm/sockets.cpp comm/team.cpp
   comm/watch.cpp comm/world.cpp)
 torchrig_unit(torchrig_objects parallel
   parallel/averager.cpp parallel/averaging_reducer.cpp parallel/batch_norm_interceptor.cpp
-  parallel/buckets.cpp parallel/channel_math.cpp parallel/ddp.cpp parallel/drift.cpp
+  parallel/buckets.cpp parallel/channel_math.cpp parallel/ddp.cpp parallel/device_batch_norm.cpp
+  parallel/drift.cpp
   parallel/join.cpp parallel/mean_graph.cpp parallel/reducer.cpp parallel/registry.cpp
   parallel/replica.cpp parallel/row_check_bypass.cpp parallel/same_model.cpp
   parallel/sharded_reducer.cpp parallel/square_sum.cpp parallel/sync_batch_norm.cpp)
 torchrig_unit(torchrig_objects optim
   optim/autocast.cpp optim/clipping.cpp optim/fused_step.cpp optim/initial_rates.cpp
   optim/loss_scaler.cpp optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp
-  optim/stepped_parameters.cpp optim/stock_stepper.cpp)
+  optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
 torchrig_unit(torchrig_objects run
   data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/seeds.cpp report/event_log.cpp
   report/metrics.cpp report/progress.cpp checkpoint/checkpoint_folder.cpp
@@ -45,7 +47,7 @@ torchrig_unit(torchrig_objects pool
   pool/arena.cpp pool/copy_route.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
   pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp
   pool/residency.cpp pool/row_lookup.cpp pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp
-  pool/weights.cpp pool/workers.cpp pool/workspace.cpp)
+  pool/weights.cpp pool/workers.cpp pool/workspace.cpp pool/workspace_memory.cpp)
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type.

@@ -23,6 +23,7 @@ struct Settings {
   int64_t epochs = 0;
   int64_t batch_size = 32;
   int64_t seed = 42;
+  int sigterm_status = 0;
 };
 
 double accuracy(DigitNet& net, const Images& images) {
@@ -36,7 +37,7 @@ double accuracy(DigitNet& net, const Images& images) {
   return metrics.reduce().at("accuracy");
 }
 
-void train(const Settings& settings) {
+int train(const Settings& settings) {
   const rig::World world;
   rig::improve_reproducibility(settings.seed, {.per_rank = true});
   const auto [train_set, test_set] = read_images(settings.data);
@@ -77,8 +78,8 @@ void train(const Settings& settings) {
       }
       optimizer.scale_loss(loss).backward();
       optimizer.step();
-      progress.update(loss.item<double>(), batch.data.size(0) * world.size());
-      if (checkpoints && checkpoints->save_if_terminated()) return;
+      progress.update(loss, batch.data.size(0) * world.size());
+      if (checkpoints && checkpoints->save_if_terminated()) return settings.sigterm_status;
     }
     schedule.step();
     if (checkpoints) checkpoints->save();
@@ -87,6 +88,7 @@ void train(const Settings& settings) {
   if (checkpoints && world.rank() == 0) rig::save(net, settings.out + "/model.safetensors");
   rig::rank_zero_print("test accuracy: ", std::fixed, std::setprecision(4),
                        accuracy(net, test_set));
+  return 0;
 }
 
 }  // namespace
@@ -105,9 +107,12 @@ int main(int argc, char** argv) try {
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   app.add_option("--seed", settings.seed)->capture_default_str();
+  app.add_option("--sigterm-status", settings.sigterm_status,
+                 "The exit status after a save on SIGTERM")
+      ->check(CLI::Range(0, 255))
+      ->capture_default_str();
   CLI11_PARSE(app, argc, argv);
-  train(settings);
-  return 0;
+  return train(settings);
 } catch (const std::exception& error) {
   std::cerr << "digits: " << error.what() << '\n';
   return 1;

@@ -13,7 +13,7 @@ TEST(Checkpoints, RestoreValuesOfEveryKindAndAPlateauScheduler) {
     double best = resumes ? 0 : -INFINITY;
     std::string note = resumes ? "" : "naïve \"text\"";
     std::vector<int> history(resumes ? 0 : 3, 7);
-    Tensor average = resumes ? Tensor() : torch::ones(2);
+    Tensor average = resumes ? Tensor() : here::ones(2);
     checkpoints.track("best", best);
     checkpoints.track("note", note);
     checkpoints.track("history", history);
@@ -30,7 +30,7 @@ TEST(Checkpoints, RestoreValuesOfEveryKindAndAPlateauScheduler) {
     EXPECT_TRUE(same_state(net, make_mlp(0)));
     EXPECT_EQ(std::tuple(best, note, history),
               std::tuple(-double{INFINITY}, "naïve \"text\"", std::vector{7, 7, 7}));
-    EXPECT_TRUE(same(average, torch::ones(2)));
+    EXPECT_TRUE(same(average, here::ones(2)));
   };
   run(false);
   run(true);

@@ -205,7 +205,7 @@ def test_a_failed_job_is_restarted_up_to_the_limit(allowed, status):
 
 def test_debug_mode_runs_one_rank_as_the_launchers_own_process():
     job = run(shell(4, "echo $$; exec scenario info"), {"TORCHRIG_DEBUG": 1})
-    assert re.fullmatch(rf"{job.pid}\nrank=0 size=1 .* transport=none\n", job.out)
+    assert re.fullmatch(rf"{job.pid}\nrank=0 size=1 .* transport=none device=cpu\n", job.out)
     assert "debug mode" in job.err
 
 

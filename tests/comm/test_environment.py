@@ -20,6 +20,7 @@ INFO = scenario("info")
 TORCHRUN = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29400"
 SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=77 SLURM_STEP_ID=0"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1"
+MPICH = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"
 
 
 def variables(text):
@@ -51,11 +52,18 @@ def assert_one_job(environments):
         "RANK= WORLD_SIZE=",
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 ENVIRONMENT=BATCH",
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 SLURM_STEP_ID=4294967290",
+        "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1",
+        "PALS_RANKID=3 RANK=0 WORLD_SIZE=1",
     ],
-    ids=["nothing", "one rank", "empty", "sbatch script", "salloc shell"],
+    ids=["nothing", "one rank", "empty", "sbatch script", "salloc shell", "one task", "apart"],
 )
 def test_outside_a_job_the_world_is_of_one(text):
     assert re.match("rank=0 size=1 .* sum=1 transport=none", run(INFO, variables(text)).out)
+
+
+def test_mpich_on_several_hosts_of_a_slurm_job_meets_on_the_first():
+    job = job_seen_by_doctor(f"{SLURM} {MPICH} SLURM_STEP_NODELIST=127.0.0.[1-2]")
+    assert "MPICH, rank 3 of 4, local rank 1, meeting at 127.0.0.1:" in job
 
 
 def test_ranks_meet_by_slurms_variables():
@@ -107,10 +115,33 @@ def test_slurm_steps_have_their_own_sizes_and_ports():
     [
         (f"{SLURM} WORLD_SIZE=8", "SLURM, rank 5 of 8"),
         (f"{OPEN_MPI} WORLD_SIZE=4", "MPI, rank 3 of 4"),
+        (f"{MPICH} WORLD_SIZE=4 I_MPI_HYDRA_UUID=7", "MPICH, rank 3 of 4, local rank 1"),
+        (f"{SLURM} PMI_RANK=5 PMI_SIZE=8", "SLURM, rank 5 of 8"),
+        (f"{SLURM} {MPICH} MASTER_PORT=1234", "MPICH, rank 3 of 4"),
     ],
 )
 def test_a_script_may_export_the_size_and_leave_the_rank_to_its_launcher(text, job):
     assert job in job_seen_by_doctor(f"{text} MASTER_ADDR=127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_PROCID=2", "device=simulated:0"),
+        ("SLURM_STEP_ID=0 SLURM_NTASKS=1 SLURM_PROCID=0", "is 2, but this host has 2 devices"),
+    ],
+    ids=["srun made the ranks", "torchrun within srun"],
+)
+def test_under_srun_a_rank_may_see_fewer_devices_than_its_host_has(text, expected):
+    """The local rank of the last of three ranks is past the simulated device's two indices."""
+    port = free_port()
+    common = variables(f"{text} TORCHRIG_TEST_DEVICE=simulated")
+    environments = [
+        rank_variables(rank, 3, port) | common | {"LOCAL_RANK": rank} for rank in range(3)
+    ]
+    with together(Process(INFO, env) for env in environments) as ranks:
+        last = ranks[2].finish(30)
+    assert expected in last.out + last.err
 
 
 def test_master_variables_give_open_mpi_its_meeting_place():
@@ -121,7 +152,7 @@ def test_master_variables_give_open_mpi_its_meeting_place():
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        (f"{TORCHRUN} MASTER_ADDR=node01", "LOCAL_RANK is not set"),
+        ("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2", "from Flux"),
         (f"{SLURM} SLURM_NODELIST=node[01-04", 'SLURM_NODELIST is "node[01-04"'),
     ],
 )
@@ -146,6 +177,10 @@ def test_doctor_reports_bad_variables(text, complaint):
         (f"{TORCHRUN} TORCHRIG_TIMEOUT=soon", 'TORCHRIG_TIMEOUT is "soon"'),
         (f"{SLURM} SLURM_NTASKS=4", "SLURM_PROCID is 5, which contradicts SLURM_NTASKS=4"),
         (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2", "MASTER_ADDR is not set"),
+        (f"{MPICH} MASTER_ADDR=127.0.0.1", "MASTER_PORT is not set"),
+        ("PMI_RANK=1", "PMI_SIZE is not set"),
+        ("PALS_RANKID=1", "Cray PALS (PALS_RANKID=1), which torchrig cannot join"),
+        ("MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_RANK=0", "RANK=$MV2_COMM_WORLD_RANK"),
     ],
     ids=lambda text: text.split()[-1],
 )

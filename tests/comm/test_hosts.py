@@ -124,6 +124,17 @@ def test_training_under_torchrun_matches_one_process(hosts, sizes, kind, options
     problem.assert_close(common_weights(tmp_path, sum(sizes)), expected)
 
 
+def test_without_local_ranks_the_ranks_of_each_host_count_from_zero(hosts):
+    """As Kubernetes' operators start them."""
+    place = {"MASTER_ADDR": ADDRESSES[0]}
+    with together(
+        hosts.start(host, scenario("info"), rank_variables(rank, 4, PORT) | place)
+        for rank, host in enumerate([0, 1, 0, 0])
+    ) as ranks:
+        finish_all(ranks)
+    assert [re.search(r"local_rank=(\d)", rank.out)[1] for rank in ranks] == list("0012")
+
+
 def test_training_under_mpirun_matches_one_process(hosts):
     user, problem = as_mpi_user(), Problem("batch_norm")
     with mpi_folder() as folder:

@@ -7,6 +7,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "tests/cpu/tuned.h"
+#include "torchrig/core/environment.h"
 #include "torchrig/cpu/block_cache.h"
 #include "torchrig/cpu/spare_memory.h"
 
@@ -162,6 +163,29 @@ TEST(SpareMemory, IsTheLeastOfTheMachineAndAllCgroupsAbove) {
   write("sys/fs/cgroup/memory/memory.usage_in_bytes", "3500\n");
   write("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 100\n");
   EXPECT_EQ(spare(), 600);
+}
+
+TEST(UsableCores, KeepToTheQuotasOfBothVersionsOfCgroups) {
+  const TempFolder root;
+  const auto write = [&](const std::string& name, const std::string& text) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  };
+  const auto cores = [&] { return rig::detail::usable_cores(root / ""); };
+  const int all = cores();
+  if (all == 1) GTEST_SKIP() << "no quota could lower one core";
+  write("proc/self/cgroup", "6:cpuset:/x\n5:cpu,cpuacct:/slurm/job\n");
+  write("sys/fs/cgroup/cpu/slurm/cpu.cfs_period_us", "100000\n");
+  write("sys/fs/cgroup/cpu/slurm/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(cores(), all);
+  write("sys/fs/cgroup/cpu/slurm/cpu.cfs_quota_us", "50000\n");
+  EXPECT_EQ(cores(), 1);
+
+  write("proc/self/cgroup", "0::/pods/mine\n");
+  write("sys/fs/cgroup/pods/cpu.max", "max 100000\n");
+  EXPECT_EQ(cores(), all);
+  write("sys/fs/cgroup/pods/mine/cpu.max", "100000 100000\n");
+  EXPECT_EQ(cores(), 1);
 }
 
 }  // namespace

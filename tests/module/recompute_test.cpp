@@ -3,9 +3,9 @@
 namespace {
 
 nn::Sequential make_noisy_block() {
-  torch::manual_seed(0);
-  return nn::Sequential(nn::Linear(8, 8), nn::BatchNorm1d(8), nn::Dropout(0.5), nn::Tanh(),
-                        nn::Linear(8, 8));
+  here::manual_seed(0);
+  return here::placed(nn::Sequential(nn::Linear(8, 8), nn::BatchNorm1d(8), nn::Dropout(0.5),
+                                     nn::Tanh(), nn::Linear(8, 8)));
 }
 
 // Runs `loss(net, call, x)` twice: with a `call` that recomputes, and with one that only calls.
@@ -13,15 +13,15 @@ template <typename Loss>
 void expect_like_plain_calls(const Loss& loss, bool input_needs_gradient = true) {
   const auto run = [&](const auto& call) {
     auto net = make_noisy_block();
-    const Tensor x = torch::randn({6, 8}).requires_grad_(input_needs_gradient);
+    const Tensor x = here::randn({6, 8}).requires_grad_(input_needs_gradient);
     const Tensor total = loss(net, call, x);
-    const Tensor drawn_between = torch::rand(1);
+    const Tensor drawn_between = here::rand(1);
     total.backward();
     auto results = rig::state_dict(net);
     for (const auto& item : net->named_parameters())
       results.insert(item.key() + ".grad", item->grad());
     if (input_needs_gradient) results.insert("x.grad", x.grad());
-    results.insert("draws", torch::cat({drawn_between, torch::rand(1)}));
+    results.insert("draws", torch::cat({drawn_between, here::rand(1)}));
     return results;
   };
   const auto plain =
@@ -68,7 +68,7 @@ TEST(Recompute, TakesTuplesNumbersAndNesting) {
 
 TEST(Recompute, TakesKeptStatisticsViewsOfWeightsAndViewsMadeInPlace) {
   Tensor statistic;
-  const Tensor mask = torch::ones(8);
+  const Tensor mask = here::ones(8);
   expect_like_plain_calls([&](auto& net, const auto& call, const Tensor& x) {
     const auto outer = [&, net, call](const Tensor& input) {
       statistic = input.softmax(-1).log().mean();
@@ -92,7 +92,7 @@ TEST(Recompute, TakesNativeAndScriptModules) {
   auto reference = make_mlp(0);
   auto script = make_script(0);
   auto script_reference = make_script(0);
-  const Tensor x = torch::randn({3, 8});
+  const Tensor x = here::randn({3, 8});
   (rig::recompute(net, x) * rig::recompute(script, x).toTensor()).sum().backward();
   (reference->forward(x) * script_reference({x}).toTensor()).sum().backward();
   EXPECT_TRUE(same(net->parameters()[0].grad(), reference->parameters()[0].grad()));
@@ -104,11 +104,11 @@ TEST(Recompute, KeepsNoActivationAndRunsOnceMore) {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> activations;
   const auto function = [&](const Tensor& x) {
     ++runs;
-    const Tensor hidden = torch::zeros(3).add_(x.exp());
+    const Tensor hidden = here::zeros(3).add_(x.exp());
     activations.push_back(hidden.storage().getWeakStorageImpl());
     return hidden.sin();
   };
-  const Tensor x = torch::ones(3).requires_grad_();
+  const Tensor x = here::ones(3).requires_grad_();
   const Tensor y = rig::recompute(function, x);
   EXPECT_TRUE(activations[0].expired());
   y.sum().backward({}, /*retain_graph=*/true);
@@ -119,14 +119,14 @@ TEST(Recompute, KeepsNoActivationAndRunsOnceMore) {
 }
 
 TEST(Recompute, RefusesASecondRunThatDiffers) {
-  const Tensor x = torch::ones(4).requires_grad_();
+  const Tensor x = here::ones(4).requires_grad_();
   int64_t length = 4;
   const Tensor y = rig::recompute([&](const Tensor& t) { return t.slice(0, 0, length).sin(); }, x);
   length = 3;
   EXPECT_THAT(error_of([&] { y.sum().backward(); }), HasSubstr("the same both times"));
 
   auto net = make_mlp(0);
-  const Tensor z = rig::recompute(net, torch::ones({1, 8}));
+  const Tensor z = rig::recompute(net, here::ones({1, 8}));
   net->parameters()[2].detach().add_(1);
   EXPECT_THAT(error_of([&] { z.sum().backward(); }), HasSubstr("before step()"));
 }

@@ -7,14 +7,14 @@ struct Clipped {
   explicit Clipped(bool sharded = false) : optimizer(sgd, {.sharded = sharded}) {}
 
   void backward(int64_t seed) {
-    torch::manual_seed(seed);
+    here::manual_seed(seed);
     optimizer.zero_grad();
-    rig::accumulate_gradients(model, optimizer, torch::randn({2, 48, 8}).unbind(),
+    rig::accumulate_gradients(model, optimizer, here::randn({2, 48, 8}).unbind(),
                               [&](const Tensor& x) { return model(own_rows(x)).sin().mean(); });
   }
 
   Tensor exact_norm() const {
-    Tensor sum = torch::zeros({}, torch::kDouble);
+    Tensor sum = here::zeros({}, torch::kDouble);
     for (const Tensor& p : net->parameters()) sum += p.grad().to(torch::kDouble).square().sum();
     return sum.sqrt().to(torch::kFloat);
   }
@@ -39,13 +39,13 @@ TEST(Clipping, HasTheSameBitsWhetherOrNotTheReductionTookTheNorm) {
   EXPECT_TRUE(close(norms[0], run.exact_norm()));
 
   const nn::Sequential reference = make_mlp(0, 601, 2);
-  torch::manual_seed(1);
-  (reference.ptr()->forward(torch::randn({2, 48, 8})).sin().mean() * rig::World().size())
-      .backward();
+  here::manual_seed(1);
+  (reference.ptr()->forward(here::randn({2, 48, 8})).sin().mean() * rig::World().size()).backward();
   expect_mean_gradients(run.net, reference);
 }
 
 TEST(Clipping, SeesEveryKindOfWriteToAGradientAfterBackward) {
+  SKIP_ON_A_DEVICE("it writes through pointers");
   Clipped run;
   const Tensor weight = run.net->parameters()[2];
   const std::vector<std::function<void()>> writes{
@@ -59,19 +59,20 @@ TEST(Clipping, SeesEveryKindOfWriteToAGradientAfterBackward) {
     run.backward(2);
     write();
     const Tensor norm = run.optimizer.clip_grad_norm(0.01);
-    EXPECT_TRUE(close(run.exact_norm(), torch::tensor(0.01F), 1e-6));
-    EXPECT_TRUE(close(run.optimizer.clip_grad_norm(1), torch::tensor(0.01F), 1e-6));
+    EXPECT_TRUE(close(run.exact_norm(), here::tensor(0.01F), 1e-6));
+    EXPECT_TRUE(close(run.optimizer.clip_grad_norm(1), here::tensor(0.01F), 1e-6));
     EXPECT_GT(norm.item<float>(), 0.01);
   }
 }
 
 TEST(Clipping, SeesAWriteThroughAPointerThatIsOlderThanTheStep) {
+  SKIP_ON_A_DEVICE("it writes through pointers");
   Clipped run;
   run.backward(2);
   float* const kept = run.net->parameters()[2].grad().data_ptr<float>();
   run.optimizer.clip_grad_norm(1);
   run.optimizer.zero_grad(/*set_to_none=*/false);
-  run.model(torch::ones({2, 8})).sum().backward();
+  run.model(here::ones({2, 8})).sum().backward();
   // A network's buckets move the gradient elsewhere.
   if (kept != run.net->parameters()[2].grad().const_data_ptr<float>()) return;
   kept[1000] = 5000;

@@ -4,7 +4,7 @@ namespace {
 
 TEST(LossScale, GradientsThatStayInfiniteLeaveTheWeightsAndWarnOnce) {
   for (const double minimum : {1.0, 0x1p-100}) {
-    const Tensor weight = torch::ones(2).requires_grad_();
+    const Tensor weight = here::ones(2).requires_grad_();
     torch::optim::SGD sgd({weight}, 1.0);
     rig::Optimizer optimizer(
         sgd, {.precision = rig::Precision::Float16, .loss_scale = {.minimum = minimum}});
@@ -16,7 +16,7 @@ TEST(LossScale, GradientsThatStayInfiniteLeaveTheWeightsAndWarnOnce) {
       optimizer.step();
     }
     EXPECT_EQ(optimizer.loss_scale(), minimum);
-    EXPECT_TRUE(same(weight, torch::ones(2)));
+    EXPECT_TRUE(same(weight, here::ones(2)));
     EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("steps were skipped")));
   }
 }

@@ -7,22 +7,22 @@ using rig::Precision;
 
 TEST(Optimizer, TiedWeightIsSteppedOnce) {
   for (const bool by_memory : {false, true}) {
-    const Tensor a = torch::zeros(3).requires_grad_();
+    const Tensor a = here::zeros(3).requires_grad_();
     const Tensor b = by_memory ? a.detach().requires_grad_() : a;
     optim::AdamW adamw({a, b}, 0.5);
     rig::Optimizer optimizer(adamw);
     (3 * a - b).sum().backward();
     optimizer.step();
-    EXPECT_TRUE(close(a, torch::full(3, -0.5)));
+    EXPECT_TRUE(close(a, here::full(3, -0.5)));
   }
 }
 
 // Parameters that the fused kernel takes, in an odd layout, and one that it does not.
 std::vector<Tensor> awkward_parameters() {
-  torch::manual_seed(0);
-  return {torch::randn({4, 3, 5, 5}).contiguous(torch::MemoryFormat::ChannelsLast).requires_grad_(),
-          torch::randn({6, 6}).slice(1, 0, 3).requires_grad_(),
-          torch::randn(40, torch::kDouble).requires_grad_()};
+  here::manual_seed(0);
+  return {here::randn({4, 3, 5, 5}).contiguous(torch::MemoryFormat::ChannelsLast).requires_grad_(),
+          here::randn({6, 6}).slice(1, 0, 3).requires_grad_(),
+          here::randn(40, torch::kDouble).requires_grad_()};
 }
 
 TEST(Optimizer, EqualsTheStockStepForAnyLayoutWithASchedulerAndALateGroup) {
@@ -35,7 +35,7 @@ TEST(Optimizer, EqualsTheStockStepForAnyLayoutWithASchedulerAndALateGroup) {
       if (step == 3)
         optimizer.add_param_group({{p[2]}, std::make_unique<optim::AdamWOptions>(0.3)});
       for (const Tensor& parameter : p)
-        parameter.mutable_grad() = torch::randn(parameter.sizes(), parameter.dtype());
+        parameter.mutable_grad() = here::randn(parameter.sizes(), parameter.dtype());
       optimizer.step();
       schedule.step();
     }
@@ -47,16 +47,17 @@ TEST(Optimizer, EqualsTheStockStepForAnyLayoutWithASchedulerAndALateGroup) {
 }
 
 TEST(Optimizer, AdagradTakesALateGroupAndSparseGradients) {
-  nn::Embedding table(nn::EmbeddingOptions(4, 2).sparse(true));
+  SKIP_WITHOUT_SPARSE_TENSORS();
+  auto table = here::placed(nn::Embedding(nn::EmbeddingOptions(4, 2).sparse(true)));
   const Tensor before = table->weight.detach().clone();
-  optim::Adagrad adagrad({torch::zeros(1).requires_grad_()}, 0.5);
+  optim::Adagrad adagrad({here::zeros(1).requires_grad_()}, 0.5);
   rig::Optimizer optimizer(adagrad);
   optimizer.add_param_group(table->parameters());
-  table(torch::tensor({1, 1})).sum().backward();
-  EXPECT_TRUE(close(optimizer.clip_grad_norm(100), torch::tensor(std::sqrt(8.0F))));
+  table(here::tensor({1, 1})).sum().backward();
+  EXPECT_TRUE(close(optimizer.clip_grad_norm(100), here::tensor(std::sqrt(8.0F))));
   optimizer.step();
   EXPECT_TRUE(close(before - table->weight,
-                    torch::tensor({0.0, 0.5, 0.0, 0.0}).unsqueeze(1).expand({4, 2})));
+                    here::tensor({0.0, 0.5, 0.0, 0.0}).unsqueeze(1).expand({4, 2})));
 }
 
 template <typename Stock, typename Transfer>
@@ -67,7 +68,7 @@ void expect_same_after_transfer(const Transfer& transfer) {
   Stock stock_second(second->parameters(), 0.01);
   rig::Optimizer a(stock_first);
   rig::Optimizer b(stock_second);
-  const Tensor x = torch::randn({5, 8});
+  const Tensor x = here::randn({5, 8});
   const auto step = [&](nn::Sequential& net, rig::Optimizer& optimizer) {
     optimizer.step([&] {
       optimizer.zero_grad();
@@ -123,29 +124,29 @@ TEST(Optimizer, AForeignStateIsRefused) {
 }
 
 TEST(Optimizer, ASharedGradientIsClippedOnceAndOldGraphsAreRefused) {
-  const Tensor a = torch::ones(1).requires_grad_();
-  const Tensor b = torch::ones(1).requires_grad_();
+  const Tensor a = here::ones(1).requires_grad_();
+  const Tensor b = here::ones(1).requires_grad_();
   optim::SGD sgd({a, b}, 1.0);
   rig::Optimizer optimizer(sgd);
   const Tensor old_graph = (a * b).sum();
-  a.mutable_grad() = torch::full(1, 4.0);
+  a.mutable_grad() = here::full(1, 4.0);
   b.mutable_grad() = a.grad().detach();
   optimizer.clip_grad_norm(2, 1);
   optimizer.step();
-  EXPECT_TRUE(close(torch::cat({a, b}), torch::zeros(2)));
+  EXPECT_TRUE(close(torch::cat({a, b}), here::zeros(2)));
   EXPECT_THAT(error_of<c10::Error>([&] { old_graph.backward(); }), HasSubstr("inplace"));
 }
 
 TEST(Optimizer, ZeroGradTakesGradientsThatAreViews) {
-  const Tensor p = torch::ones(2).requires_grad_();
+  const Tensor p = here::ones(2).requires_grad_();
   optim::SGD sgd({p}, 1.0);
-  p.mutable_grad() = torch::ones(4).slice(0, 0, 2);
+  p.mutable_grad() = here::ones(4).slice(0, 0, 2);
   rig::Optimizer(sgd).zero_grad(false);
-  EXPECT_TRUE(same(p.grad(), torch::zeros(2)));
+  EXPECT_TRUE(same(p.grad(), here::zeros(2)));
 }
 
 TEST(LossScale, IsTheLossItselfUnlessInFloat16) {
-  const Tensor p = torch::ones(1).requires_grad_();
+  const Tensor p = here::ones(1).requires_grad_();
   optim::SGD sgd({p}, 1.0);
   const Tensor loss = p.sum();
   EXPECT_TRUE(
@@ -156,20 +157,20 @@ TEST(LossScale, IsTheLossItselfUnlessInFloat16) {
 }
 
 TEST(LossScale, IsRemovedOnceHoweverOftenGradientsAreClipped) {
-  const Tensor p = torch::zeros(1).requires_grad_();
+  const Tensor p = here::zeros(1).requires_grad_();
   optim::SGD sgd({p}, 1.0);
   rig::Optimizer optimizer(sgd, {.precision = Precision::Float16});
   optimizer.scale_loss(3 * p.sum()).backward();
-  EXPECT_TRUE(same(optimizer.clip_grad_norm(10), torch::tensor(3.0F)));
+  EXPECT_TRUE(same(optimizer.clip_grad_norm(10), here::tensor(3.0F)));
   optimizer.clip_grad_value(2);
   EXPECT_THAT(error_of([&] { optimizer.scale_loss(p.sum()); }), HasSubstr("already unscaled"));
   optimizer.step();
-  EXPECT_TRUE(same(p, torch::full(1, -2.0)));
+  EXPECT_TRUE(same(p, here::full(1, -2.0)));
 }
 
 TEST(LossScale, SharedByTwoOptimizersChangesOnceARound) {
-  const Tensor a = torch::zeros(1).requires_grad_();
-  const Tensor b = torch::zeros(1).requires_grad_();
+  const Tensor a = here::zeros(1).requires_grad_();
+  const Tensor b = here::zeros(1).requires_grad_();
   optim::SGD sgd_a({a}, 1.0);
   optim::SGD sgd_b({b}, 1.0);
   rig::Optimizer first(sgd_a, {.precision = Precision::Float16, .loss_scale = {.initial = 8}});
@@ -178,12 +179,12 @@ TEST(LossScale, SharedByTwoOptimizersChangesOnceARound) {
   first.step();
   second.step();
   EXPECT_TRUE(first.step_was_skipped() && !second.step_was_skipped());
-  EXPECT_TRUE(same(torch::cat({a, b}), torch::tensor({0.0F, -1.0F})));
+  EXPECT_TRUE(same(torch::cat({a, b}), here::tensor({0.0F, -1.0F})));
   EXPECT_EQ(second.loss_scale(), 4);
 }
 
 TEST(LossScale, LbfgsRetriesAnOverflowWithALowerScale) {
-  const Tensor p = torch::full(1, 3.0).requires_grad_();
+  const Tensor p = here::full(1, 3.0).requires_grad_();
   optim::LBFGS lbfgs({p});
   rig::Optimizer optimizer(lbfgs, {.precision = Precision::Float16});
   optimizer.step([&] {
@@ -192,14 +193,14 @@ TEST(LossScale, LbfgsRetriesAnOverflowWithALowerScale) {
     optimizer.scale_loss(loss).backward();
     return loss;
   });
-  EXPECT_TRUE(close(p, torch::ones(1), 1e-2));
+  EXPECT_TRUE(close(p, here::ones(1), 1e-2));
   EXPECT_EQ(optimizer.loss_scale(),
             8192);  // The first gradient, 4 times the scale, must fit float16.
 }
 
 TEST(Autocast, NestsTurnsOffAndSeesChangedWeights) {
-  nn::Linear layer(nn::LinearOptions(1, 1).bias(false));
-  const Tensor x = torch::ones({1, 1});
+  auto layer = here::placed(nn::Linear(nn::LinearOptions(1, 1).bias(false)));
+  const Tensor x = here::ones({1, 1});
   {
     const rig::Autocast outer(Precision::BFloat16);
     layer(x);
@@ -210,7 +211,7 @@ TEST(Autocast, NestsTurnsOffAndSeesChangedWeights) {
       EXPECT_EQ(layer(x).scalar_type(), torch::kHalf);
     }
     layer->weight.detach().fill_(5);
-    EXPECT_TRUE(same(layer(x), torch::full({1, 1}, 5, torch::kBFloat16)));
+    EXPECT_TRUE(same(layer(x), here::full({1, 1}, 5, torch::kBFloat16)));
   }
   EXPECT_EQ(layer(x).scalar_type(), torch::kFloat);
 }

@@ -17,16 +17,16 @@ struct Training {
   }
 
   Tensor step(int64_t index, bool clips) {
-    torch::manual_seed(index);
+    here::manual_seed(index);
     optimizer.zero_grad();
-    optimizer.scale_loss(model(own_rows(torch::randn({12, 8}))).sin().mean()).backward();
-    Tensor norm = clips ? optimizer.clip_grad_norm(0.05) : torch::zeros({});
+    optimizer.scale_loss(model(own_rows(here::randn({12, 8}))).sin().mean()).backward();
+    Tensor norm = clips ? optimizer.clip_grad_norm(0.05) : here::zeros({});
     optimizer.step();
     return norm;
   }
 
   nn::Sequential net = make_mlp(0, 401, 2);
-  Tensor unused = torch::ones(5).requires_grad_();
+  Tensor unused = here::ones(5).requires_grad_();
   rig::Ddp<nn::SequentialImpl> model = rig::make_ddp(net);
   std::unique_ptr<optim::Optimizer> stock;
   rig::Optimizer optimizer;
@@ -41,7 +41,7 @@ void expect_like_unsharded(const Options& options) {
     EXPECT_TRUE(close(sharded.step(step, step % 2 == 1), plain.step(step, step % 2 == 1)));
   EXPECT_TRUE(same_state(sharded.net, plain.net, 1e-5));
   EXPECT_TRUE(same_on_all_ranks(sharded.net->parameters()[2]));
-  EXPECT_TRUE(same(sharded.unused, torch::ones(5)));
+  EXPECT_TRUE(same(sharded.unused, here::ones(5)));
 
   // Each goes on from the other's state.
   const c10::IValue state = sharded.optimizer.state_dict();
@@ -66,7 +66,7 @@ TEST(ShardedStep, KeepsOnlyItsShardOfTheState) {
   for (const auto& entry : run.stock->state())
     kept += dynamic_cast<optim::AdamWParamState&>(*entry.second).exp_avg().numel();
   EXPECT_LT(kept, (rig::count_parameters(run.net) / world.size()) + 300);
-  EXPECT_EQ(world.all_reduce(torch::tensor(kept)).item<int64_t>(), rig::count_parameters(run.net));
+  EXPECT_EQ(world.all_reduce(here::tensor(kept)).item<int64_t>(), rig::count_parameters(run.net));
 }
 
 TEST(ShardedStep, ACheckpointLeavesTheWholeStateToRankZero) {
@@ -84,14 +84,14 @@ TEST(ShardedStep, EqualsTheUnshardedWhateverComesBetweenSteps) {
   for (const std::string program : {"bcsZbcZbcs", "bcszbczbcs", "bsbs", "bcbcs", "bss", "bcsznczbs",
                                     "bslZbs", "bclbs", "bshs"}) {
     const auto train = [&](bool sharded) {
-      torch::manual_seed(0);
-      nn::Conv2d net(3, 20, 2);
+      here::manual_seed(0);
+      auto net = here::placed(nn::Conv2d(3, 20, 2));
       const auto model = rig::make_ddp(net);
       optim::SGD sgd(net->parameters(), optim::SGDOptions(0.1).momentum(0.9));
       rig::Optimizer optimizer(sgd, {.sharded = sharded});
       for (const char action : program) {
         if (action == 'b' || action == 'n')
-          (model(own_rows(torch::randn({12, 3, 2, 2}))).sin().sum() * (action == 'n' ? NAN : 1))
+          (model(own_rows(here::randn({12, 3, 2, 2}))).sin().sum() * (action == 'n' ? NAN : 1))
               .backward();
         if (action == 'c') optimizer.clip_grad_norm(2);
         if (action == 's') optimizer.step();
@@ -109,8 +109,9 @@ TEST(ShardedStep, EqualsTheUnshardedWhateverComesBetweenSteps) {
 }
 
 TEST(ShardedStep, RefusesAWriteBetweenClippingAndTheStep) {
+  SKIP_ON_A_DEVICE("a device clips at once");
   Training run(std::type_identity<optim::SGD>(), optim::SGDOptions(0.1), {.sharded = true});
-  run.model(torch::ones({1, 8})).sum().backward();
+  run.model(here::ones({1, 8})).sum().backward();
   run.optimizer.clip_grad_norm(1e-3);
   run.net->parameters()[0].grad().add_(1);
   EXPECT_THAT(error_of([&] { run.optimizer.step(); }), HasSubstr("Write before clipping"));
@@ -122,7 +123,7 @@ TEST(Accumulation, EqualsOnePassOverAllParts) {
   const auto model = rig::make_ddp(net);
   optim::SGD sgd(net->parameters(), 0.1);
   rig::Optimizer optimizer(sgd, {.precision = rig::Precision::Float32});
-  const Tensor x = torch::randn({12, 3, 8});
+  const Tensor x = here::randn({12, 3, 8});
   const auto loss_of = [&](const Tensor& part) { return model(part).sin().sum(); };
   const Tensor loss = rig::accumulate_gradients(model, optimizer, own_rows(x).unbind(1), loss_of);
   const Tensor terms = reference->forward(x).sin() / 3;
@@ -138,7 +139,7 @@ TEST(LossScale, AnOverflowOnOneRankSkipsTheStepOnAll) {
   for (const bool sharded : {false, true}) {
     Training run(std::type_identity<optim::SGD>(), optim::SGDOptions(0.1),
                  {.precision = rig::Precision::Float16, .sharded = sharded});
-    run.optimizer.scale_loss(run.model(torch::ones({1, 8})).sum()).backward();
+    run.optimizer.scale_loss(run.model(here::ones({1, 8})).sum()).backward();
     if (rig::World().rank() == 1) run.net->parameters()[1].grad()[0] = INFINITY;
     run.optimizer.step();
     EXPECT_TRUE(run.optimizer.step_was_skipped());

@@ -69,7 +69,9 @@ def test_the_library_exports_only_what_its_headers_declare(prefix):
     def outermost_name(symbol):
         """A mangled name follows its length. `ls` is the operator <<."""
         match = re.match(r"_Z(?:T[ISV])?NK?8torchrig(?:6detail)?(\d+|ls)(.*)", symbol)
-        return symbol if not match else "operator" if match[1] == "ls" else match[2][: int(match[1])]
+        return (
+            symbol if not match else "operator" if match[1] == "ls" else match[2][: int(match[1])]
+        )
 
     names = set(map(outermost_name, symbols))
     assert {"World", "Error", "make_replica"} <= names

@@ -8,17 +8,17 @@ void expect_like_one_process(const Make& make, const Loss& loss,
                              const rig::DdpOptions& options = {.bucket_bytes = 64},
                              double tolerance = 1e-5) {
   const rig::World world;
-  torch::manual_seed(world.rank());
+  here::manual_seed(world.rank());
   auto net = make();
   const auto model = rig::make_ddp(net, options);
-  torch::manual_seed(0);
+  here::manual_seed(0);
   auto reference = make();
   rig::load_state_dict(reference, rig::state_dict(net));
   for (int round = 0; round < 2; ++round) {
     net->zero_grad(round == 0);
     reference->zero_grad(round == 0);
     const auto loss_of = [&](auto& module, int rank) {
-      torch::manual_seed((10 * round) + rank);
+      here::manual_seed((10 * round) + rank);
       return loss(module, rank);
     };
     model.run([&] { return loss_of(net, world.rank()); }).backward();
@@ -28,7 +28,7 @@ void expect_like_one_process(const Make& make, const Loss& loss,
 }
 
 Tensor mlp_loss(nn::Sequential& net, int /*rank*/) {
-  return net->forward(torch::randn({3, 8})).square().sum();
+  return net->forward(here::randn({3, 8})).square().sum();
 }
 
 TEST(Ddp, AveragesSmallAndLargeGradientsOfTwoForwardPasses) {
@@ -45,31 +45,31 @@ TEST(Ddp, GradientsAreRoundedToBFloat16OnlyIfCompressedOverANetwork) {
     mlp_loss(net, 0).backward();
     const Tensor gradient = net->parameters()[0].grad();
     EXPECT_EQ(gradient.equal(gradient.to(torch::kBFloat16).to(torch::kFloat)),
-              compress && rig::World().transport() == "Gloo");
+              compress && rig::World().transport() != "shared memory");
   }
 }
 
 TEST(Ddp, TakesFrozenUnusedAndOddParameters) {
   const auto make = [] {
     auto bag = std::make_shared<Bag>();
-    bag->parameter("frozen", torch::randn(3), false);
-    bag->parameter("never", torch::randn(3));
-    bag->parameter("only_rank_1", torch::randn(30));
-    bag->parameter("double", torch::randn(3, torch::kDouble));
-    bag->parameter("complex", torch::randn(3, torch::kComplexFloat));
-    bag->parameter("half", torch::ones(3, torch::kBFloat16));
+    bag->parameter("frozen", here::randn(3), false);
+    bag->parameter("never", here::randn(3));
+    bag->parameter("only_rank_1", here::randn(30));
+    bag->parameter("double", here::randn(3, torch::kDouble));
+    bag->parameter("complex", here::randn(3, torch::kComplexFloat));
+    bag->parameter("half", here::ones(3, torch::kBFloat16));
     bag->parameter("channels_last",
-                   torch::randn({2, 3, 4, 4}).contiguous(torch::MemoryFormat::ChannelsLast));
-    bag->parameter("strided", torch::randn({4, 4}).slice(1, 0, 2));
-    bag->parameter("empty", torch::randn(0));
+                   here::randn({2, 3, 4, 4}).contiguous(torch::MemoryFormat::ChannelsLast));
+    bag->parameter("strided", here::randn({4, 4}).slice(1, 0, 2));
+    bag->parameter("empty", here::randn(0));
     return bag;
   };
   expect_like_one_process(make, [](const std::shared_ptr<Bag>& bag, int rank) {
-    Tensor loss = torch::zeros({});
+    Tensor loss = here::zeros({});
     for (const auto& item : bag->named_parameters()) {
       if (item.key() == "never" || (item.key() == "only_rank_1" && rank != 1)) continue;
       const Tensor factor =
-          item.key() == "half" ? torch::full(3, 12.0 * rank) : torch::randn(item->sizes());
+          item.key() == "half" ? here::full(3, 12.0 * rank) : here::randn(item->sizes());
       loss = loss + (*item * factor).abs().sum();
     }
     return loss;
@@ -79,18 +79,19 @@ TEST(Ddp, TakesFrozenUnusedAndOddParameters) {
 TEST(Ddp, TakesParametersThatAutogradGivesOneGradient) {
   const auto make = [] {
     auto bag = std::make_shared<Bag>();
-    for (const char* name : {"a", "b"}) bag->parameter(name, torch::randn(1 << 20));
+    for (const char* name : {"a", "b"}) bag->parameter(name, here::randn(1 << 20));
     return bag;
   };
   expect_like_one_process(make, [](const std::shared_ptr<Bag>& bag, int rank) {
     const auto p = bag->parameters();
     // A copy keeps the gradients of the reference, which adds up several passes, apart.
     const Tensor second = rank == rig::World().rank() && rank > 0 ? p[1] : p[1].clone() * 1;
-    return ((p[0].unsqueeze(0) + second.unsqueeze(0)) * torch::randn({1, 1 << 20})).sum();
+    return ((p[0].unsqueeze(0) + second.unsqueeze(0)) * here::randn({1, 1 << 20})).sum();
   });
 }
 
 TEST(Ddp, TakesTiedAndSparseGradients) {
+  SKIP_WITHOUT_SPARSE_TENSORS();
   for (const bool tied : {false, true}) {
     const auto make = [&] {
       LanguageModel model;
@@ -99,25 +100,25 @@ TEST(Ddp, TakesTiedAndSparseGradients) {
       return model;
     };
     expect_like_one_process(make, [](LanguageModel& model, int rank) {
-      return rank == 1 ? model->head(torch::randn(4)).sum()
-                       : model(torch::randint(10, {6}, torch::kLong)).square().sum();
+      return rank == 1 ? model->head(here::randn(4)).sum()
+                       : model(here::randint(10, {6}, torch::kLong)).square().sum();
     });
   }
 }
 
 TEST(Ddp, TakesATieOfOwnMembersAndSparseGradientsOfOwnCode) {
+  SKIP_WITHOUT_SPARSE_TENSORS();
   const auto make = [] {
     auto bag = std::make_shared<Bag>();
     for (const char* name : {"first", "a", "b", "table"})
-      bag->parameter(name, torch::randn({20, 2}));
+      bag->parameter(name, here::randn({20, 2}));
     rig::tie(bag, "a", "b");
     return bag;
   };
   expect_like_one_process(make, [](const std::shared_ptr<Bag>& bag, int rank) {
     const auto p = bag->parameters();
-    const Tensor rows =
-        torch::embedding(p[3], torch::tensor({rank, 7}), -1, false, /*sparse=*/true);
-    return ((p[0] * p[1] * torch::randn({20, 2})).sin() * p[2]).sum() + rows.square().sum();
+    const Tensor rows = torch::embedding(p[3], here::tensor({rank, 7}), -1, false, /*sparse=*/true);
+    return ((p[0] * p[1] * here::randn({20, 2})).sin() * p[2]).sum() + rows.square().sum();
   });
 }
 
@@ -127,10 +128,10 @@ TEST(Ddp, NoSyncAccumulatesAndThawedParametersJoinIn) {
   auto reference = make_mlp(0);
   net->parameters()[0].requires_grad_(false);
   const auto model = rig::make_ddp(net);
-  model(torch::ones({1, 8})).sum().backward();
+  model(here::ones({1, 8})).sum().backward();
   net->parameters()[0].requires_grad_(true);
   torch::optim::SGD(net->parameters(), 1.0).zero_grad();
-  const Tensor x = torch::randn({2, 12, 8});
+  const Tensor x = here::randn({2, 12, 8});
   {
     const auto scope = model.no_sync();
     model(own_rows(x[0])).sum().backward();
@@ -142,21 +143,22 @@ TEST(Ddp, NoSyncAccumulatesAndThawedParametersJoinIn) {
 }
 
 struct Coder : nn::Module {
+  Coder() { Module::to(here::device()); }
   std::tuple<Tensor, int> forward(const Tensor& x, int tag = 5) { return {encode(x), tag}; }
   Tensor encode(const Tensor& x) {
     calls.add_(x[0][0]);
     return norm(x);
   }
   nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(8));
-  Tensor calls = register_buffer("calls", torch::zeros({}));
+  Tensor calls = register_buffer("calls", here::zeros({}));
 };
 
 TEST(Ddp, TakesAnySignatureOtherMethodsAndBroadcastsBuffers) {
   Coder net;
   Coder reference;
   const auto model = rig::make_ddp(net);
-  torch::manual_seed(0);
-  const Tensor x = torch::randn({12, 8});
+  here::manual_seed(0);
+  const Tensor x = here::randn({12, 8});
   EXPECT_EQ(std::get<1>(model(own_rows(x))), 5);
   EXPECT_EQ(std::get<1>(model.forward(own_rows(x), 6)), 6);
   const Tensor code = model->encode(own_rows(x));
@@ -170,7 +172,7 @@ TEST(Ddp, TakesTorchScript) {
   const auto script = make_script(rig::World().rank());
   const auto model = rig::make_ddp(script);
   auto reference = make_script(0);
-  const Tensor x = torch::randn({12, 8});
+  const Tensor x = here::randn({12, 8});
   model({own_rows(x)}).toTensor().square().sum().backward();
   reference({x}).toTensor().square().sum().backward();
   expect_mean_gradients(script, reference);
@@ -178,8 +180,8 @@ TEST(Ddp, TakesTorchScript) {
 
 TEST(Ddp, TrainsAGanWithStockOptimizersAndClipping) {
   const auto train = [](bool distributed) {
-    torch::manual_seed(0);
-    nn::Sequential maker(nn::Linear(8, 8), nn::Tanh(), nn::BatchNorm1d(8));
+    here::manual_seed(0);
+    auto maker = here::placed(nn::Sequential(nn::Linear(8, 8), nn::Tanh(), nn::BatchNorm1d(8)));
     auto judge = make_mlp(1);
     std::optional<rig::Ddp<nn::SequentialImpl>> make;
     std::optional<rig::Ddp<nn::SequentialImpl>> rate;
@@ -190,7 +192,7 @@ TEST(Ddp, TrainsAGanWithStockOptimizersAndClipping) {
     torch::optim::SGD maker_sgd(maker->parameters(), 0.1);
     torch::optim::SGD judge_sgd(judge->parameters(), 0.1);
     for (int step = 0; step < 3; ++step) {
-      const Tensor noise = torch::randn({12, 8});
+      const Tensor noise = here::randn({12, 8});
       const Tensor fake = make ? (*make)(own_rows(noise)) : maker->forward(noise);
       judge_sgd.zero_grad();
       judge->forward(fake.detach()).square().mean().backward();
@@ -209,7 +211,7 @@ TEST(Ddp, RecoversFromABackwardPassThatThrew) {
   auto net = make_mlp(0);
   auto reference = make_mlp(0);
   const auto model = rig::make_ddp(net, {.bucket_bytes = 8});
-  const Tensor x = torch::randn({12, 8});
+  const Tensor x = here::randn({12, 8});
   const Tensor input = own_rows(x).clone().requires_grad_() * 1;
   input.register_hook([](const Tensor&) { throw rig::Error("out of memory"); });
   EXPECT_EQ(error_of([&] { model(input).sum().backward(); }), "out of memory");

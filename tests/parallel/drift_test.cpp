@@ -10,21 +10,22 @@ std::vector<std::string> warnings_of_training(const std::string& loose, bool wra
   const auto net = make_mlp(0);
   const auto model = rig::make_ddp(net, options);
   // Each way has a shape of its own, since a warning comes once for each.
-  const Tensor alpha = torch::ones(wraps_optimizer ? 3 : 5).requires_grad_();
+  const Tensor alpha = here::ones(wraps_optimizer ? 3 : 5).requires_grad_();
   nn::ParameterList list;
-  list->append(loose == "wrapped" ? alpha : torch::ones(1));
+  list->append(loose == "wrapped" ? alpha : here::ones(1));
   const auto wrapped = rig::make_ddp(list, options);
   auto parameters = net->parameters();
   if (loose != "not trained") parameters.push_back(alpha);
   torch::optim::SGD sgd(parameters, rate);
   rig::Optimizer optimizer(sgd);
-  const Tensor x = torch::full({1, 8}, rig::World().rank() + 1.0).requires_grad_();
+  const Tensor x = here::full({1, 8}, rig::World().rank() + 1.0).requires_grad_();
   for (int step = 0; step < 5; ++step) {
     optimizer.zero_grad();
     const Tensor output = model(x).sum();
     (output * alpha.detach()).sum().backward();
     (output.detach() * alpha).sum().backward();  // As in SAC, this reaches no model.
     wraps_optimizer ? optimizer.step() : static_cast<void>(sgd.step());
+    if (!here::is_cpu()) output.item();  // A device's comparison is read once it has arrived.
   }
   if (loose == "wrapped") {
     EXPECT_TRUE(same_on_all_ranks(alpha));
@@ -55,13 +56,13 @@ TEST(Drift, ALayerThatCameLaterIsNamedAndWrappingAgainMendsIt) {
   const Warnings warnings;
   auto net = make_mlp(0);
   auto model = rig::make_ddp(net);
-  const nn::Linear late(2, 7);
+  const auto late = here::placed(nn::Linear(2, 7));
   net->push_back(late);
   torch::optim::SGD sgd(net->parameters(), 0.1);
   rig::Optimizer optimizer(sgd);
   for (const bool wraps_again : {false, true}) {
     if (wraps_again) model = rig::make_ddp(net);
-    model(torch::full({1, 8}, rig::World().rank() + 1.0)).sum().backward();
+    model(here::full({1, 8}, rig::World().rank() + 1.0)).sum().backward();
     optimizer.step();
     EXPECT_EQ(static_cast<bool>(same_on_all_ranks(late->weight)), wraps_again);
   }
@@ -76,7 +77,7 @@ TEST(Drift, AStepAfterPassesUnderNoSyncAloneIsNamed) {
   rig::Optimizer optimizer(sgd);
   const auto loss_of = [&](int part) {
     if (part == 1) throw rig::Error("out of memory");
-    return model(torch::ones({1, 8})).sum();
+    return model(here::ones({1, 8})).sum();
   };
   EXPECT_THROW(rig::accumulate_gradients(model, optimizer, std::array{0, 1}, loss_of), rig::Error);
   optimizer.step();

@@ -6,10 +6,10 @@ TEST(Gradients, KeepTheirGraphWithCreateGraph) {
   const rig::World world;
   auto net = make_mlp(0);
   auto reference = make_mlp(0);
-  const Tensor x = torch::randn({12, 8});
+  const Tensor x = here::randn({12, 8});
   const auto penalise = [](nn::Sequential& module, const Tensor& loss) {
     loss.backward({}, true, /*create_graph=*/true);
-    Tensor penalty = torch::zeros({});
+    Tensor penalty = here::zeros({});
     for (const Tensor& p : module->parameters())
       penalty = penalty + std::exchange(p.mutable_grad(), {}).square().sum();
     return penalty;
@@ -18,7 +18,7 @@ TEST(Gradients, KeepTheirGraphWithCreateGraph) {
   // The last bias's gradient is a constant on rank 1, which has no graph.
   const auto loss_of = [](const Tensor& y, int rank) { return (rank == 1 ? y : y.sin()).sum(); };
   const Tensor penalty = penalise(net, loss_of(model(own_rows(x)), world.rank()));
-  Tensor total = torch::zeros({});
+  Tensor total = here::zeros({});
   for (int rank = 0; rank < world.size(); ++rank)
     total = total + loss_of(reference->forward(x.tensor_split(world.size())[rank]), rank);
   const Tensor expected = penalise(reference, total / world.size());
@@ -34,7 +34,7 @@ TEST(Gradients, OfEarlierPassesSurviveAnException) {
     const auto run = [&](nn::Sequential& net, const auto& rows_of, double factor) {
       torch::optim::SGD sgd(net->parameters(), 0.01);
       rig::Optimizer optimizer(sgd);
-      const Tensor x = torch::randn({3, 12, 8});
+      const Tensor x = here::randn({3, 12, 8});
       for (int pass = 0; pass < 3; ++pass) {
         const Tensor hidden = net[0]->as<nn::Linear>()->forward(rows_of(x[pass]));
         if (pass == throwing)
@@ -57,9 +57,10 @@ TEST(Gradients, OfEarlierPassesSurviveAnException) {
 }
 
 TEST(Gradients, SparseParametersAndBuffersComeFromRankZero) {
+  SKIP_WITHOUT_SPARSE_TENSORS();
   const rig::World world;
   const auto make = [](int rank) {
-    const Tensor values = torch::arange(1.0, 17.0).view({4, 4}).tril(rank - 1) + 0;
+    const Tensor values = here::arange(1.0, 17.0).view({4, 4}).tril(rank - 1) + 0;
     auto bag = std::make_shared<Bag>();
     bag->parameter("coo", values.to_sparse());
     bag->register_buffer("buffer", values.t().to_sparse());
@@ -93,7 +94,7 @@ TEST(Gradients, LbfgsSearchesOnTheMeanLoss) {
   auto net = make_mlp(0);
   auto reference = make_mlp(0);
   for (const auto& module : {net, reference}) rig::move_to(module, torch::kDouble);
-  const Tensor x = torch::randn({12, 8}, torch::kDouble);
+  const Tensor x = here::randn({12, 8}, torch::kDouble);
   const Tensor expected = fit(reference, x);
   const auto model = rig::make_ddp(net);
   EXPECT_TRUE(close(fit(net, own_rows(x)), expected, 1e-9));

@@ -5,11 +5,12 @@ namespace {
 TEST(Join, LetsRanksWithMoreBatchesFinish) {
   const rig::World world;
   const auto make = [] {
-    torch::manual_seed(0);
-    return nn::Sequential(nn::Linear(8, 4), nn::Tanh(), nn::BatchNorm1d(4), nn::Linear(4, 2));
+    here::manual_seed(0);
+    return here::placed(
+        nn::Sequential(nn::Linear(8, 4), nn::Tanh(), nn::BatchNorm1d(4), nn::Linear(4, 2)));
   };
   auto reference = make();
-  const Tensor x = torch::randn({world.size(), world.size(), 3, 8});  // Step, rank, row.
+  const Tensor x = here::randn({world.size(), world.size(), 3, 8});  // Step, rank, row.
   torch::optim::AdamW reference_adamw(reference->parameters(), 0.01);
   for (int step = 0; step < world.size(); ++step) {
     reference_adamw.zero_grad();
@@ -38,9 +39,9 @@ TEST(Join, LetsRanksWithMoreBatchesFinish) {
 TEST(Join, StepsOnceForTwoModelsInOneBackward) {
   const rig::World world;
   for (const bool wrapped : {false, true}) {
-    torch::manual_seed(0);
-    nn::Linear encoder(8, 4);
-    nn::Linear decoder(4, 2);
+    here::manual_seed(0);
+    auto encoder = here::placed(nn::Linear(8, 4));
+    auto decoder = here::placed(nn::Linear(4, 2));
     const auto encode = rig::make_ddp(encoder);
     const auto decode = rig::make_ddp(decoder);
     torch::optim::Adam adam({encoder->weight, decoder->weight});
@@ -53,7 +54,7 @@ TEST(Join, StepsOnceForTwoModelsInOneBackward) {
     const auto loop = [&] {
       for (int batch = 0; batch <= world.rank(); ++batch) {
         wrapped ? optimizer.zero_grad() : adam.zero_grad();
-        decode(encode(torch::randn({3, 8}))).sin().sum().backward();
+        decode(encode(here::randn({3, 8}))).sin().sum().backward();
         step();
       }
     };
@@ -72,7 +73,7 @@ TEST(Join, FollowsAccumulationWithoutNoSyncAndLossScaling) {
     return rank == 0 ? 0 : (2 * rank) + (rank + 1 == world.size() ? 2 : 1);
   };
   auto reference = make_mlp(0);
-  const Tensor x = torch::randn({2 * world.size(), world.size(), 3, 8});  // Batch, rank, row.
+  const Tensor x = here::randn({2 * world.size(), world.size(), 3, 8});  // Batch, rank, row.
   torch::optim::SGD reference_sgd(reference->parameters(),
                                   torch::optim::SGDOptions(0.01).momentum(0.9));
   for (int batch = 0; batch < x.size(0); ++batch) {
@@ -112,7 +113,7 @@ TEST(Join, RefusesRanksThatStepAfterDifferentPasses) {
   rig::Optimizer optimizer(sgd);
   const auto loop = [&] {
     for (int pass = 0; pass < (world.rank() == 0 ? 1 : 2); ++pass)
-      model(torch::ones({1, 8})).sum().backward();
+      model(here::ones({1, 8})).sum().backward();
     optimizer.step();
   };
   EXPECT_THAT([&] { rig::join(optimizer, loop); },

@@ -25,9 +25,9 @@ struct Rerun : torch::autograd::Function<Rerun> {
 // It uses its block twice, so each of the block's gradients gets two terms.
 struct Twice : nn::Module {
   explicit Twice(std::string rerun) : how(std::move(rerun)) {
-    torch::manual_seed(0);
-    block =
-        register_module("block", nn::Sequential(nn::Linear(8, 8), nn::Tanh(), nn::BatchNorm1d(8)));
+    here::manual_seed(0);
+    block = register_module(
+        "block", here::placed(nn::Sequential(nn::Linear(8, 8), nn::Tanh(), nn::BatchNorm1d(8))));
   }
   Tensor forward(const Tensor& x) { return once(once(x.clone().requires_grad_())).sin().sum(); }
   Tensor once(const Tensor& x) {
@@ -45,7 +45,7 @@ TEST(Reruns, GiveTheGradientsAndStatisticsOfOneProcessAlsoAfterNoSync) {
     // A rerun by hand moves the statistics twice in one process too.
     Twice reference(how == "by hand" ? how : "not");
     const auto model = rig::make_ddp(net, {.bucket_bytes = 8});
-    const Tensor x = torch::randn({3, 12, 8});
+    const Tensor x = here::randn({3, 12, 8});
     for (int pass = 0; pass < 3; ++pass) {
       const auto scope = model.no_sync(pass == 1);
       model(own_rows(x[pass])).backward();
@@ -69,7 +69,7 @@ TEST(Reruns, ANestedPassIsPartOfTheOuterOneInJoin) {
     };
     Twice net(how);
     Twice reference(how == "by hand" ? how : "not");
-    const Tensor x = torch::randn({world.size(), world.size(), 6, 8});  // Step, rank, row.
+    const Tensor x = here::randn({world.size(), world.size(), 6, 8});  // Step, rank, row.
     torch::optim::SGD reference_sgd(reference.parameters(), 0.01);
     for (int step = 0; step < world.size(); ++step) {
       reference_sgd.zero_grad();
@@ -101,7 +101,7 @@ TEST(Reruns, ANestedPassIsPartOfTheOuterOneInJoin) {
 TEST(Reruns, RecomputeTakesTheWrapperItself) {
   Twice net("recompute");
   Twice reference("not");
-  const Tensor x = torch::randn({12, 8});
+  const Tensor x = here::randn({12, 8});
   const auto model = rig::make_ddp(net);
   rig::recompute(model, own_rows(x)).backward();
   reference.forward(x).backward();

@@ -10,11 +10,12 @@ TEST(Teams, TheOptimizerBatchNormAndJoinFollowTheModel) {
   const int color = world.rank() % 2;
   const auto team = world.split(color);
   const auto make = [&] {
-    torch::manual_seed(color);
-    return nn::Sequential(nn::Linear(8, 4 + color), nn::Tanh(), nn::BatchNorm1d(4 + color));
+    here::manual_seed(color);
+    return here::placed(
+        nn::Sequential(nn::Linear(8, 4 + color), nn::Tanh(), nn::BatchNorm1d(4 + color)));
   };
   auto reference = make();
-  const Tensor x = torch::randn({team.size(), team.size(), 3, 8});  // Step, rank, row.
+  const Tensor x = here::randn({team.size(), team.size(), 3, 8});  // Step, rank, row.
   torch::optim::SGD reference_sgd(reference->parameters(), 0.1);
   for (int step = 0; step < team.size(); ++step) {
     reference_sgd.zero_grad();
@@ -48,11 +49,11 @@ TEST(Teams, TheLoaderMetricsSeedsLogsAndCheckpointsTakeOne) {
   const int color = world.rank() % 2;
   const auto team = world.split(color);
   const Tensor seeds =
-      team.all_gather(torch::tensor(rig::improve_reproducibility({.communicator = team})));
+      team.all_gather(here::tensor(rig::improve_reproducibility({.communicator = team})));
   EXPECT_TRUE(same(seeds, seeds[0].expand_as(seeds)));
   rig::Metrics metrics(team);
   for (const Tensor& batch : rig::make_loader(
-           torch::arange(7.0) + color, {.shuffle = true, .evaluation = true, .communicator = team}))
+           here::arange(7.0) + color, {.shuffle = true, .evaluation = true, .communicator = team}))
     metrics.add("value", batch);
   EXPECT_DOUBLE_EQ(metrics.reduce().at("value"), 3 + color);
 
@@ -74,12 +75,13 @@ TEST(Teams, TheLoaderMetricsSeedsLogsAndCheckpointsTakeOne) {
 }
 
 TEST(Teams, TwoThreadsTrainOnACommunicatorEach) {
+  SKIP_ON_A_DEVICE("one thread runs all of a device's backward passes");
   const rig::World world;
   const std::array nets{make_mlp(0, 64, 8), make_mlp(0, 64, 8)};
   const std::array models{rig::make_ddp(nets[0], world.split(0)),
                           rig::make_ddp(nets[1], world.split(0))};
   auto reference = make_mlp(0, 64, 8);
-  const Tensor x = torch::randn({12, 8});
+  const Tensor x = here::randn({12, 8});
   const auto train = [&](size_t which) {
     for (int pass = 0; pass < 30; ++pass) {
       models[which].module().zero_grad();
@@ -100,7 +102,7 @@ TEST(Teams, AnOptimizerThatIsShardedAmongOtherRanksIsRefused) {
   torch::optim::SGD sgd(net->parameters(), 0.1);
   const rig::Optimizer optimizer(sgd, {.sharded = true});
   const auto model = rig::make_ddp(net, world.split(world.rank() % 2));
-  EXPECT_THAT(error_of([&] { model(torch::ones({1, 8})).sum().backward(); }),
+  EXPECT_THAT(error_of([&] { model(here::ones({1, 8})).sum().backward(); }),
               HasSubstr("OptimizerOptions::communicator"));
 }
 

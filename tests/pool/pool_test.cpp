@@ -14,7 +14,7 @@ rig::detail::PoolHooks slow_source() {
 
 TEST(Pool, EvictsTheLeastRecentlyUsedButNoPinnedModel) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 2 * Served::kBytes});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 2 * Served::kBytes});
   const Served a(pool, folder, 0);
   const Served b(pool, folder, 1);
   const Served c(pool, folder, 2);
@@ -40,7 +40,7 @@ TEST(Pool, EvictsTheLeastRecentlyUsedButNoPinnedModel) {
 
 TEST(Pool, AnEvictedModelIsAnErrorBehindItsBackUntilLoaded) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 1 << 20});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20});
   std::optional<Served> model(std::in_place, pool, folder, 0);
   nn::Sequential net = model->net;
   EXPECT_TRUE(model->answers());
@@ -57,7 +57,7 @@ TEST(Pool, AnEvictedModelIsAnErrorBehindItsBackUntilLoaded) {
 
 TEST(Pool, ResultsNeverPointIntoTheArena) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 1 << 20}, slow_source());
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20}, slow_source());
   const Served model(pool, folder, 0);
   const auto [view, list, boxed] = model.handle.run([](nn::SequentialImpl& net) {
     const auto p = net.parameters();
@@ -72,6 +72,7 @@ TEST(Pool, ResultsNeverPointIntoTheArena) {
 }
 
 struct Awkward : nn::Module {
+  Awkward() { Module::to(here::device()); }
   Tensor forward(const Tensor& x) {
     const Tensor h = std::get<0>(rnn(x.matmul(cached_view)));
     return norm(torch::cat(
@@ -81,7 +82,7 @@ struct Awkward : nn::Module {
   nn::Linear right = register_module("right", nn::Linear(6, 6));
   nn::Linear left = register_module("left", nn::Linear(6, 6));
   nn::GRU rnn = register_module("rnn", nn::GRU(nn::GRUOptions(4, 6).num_layers(2)));
-  Tensor projection = register_parameter("projection", torch::randn({4, 8}));
+  Tensor projection = register_parameter("projection", here::randn({4, 8}));
   Tensor cached_view = projection.detach().t();
 };
 
@@ -90,12 +91,13 @@ TEST(Pipeline, TakesViewsListsRnnsAndBranchesAndLearnsTheirOrder) {
   Awkward reference;
   Awkward net;
   rig::save(reference, folder / "a.pt");
-  rig::ModelPool pool({.capacity_bytes = 1 << 20, .timeline = folder / "timeline.json"},
-                      slow_source());
+  rig::ModelPool pool(
+      {.device = here::device(), .capacity_bytes = 1 << 20, .timeline = folder / "timeline.json"},
+      slow_source());
   const auto handle = pool.add(net, folder / "a.pt", {.name = "a \"name\""});
   const rig::Evaluation scope(reference);
   for (const double sign : {1, -1, 1}) {
-    const Tensor x = sign * torch::rand({2, 3, 8});
+    const Tensor x = sign * here::rand({2, 3, 8});
     EXPECT_TRUE(same(handle(x), reference.forward(x)));
     handle.evict();
   }
@@ -110,7 +112,7 @@ TEST(Pipeline, TakesViewsListsRnnsAndBranchesAndLearnsTheirOrder) {
   Awkward second;
   const auto planned = pool.add(second, folder / "a.pack", {.plan = plan});
   EXPECT_EQ(planned.plan(), plan);
-  EXPECT_TRUE(same(planned(torch::ones({1, 1, 8})), reference.forward(torch::ones({1, 1, 8}))));
+  EXPECT_TRUE(same(planned(here::ones({1, 1, 8})), reference.forward(here::ones({1, 1, 8}))));
 
   planned.evict();  // Ends the copies of the unused branch, which would add to the file.
   std::set<std::string> categories;
@@ -125,7 +127,8 @@ TEST(Pipeline, RunsTheFirstLayerBeforeTheLastHasArrived) {
   const auto hold_later_layers = [&](const std::string& name) {
     if (!name.starts_with("0.")) first_layer_ran.wait();
   };
-  rig::ModelPool pool({.capacity_bytes = 1 << 20}, {.before_transfer = hold_later_layers});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20},
+                      {.before_transfer = hold_later_layers});
   const Served model(pool, folder, 0);
   model.handle.run([&](nn::SequentialImpl& net) {
     net[0]->as<nn::Linear>()->forward(model.input);
@@ -136,8 +139,8 @@ TEST(Pipeline, RunsTheFirstLayerBeforeTheLastHasArrived) {
 
 TEST(Pipeline, TakesTorchScriptTiesOtherDtypesAndMetaModules) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 1 << 20}, slow_source());
-  const Tensor x = torch::randn({3, 8});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20}, slow_source());
+  const Tensor x = here::randn({3, 8});
   make_script(0).save(folder / "script.pt");
   const auto script = pool.add(make_script(1), folder / "script.pt", {.keep_in_host_memory = true});
   std::filesystem::remove(folder / "script.pt");
@@ -152,12 +155,13 @@ TEST(Pipeline, TakesTorchScriptTiesOtherDtypesAndMetaModules) {
   rig::move_to(net, torch::kMeta);
   const auto tied = pool.add(net, folder / "tied.safetensors");
   EXPECT_EQ(tied.bytes(), 512);
-  EXPECT_TRUE(same(tied(torch::arange(5)), reference(torch::arange(5))));
+  EXPECT_TRUE(same(tied(here::arange(5)), reference(here::arange(5))));
 }
 
 TEST(Pipeline, WeightsReadOutsideOperatorsAreAnErrorOrRight) {
+  SKIP_ON_A_DEVICE("it reads through pointers");
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 1 << 20}, slow_source());
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20}, slow_source());
   const auto raw = [](nn::SequentialImpl& net) { return *net.parameters()[2].data_ptr<float>(); };
   const auto threaded = [](nn::SequentialImpl& net) {
     return std::async(std::launch::async,
@@ -176,7 +180,7 @@ TEST(Pipeline, WeightsReadOutsideOperatorsAreAnErrorOrRight) {
 
 TEST(Pool, ADamagedFileReachesTheCallerAndCanBeMended) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 1 << 20});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20});
   const Served cut(pool, folder, 0);
   const Served flipped(pool, folder, 1, 64, 3, ".pack");
   const Served healthy(pool, folder, 2);
@@ -195,7 +199,7 @@ TEST(Pool, ADamagedFileReachesTheCallerAndCanBeMended) {
 
 TEST(Pool, StreamsALargeModelButRefusesATooLargeTensor) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 17'000}, slow_source());
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 17'000}, slow_source());
   const Served large(pool, folder, 0, 64, 6);
   for (int i = 0; i < 3; ++i) EXPECT_TRUE(large.answers());
   const auto peek = [](nn::SequentialImpl& net) {
@@ -211,7 +215,7 @@ TEST(Pool, StreamsALargeModelButRefusesATooLargeTensor) {
 
 TEST(Pool, ClosesTheGapsBetweenPinnedModels) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 24 * 2048}, slow_source());
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 24 * 2048}, slow_source());
   std::deque<Served> small;
   for (uint64_t seed = 0; seed < 24; ++seed)
     small.emplace_back(pool, folder, seed, 4, 1, "").handle.pin();
@@ -224,10 +228,10 @@ TEST(Pool, ClosesTheGapsBetweenPinnedModels) {
 
 TEST(Pool, OneTasksExceptionHarmsNoOtherAndNestedCallsAreRefused) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = Served::kBytes, .workers = 2});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = Served::kBytes, .workers = 2});
   const Served a(pool, folder, 0);
   const Served b(pool, folder, 1);
-  auto bad = a.handle.submit(torch::ones(3));
+  auto bad = a.handle.submit(here::ones(3));
   auto good = b.handle.submit(b.input);
   EXPECT_THROW(bad.get(), c10::Error);
   EXPECT_TRUE(same(good.get(), b.expected));
@@ -241,9 +245,9 @@ TEST(Pool, StartsNoThreadInDebugMode) {
   const rig::DebugEnabled debug;
   const auto caller = std::this_thread::get_id();
   const size_t threads = thread_count();
-  rig::ModelPool pool({.capacity_bytes = Served::kBytes}, {.before_transfer = [&](auto&) {
-                        EXPECT_EQ(std::this_thread::get_id(), caller);
-                      }});
+  rig::ModelPool pool(
+      {.device = here::device(), .capacity_bytes = Served::kBytes},
+      {.before_transfer = [&](auto&) { EXPECT_EQ(std::this_thread::get_id(), caller); }});
   EXPECT_LE(thread_count(), threads);
   const Served small(pool, folder, 0);
   const Served large(pool, folder, 1, 64, 6);

@@ -6,16 +6,16 @@ namespace {
 
 struct Learner {
   Learner() {
-    torch::manual_seed(0);
-    net = nn::Sequential(nn::Linear(8, 16), nn::BatchNorm1d(16), nn::Dropout(0.3), nn::Tanh(),
-                         nn::Linear(16, 2));
+    here::manual_seed(0);
+    net = here::placed(nn::Sequential(nn::Linear(8, 16), nn::BatchNorm1d(16), nn::Dropout(0.3),
+                                      nn::Tanh(), nn::Linear(16, 2)));
     adam = std::make_unique<torch::optim::Adam>(net->parameters(), 0.01);
   }
 
   // Calls `at` in the forward pass, in backward, and before the optimizer's step.
   void step(const std::function<void(int)>& at = [](int) {}) {
     adam->zero_grad();
-    const Tensor output = net->forward(torch::randn({6, 8}));
+    const Tensor output = net->forward(here::randn({6, 8}));
     at(0);
     output.register_hook([&](const Tensor&) { at(1); });
     const Tensor loss = output.square().mean();
@@ -40,7 +40,8 @@ TEST(Preemption, StopsAtTheNextOperatorAndUnwindsOnlyBeforeTheOptimizer) {
     for (const int place : {0, 1, 2}) {
       SCOPED_TRACE(c10::str("workspace ", workspace, ", place ", place));
       const TempFolder folder;
-      rig::ModelPool pool({.capacity_bytes = Served::kBytes}, {.poison = true});
+      rig::ModelPool pool({.device = here::device(), .capacity_bytes = Served::kBytes},
+                          {.poison = true});
       const Served model(pool, folder, 1);
       Learner learner;
       std::binary_semaphore reached(0);
@@ -68,7 +69,8 @@ TEST(Preemption, StopsAtTheNextOperatorAndUnwindsOnlyBeforeTheOptimizer) {
 
 TEST(Preemption, RandomRequestsLeaveTheWeightsBitIdentical) {
   const TempFolder folder;
-  rig::ModelPool pool({.capacity_bytes = 2 * Served::kBytes}, {.poison = true});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 2 * Served::kBytes},
+                      {.poison = true});
   const Served small(pool, folder, 1);
   const Served large(pool, folder, 2, 64, 9);
   Learner learner;
@@ -77,7 +79,7 @@ TEST(Preemption, RandomRequestsLeaveTheWeightsBitIdentical) {
   std::mt19937_64 random(0);
   for (int i = 0; i < 200 || task.steps_done() < 20; ++i) {
     std::this_thread::sleep_for(std::chrono::microseconds(random() % (i < 200 ? 2000 : 50'000)));
-    torch::rand(1);  // Other users of the process's generator must not matter.
+    here::rand(1);  // Other users of the process's generator must not matter.
     EXPECT_TRUE((random() % 2 == 0 ? small : large).answers());
   }
   task.stop();
@@ -86,7 +88,7 @@ TEST(Preemption, RandomRequestsLeaveTheWeightsBitIdentical) {
 }
 
 TEST(Preemption, AStepsExceptionReachesWaitAndDebugModeRunsThere) {
-  rig::ModelPool pool({.capacity_bytes = 4096});
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 4096});
   const auto net = make_mlp(0);
   EXPECT_THROW(pool.train(net, [](int64_t) { throw std::domain_error("diverged"); }).wait(),
                std::domain_error);

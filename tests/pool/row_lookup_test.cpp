@@ -14,6 +14,7 @@ struct WordsImpl : nn::Module {
 TORCH_MODULE(Words);
 
 TEST(Pool, LooksUpAnEmbeddingsRowsBeforeItsTableArrives) {
+  SKIP_ON_A_DEVICE("only the CPU reads rows from the source");
   const TempFolder folder;
   const Tensor tokens = torch::tensor({{19'999, 0, 7}, {7, 12'345, 1}});
   for (const std::string ending : {".safetensors", ".pack", ""}) {
@@ -51,6 +52,7 @@ TEST(Pool, LooksUpAnEmbeddingsRowsBeforeItsTableArrives) {
 }
 
 TEST(Pool, NeverJoinsALateTableToAnotherVersionsWeights) {
+  SKIP_ON_A_DEVICE("only the CPU reads rows from the source");
   const TempFolder folder;
   const Tensor tokens = torch::tensor({3, 19'000});
   const auto make = [&](const std::string& name) {

@@ -27,7 +27,7 @@ struct Served {
   /// The arena bytes of the default size.
   static constexpr int64_t kBytes = 37376;
 
-  Tensor input = torch::arange(24.0).view({3, 8}).cos();
+  Tensor input = here::arange(24.0).view({3, 8}).cos();
   std::filesystem::path path;
   nn::Sequential net;
   Tensor expected;
@@ -39,6 +39,7 @@ inline void switch_at_random(const rig::detail::PoolHooks& hooks, int calls,
                              const rig::PoolOptions& options = {}) {
   const TempFolder folder;
   rig::PoolOptions sized = options;
+  sized.device = here::device();
   sized.capacity_bytes = 3 * Served::kBytes;
   rig::ModelPool pool(sized, hooks);
   std::deque<Served> models;

@@ -5,12 +5,17 @@ from pathlib import Path
 import numpy
 import pytest
 from files import scenario
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 
 def scalars(folder: Path) -> dict[str, list[tuple[int, float]]]:
-    log = EventAccumulator(str(folder)).Reload()
-    return {tag: [(e.step, e.value) for e in log.Scalars(tag)] for tag in log.Tags()["scalars"]}
+    """By the class that TensorBoard's server uses."""
+    log = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
+    return {
+        tag: [(event.step, make_ndarray(event.tensor_proto).item()) for event in log.Tensors(tag)]
+        for tag in log.Tags()["tensors"]
+    }
 
 
 def losses(steps: range) -> list[tuple[int, float]]:
@@ -25,8 +30,11 @@ def test_tensorboard_reads_every_value_and_a_utf8_tag(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize("resumed_at", [20, 12])
-def test_resumed_log_has_each_step_once(tmp_path: Path, resumed_at: int) -> None:
-    scenario("events", dir=tmp_path, from_=0, to=20)
+@pytest.mark.parametrize("first_names_no_step", [0, 1])
+def test_resumed_log_has_each_step_once(
+    tmp_path: Path, resumed_at: int, first_names_no_step: int
+) -> None:
+    scenario("events", dir=tmp_path, from_=0, to=20, append=first_names_no_step)
     scenario("events", dir=tmp_path, from_=resumed_at, to=30)
     assert scalars(tmp_path)["loss"] == losses(range(30))
 

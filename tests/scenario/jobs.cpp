@@ -28,6 +28,7 @@ struct NoisyPoints : torch::data::datasets::Dataset<NoisyPoints> {
 // loop), barrier or all_reduce (an extra call), or size (all ranks reduce, it with another size).
 // With kind=model its second layer is wider. With bn=1 the model has a BatchNorm. With kind=receive
 // it waits for a message that nobody sends. See team_of() for teams; R is a rank of the world.
+// With device=1 it runs on the accelerator.
 void fault(const Args& job_args) {
   Args args = job_args;
   const rig::Communicator team = team_of(args);
@@ -36,6 +37,7 @@ void fault(const Args& job_args) {
   const bool faulty = world.rank() == args.integer("rank", -1);
   nn::Sequential net(nn::Linear(4, 4), nn::Linear(4, faulty && kind == "model" ? 5 : 4));
   if (args.flag("bn")) net->push_back(nn::BatchNorm1d(4));
+  rig::move_to(net, world.device());
   const auto model = rig::make_ddp(net, team);
   std::cout << c10::str("ready rank=", world.rank(), " pid=", ::getpid(), '\n') << std::flush;
   for (int64_t step = 0; step < args.integer("steps", 5); ++step) {
@@ -51,11 +53,11 @@ void fault(const Args& job_args) {
       if (kind == "all_reduce") team.all_reduce(torch::ones(3));
     }
     net->zero_grad();
-    model(torch::randn({3, 4})).square().sum().backward();
+    model(torch::randn({3, 4}, world.device())).square().sum().backward();
     std::this_thread::sleep_for(std::chrono::milliseconds(args.integer("delay_ms")));
   }
   team.barrier();
-  rig::rank_zero_print("finished");
+  rig::rank_zero_print("finished on ", world.device());
 }
 
 // A run with dropout, BatchNorm, augmentation and a scheduler, on 101 samples in batches of 4. It

@@ -12,7 +12,8 @@ void info(const Args& /*args*/) {
   const auto sum = world.all_reduce(torch::tensor(world.rank() + 1)).item<int64_t>();
   std::cout << c10::str("rank=", world.rank(), " size=", world.size(),
                         " local_rank=", world.local_rank(), " threads=", torch::get_num_threads(),
-                        " sum=", sum, " transport=", world.transport(), '\n');
+                        " sum=", sum, " transport=", world.transport(), " device=", world.device(),
+                        '\n');
 }
 
 // Saves the first random draws after seed=N to out=FILE.

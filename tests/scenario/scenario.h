@@ -27,7 +27,8 @@ struct Args {
 /// The world, or with teams=N the ranks that have this one's remainder by N. That replaces the word
 /// COLOR in the values.
 inline rig::Communicator team_of(Args& args) {
-  const rig::World world({.device_type = torch::kCPU});
+  const rig::World world(
+      {.device_type = args.flag("device") ? std::nullopt : std::optional(torch::kCPU)});
   if (!args.flag("teams")) return world;
   const int64_t color = world.rank() % args.integer("teams");
   for (auto& [key, value] : args.values) {

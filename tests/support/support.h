@@ -7,8 +7,8 @@
 #include <vector>
 
 #include <gmock/gmock.h>
-#include <torch/torch.h>
-#include <torchrig/torchrig.h>
+
+#include "tests/support/here.h"
 
 namespace rig = torchrig;
 namespace nn = torch::nn;
@@ -35,10 +35,10 @@ inline testing::AssertionResult close(const Tensor& a, const Tensor& b, double t
     return testing::AssertionFailure()
            << c10::str(a.toString(), a.sizes(), " against ", b.toString(), b.sizes());
   }
-  if (torch::allclose(a, b, tolerance, tolerance)) return testing::AssertionSuccess();
+  if (torch::allclose(a.cpu(), b.cpu(), tolerance, tolerance)) return testing::AssertionSuccess();
   return testing::AssertionFailure()
          << "they differ by up to "
-         << (a.to(torch::kDouble) - b.to(torch::kDouble)).abs().max().item<double>();
+         << (a.cpu().to(torch::kDouble) - b.cpu().to(torch::kDouble)).abs().max().item<double>();
 }
 
 inline testing::AssertionResult same(const Tensor& a, const Tensor& b) {
@@ -96,6 +96,7 @@ struct Bag : nn::Module {
 };
 
 struct LanguageModelImpl : nn::Module {
+  LanguageModelImpl() { Module::to(here::device()); }
   Tensor forward(const Tensor& tokens) { return head(embed(tokens).tanh()); }
   nn::Embedding embed = register_module("embed", nn::Embedding(10, 4));
   nn::Linear head = register_module("head", nn::Linear(nn::LinearOptions(4, 10).bias(false)));
@@ -103,22 +104,22 @@ struct LanguageModelImpl : nn::Module {
 TORCH_MODULE(LanguageModel);
 
 inline nn::Sequential make_mlp(uint64_t seed, int64_t width = 16, int64_t hidden_layers = 1) {
-  torch::manual_seed(seed);
+  here::manual_seed(seed);
   nn::Sequential net(nn::Linear(8, width), nn::Tanh());
   for (int64_t i = 1; i < hidden_layers; ++i)
     net->extend(*nn::Sequential(nn::Linear(width, width), nn::Tanh()));
   net->push_back(nn::Linear(width, 2));
-  return net;
+  return here::placed(net);
 }
 
 /// Computes x @ weight.T + bias + offset, where offset is a buffer.
 inline torch::jit::Module make_script(uint64_t seed) {
-  torch::manual_seed(seed);
+  here::manual_seed(seed);
   torch::jit::Module module("Affine");
   module.register_attribute("training", c10::BoolType::get(), true);
-  module.register_parameter("weight", torch::randn({2, 8}).requires_grad_(), false);
-  module.register_parameter("bias", torch::randn(2).requires_grad_(), false);
-  module.register_buffer("offset", torch::randn(2));
+  module.register_parameter("weight", here::randn({2, 8}).requires_grad_(), false);
+  module.register_parameter("bias", here::randn(2).requires_grad_(), false);
+  module.register_buffer("offset", here::randn(2));
   module.define("def forward(self, x):\n  return x @ self.weight.t() + self.bias + self.offset\n");
   return module;
 }

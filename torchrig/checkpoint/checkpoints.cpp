@@ -89,7 +89,7 @@ struct Checkpoints::State {
     const auto packed = together("Checkpoints::save", [&] {
       finish_writing();
       require_one_model();
-      return rank() == 0 ? std::string() : run.pack_own_state();
+      return rank() == 0 ? std::string() : run.pack_own_state(rank());
     });
     return run.snapshot(rank(), packed);
   }
@@ -194,7 +194,7 @@ void Checkpoints::restore_tensor(const c10::IValue& saved, at::Tensor& tensor) {
     const c10::InferenceMode any_target;
     tensor.copy_(saved.toTensor());
   } else {
-    tensor = saved.toTensor().to(tensor.defined() ? tensor.device() : at::kCPU,
+    tensor = saved.toTensor().to((tensor.defined() ? tensor : saved.toTensor()).device(),
                                  saved.toTensor().scalar_type(), false, /*copy=*/true);
   }
 }

@@ -1,8 +1,10 @@
 #include "torchrig/checkpoint/run_state.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "torchrig/checkpoint/value_codec.h"
+#include "torchrig/comm/current.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/values.h"
 #include "torchrig/core/warnings.h"
@@ -16,6 +18,13 @@ namespace {
 constexpr const char* kStateTensors = "state.safetensors";
 // The key of the per-rank parts in format version 1.
 constexpr const char* kPerRankParts = "loaders";
+
+// Where this rank has what was on the saving rank's accelerator.
+at::Device own_accelerator() {
+  if (works_on_cpu()) return at::kCPU;
+  const at::Device of_world = current_device();
+  return of_world.is_cpu() ? at::accelerator::getAccelerator().value_or(at::kCPU) : of_world;
+}
 
 }  // namespace
 
@@ -46,17 +55,29 @@ std::vector<at::Tensor> RunState::parameters() const {
 
 c10::IValue RunState::own_state() const {
   const Dict tracked = make_dict();
-  for (const auto& [name, value] : values_) tracked.insert(name, value.get());
+  const Dict on_device = make_dict();
+  for (const auto& [name, part] : values_) {
+    const c10::IValue value = part.get();
+    tracked.insert(name, value);
+    if (value.isTensor() && value.toTensor().defined() && !value.toTensor().is_cpu())
+      on_device.insert(name, true);
+  }
   const Dict per_rank = make_dict();
   for (const auto& [name, part] : parts_) {
     if (part.per_rank) per_rank.insert(name, part.get());
   }
-  return make_dict(
-      {{"random", random_state_value()}, {"values", tracked}, {kPerRankParts, per_rank}});
+  return make_dict({{"random", random_state_value()},
+                    {"values", tracked},
+                    {"on_device", on_device},
+                    {kPerRankParts, per_rank}});
 }
 
-std::string RunState::pack_own_state() const {
-  const std::vector<char> bytes = torch::jit::pickle_save(own_state());
+std::string RunState::pack_own_state(int rank) const {
+  // A pickled tensor is loaded on its own device, which would make rank 0 open them all.
+  NamedTensors tensors;
+  const Json state = encode_value(own_state(), concat("ranks.", rank), tensors);
+  for (auto& item : tensors) item.value() = plain_cpu(item.value());
+  const std::vector<char> bytes = torch::jit::pickle_save(decode_value(state, tensors));
   return {bytes.begin(), bytes.end()};
 }
 
@@ -105,7 +126,10 @@ void RunState::restore(const std::filesystem::path& checkpoint, int rank) const 
       continue;
     }
     try {
-      value.set(tracked.at(name));
+      const c10::IValue saved = tracked.at(name);
+      const c10::IValue on_device = lookup(own, "on_device");
+      const bool moves = !on_device.isNone() && !lookup(on_device, name).isNone();
+      value.set(moves ? saved.toTensor().to(own_accelerator()) : saved);
     } catch (const c10::Error&) {
       fail_on(checkpoint, "its value ", quote(name), " has another type than the tracked one.");
     }

@@ -19,7 +19,7 @@ class RunState {
   std::vector<at::Tensor> parameters() const;
 
   /// What only this rank knows, for rank 0 to write.
-  std::string pack_own_state() const;
+  std::string pack_own_state(int rank) const;
   /// `packed` has that of each rank after the first. Collective, since a sharded optimizer gathers
   /// its state; only rank 0's result has contents. Its tensors are the run's own, not copies.
   Snapshot snapshot(int rank, const std::vector<std::string>& packed) const;

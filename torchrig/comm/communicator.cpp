@@ -1,9 +1,11 @@
 #include "torchrig/comm/communicator.h"
 
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "torchrig/comm/collectives.h"
 #include "torchrig/comm/differentiable.h"
+#include "torchrig/core/streams.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
@@ -146,7 +148,7 @@ const std::vector<int>& Communicator::world_ranks() const {
 }
 
 int Communicator::local_rank() const {
-  return team_->job().launch.local_rank;
+  return team_->job().local_rank;
 }
 
 at::Device Communicator::device() const {
@@ -203,8 +205,26 @@ at::Tensor Communicator::receive(const at::Tensor& tensor, int from) const {
 
 Pending Communicator::start(const at::Tensor& tensor,
                             std::function<at::Tensor()> collective) const {
-  auto result = team_->start(tensor.device(), std::move(collective));
-  return {result, [team = team_, result] { return result.get(); }};
+  if (tensor.is_cpu() || !team_->serves(tensor.device())) {
+    auto result = team_->start(std::move(collective));
+    return {result, [team = team_, result] { return result.get(); }};
+  }
+  // On a stream of its own, it does not hold up what the caller queues before wait().
+  const c10::Stream side = team_->side_stream();
+  const auto done = std::make_shared<detail::Fence>();
+  auto result = team_->start([tensor, side, done, collective = std::move(collective),
+                              ready = detail::fence_on(detail::current_stream(tensor.device()))] {
+    const c10::StreamGuard on_side(side);
+    detail::take_over(ready, tensor);
+    at::Tensor outcome = collective();
+    *done = detail::fence_on(side);
+    return outcome;
+  });
+  return {result, [team = team_, result, done] {
+            const at::Tensor& outcome = result.get();
+            detail::take_over(*done, outcome);
+            return outcome;
+          }};
 }
 
 Pending Communicator::start_all_reduce(const at::Tensor& tensor, Reduce op) const {

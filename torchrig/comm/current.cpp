@@ -29,9 +29,10 @@ std::shared_ptr<Team> existing_world() {
 
 std::shared_ptr<Team> open_world(const WorldOptions& options) {
   if (auto world = existing_world()) return world;
-  const auto job = std::make_shared<const Job>(options);
-  auto world = std::make_shared<Team>(
-      job, job->launch.size > 1 ? meet(job->launch, job->timeout) : Meeting{0, {0}}, nullptr);
+  const auto job = std::make_shared<Job>(options);
+  Meeting meeting = job->launch.size > 1 ? meet(job->launch, job->timeout) : Meeting{0, {0}};
+  job->take_place(meeting.hosts, options);
+  auto world = std::make_shared<Team>(job, std::move(meeting), nullptr);
   const std::scoped_lock lock(current_world().mutex);
   current_world().team = world;
   return world;

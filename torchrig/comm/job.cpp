@@ -10,11 +10,12 @@
 namespace torchrig::detail {
 namespace {
 
-at::Device pick_device(const LaunchInfo& info, const WorldOptions& options) {
+at::Device pick_device(const LaunchInfo& info, int local_rank, const WorldOptions& options) {
   const auto accelerator = at::accelerator::getAccelerator();
   const int count =
       options.device_type != at::kCPU && accelerator ? at::accelerator::deviceCount() : 0;
-  const bool usable = count > 0 && (info.size == 1 || (accelerator == at::kCUDA && has_nccl()));
+  const bool usable =
+      count > 0 && (info.size == 1 || (accelerator && has_device_backend(*accelerator)));
   if (options.device_type && options.device_type != (usable ? accelerator : at::kCPU)) {
     fail("WorldOptions::device_type is ", *options.device_type,
          ", but there is no such device that this job can use. `torchrig doctor` lists the "
@@ -26,8 +27,8 @@ at::Device pick_device(const LaunchInfo& info, const WorldOptions& options) {
         "with the CUDA toolkit installed, or set WorldOptions::device_type to the CPU.");
   }
   if (!usable || !accelerator) return at::kCPU;
-  // With --gpus-per-task, SLURM shows each task only its own device.
-  const int index = count == 1 && info.launcher == "SLURM" ? 0 : info.local_rank;
+  // Ranks that only seem to have their own, and share one, are refused when they connect.
+  const int index = info.may_bind_devices ? local_rank % count : local_rank;
   if (index >= count) {
     fail("The local rank (LOCAL_RANK) is ", index, ", but this host has ", count,
          " devices. Start fewer ranks on it, or set WorldOptions::device_type to the CPU.");
@@ -47,15 +48,21 @@ bool wants_shared_memory(const WorldOptions& options) {
 }  // namespace
 
 Job::Job(const WorldOptions& options)
-    : launch(read_launch_info()),
-      device(pick_device(launch, options)),
-      tuning({options.keep_freed_memory, options.fast_kernels}) {
+    : launch(read_launch_info()), tuning({options.keep_freed_memory, options.fast_kernels}) {
   set_process_rank(launch.rank);
   if (launch.size == 1) return;
   shared_memory = wants_shared_memory(options);
   timeout = options.timeout.value_or(
       std::chrono::seconds(env_integer("TORCHRIG_TIMEOUT", 1, 100'000'000).value_or(600)));
   if (timeout.count() <= 0) fail("WorldOptions::timeout must be above zero.");
+}
+
+void Job::take_place(const std::vector<std::string>& hosts, const WorldOptions& options) {
+  local_rank = launch.local_rank
+                   ? *launch.local_rank
+                   : static_cast<int>(std::count(hosts.begin(), hosts.begin() + launch.rank,
+                                                 hosts[launch.rank]));
+  device = pick_device(launch, local_rank, options);
 }
 
 }  // namespace torchrig::detail

@@ -1,5 +1,8 @@
 #include "torchrig/comm/launch_info.h"
 
+#include <sys/socket.h>
+
+#include <array>
 #include <initializer_list>
 
 #include "torchrig/core/environment.h"
@@ -42,15 +45,17 @@ LaunchInfo read_ranks(const VariableNames& names) {
   require_below(names.rank, info.rank, names.size, info.size);
   info.address = env_text("MASTER_ADDR").value_or("");
   info.port = static_cast<int>(env_integer("MASTER_PORT", 1, 65535).value_or(0));
-  // Ranks that meet on loopback are all on one host. Otherwise the local rank cannot be guessed.
-  const bool one_host = info.size == 1 || is_loopback(info.address);
-  info.local_rank = one_host && !env_text(names.local_rank)
-                        ? info.rank
-                        : required_integer(names.local_rank, 0, kMaxRanks, names.rank);
-  if (info.size > 1) require_below(names.local_rank, info.local_rank, names.size, info.size);
+  info.local_rank = env_integer(names.local_rank, 0, kMaxRanks);
+  info.may_bind_devices = !info.local_rank;
+  // Ranks that meet on loopback are all on one host.
+  if (!info.local_rank && (info.size == 1 || is_loopback(info.address)))
+    info.local_rank = info.rank;
+  if (!info.local_rank) return info;
+  const int local_rank = *info.local_rank;
+  if (info.size > 1) require_below(names.local_rank, local_rank, names.size, info.size);
   if (names.local_size == nullptr) return info;
   if (const auto local_size = env_integer(names.local_size, 1, kMaxRanks)) {
-    require_below(names.local_rank, info.local_rank, names.local_size, *local_size);
+    require_below(names.local_rank, local_rank, names.local_size, *local_size);
     if (*local_size > info.size)
       require_below(names.local_size, *local_size, names.size, info.size);
   }
@@ -58,43 +63,16 @@ LaunchInfo read_ranks(const VariableNames& names) {
 }
 
 // A port that all ranks of a job agree on, below the range that Linux hands out by itself.
-int port_from(std::initializer_list<const char*> variables) {
+int port_from(const std::string& job) {
   uint32_t hash = 0;
-  for (const char* name : variables) {
-    for (const char c : env_text(name).value_or("") + '/') {
-      hash = (hash * 131) + static_cast<unsigned char>(c);
-    }
-  }
+  for (const char c : job) hash = (hash * 131) + static_cast<unsigned char>(c);
   return static_cast<int>(15000 + (hash % 15000));
 }
 
-LaunchInfo read_torchrun() {
-  LaunchInfo info =
-      read_ranks({"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
-  info.launcher_hosts_store = env_flag("TORCHELASTIC_USE_AGENT_STORE");
-  return info;
-}
-
-LaunchInfo read_open_mpi() {
-  LaunchInfo info = read_ranks({"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                                "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"});
-  if (info.address.empty() &&
-      env_integer("OMPI_COMM_WORLD_LOCAL_SIZE", 1, kMaxRanks) == info.size) {
-    info.address = "127.0.0.1";
-  }
-  if (info.port == 0) info.port = port_from({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
-  return info;
-}
-
-LaunchInfo read_slurm() {
-  const char* size = env_text("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
-  LaunchInfo info = read_ranks({"SLURM", "SLURM_PROCID", size, "SLURM_LOCALID", nullptr});
-  for (const char* name : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}) {
-    const auto list = env_text(name);
-    if (list && info.address.empty()) info.address = first_slurm_host(*list, name);
-  }
-  if (info.port == 0) info.port = port_from({"SLURM_JOB_ID", "SLURM_STEP_ID"});
-  return info;
+std::string values_of(std::initializer_list<const char*> variables) {
+  std::string text;
+  for (const char* name : variables) text += env_text(name).value_or("") + '/';
+  return text;
 }
 
 // The shell of a batch script, or of salloc, has the variables too, but is no task of srun's.
@@ -105,18 +83,118 @@ bool is_slurm_task() {
   return env_text("SLURM_PROCID") && (step || env_text("ENVIRONMENT") != "BATCH");
 }
 
+const char* slurm_size_name() {
+  return env_text("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+}
+
+LaunchInfo read_torchrun() {
+  LaunchInfo info =
+      read_ranks({"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
+  info.launcher_hosts_store = env_flag("TORCHELASTIC_USE_AGENT_STORE");
+  // A job script may copy srun's variables to these. Then srun made the ranks, and not torchrun.
+  if (env_text(slurm_size_name()) == env_text("WORLD_SIZE") && is_slurm_task())
+    info.may_bind_devices = true;
+  return info;
+}
+
+LaunchInfo read_mpi(const VariableNames& names) {
+  LaunchInfo info = read_ranks(names);
+  info.may_bind_devices = true;
+  if (info.address.empty() && env_integer(names.local_size, 1, kMaxRanks) == info.size)
+    info.address = "127.0.0.1";
+  return info;
+}
+
+LaunchInfo read_open_mpi() {
+  LaunchInfo info = read_mpi({"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                              "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"});
+  if (info.port == 0)
+    info.port = port_from(values_of({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}));
+  return info;
+}
+
+void meet_by_slurm(LaunchInfo& info) {
+  for (const char* name : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}) {
+    const auto list = env_text(name);
+    if (list && info.address.empty()) info.address = first_slurm_host(*list, name);
+  }
+  if (info.port == 0) info.port = port_from(values_of({"SLURM_JOB_ID", "SLURM_STEP_ID"}));
+}
+
+// MPICH and Intel MPI. MPICH gives a job no id. But on one host, one process has started all ranks,
+// and made the socket that each has to it.
+LaunchInfo read_mpich() {
+  LaunchInfo info =
+      read_mpi({"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"});
+  // Within a SLURM job, srun starts it on each host.
+  if (env_integer("MPI_LOCALNRANKS", 1, kMaxRanks) != info.size && is_slurm_task())
+    meet_by_slurm(info);
+  if (info.port != 0) return info;
+  const auto socket = static_cast<int>(env_integer("PMI_FD", 0, INT32_MAX).value_or(-1));
+  ucred starter{};
+  socklen_t size = sizeof starter;
+  if (env_text("I_MPI_HYDRA_UUID") || env_text("PMI_JOBID")) {
+    info.port = port_from(values_of({"I_MPI_HYDRA_UUID", "PMI_JOBID"}));
+  } else if (env_integer("MPI_LOCALNRANKS", 1, kMaxRanks) == info.size &&
+             ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &starter, &size) == 0) {
+    info.port = port_from(std::to_string(starter.pid));
+  }
+  return info;
+}
+
+LaunchInfo read_slurm() {
+  LaunchInfo info =
+      read_ranks({"SLURM", "SLURM_PROCID", slurm_size_name(), "SLURM_LOCALID", nullptr});
+  meet_by_slurm(info);
+  info.may_bind_devices = true;
+  return info;
+}
+
+// Its ranks would each train alone, and overwrite each other's files.
+void refuse_other_launchers() {
+  struct Other {
+    const char* launcher;
+    const char* rank;
+    const char* size;  // Null if it tells none. Then only the ranks after 0 can know.
+  };
+  constexpr std::array<Other, 8> kOthers{{{"MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
+                                          {"Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"},
+                                          {"jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"},
+                                          {"horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"},
+                                          {"Cray PALS", "PALS_RANKID", nullptr},
+                                          {"aprun", "ALPS_APP_PE", nullptr},
+                                          {"a PMIx launcher", "PMIX_RANK", nullptr},
+                                          {"mpiexec -pmi-port", "PMI_ID", "MPI_LOCALNRANKS"}}};
+  for (const auto& [launcher, rank, size] : kOthers) {
+    const auto own = env_text(rank);
+    if (!own || (own == "0" && (size == nullptr || env_text(size).value_or("1") == "1"))) continue;
+    fail("This is one of several processes from ", launcher, " (", rank, '=', escape(*own),
+         "), which torchrig cannot join. Give each RANK=$", rank,
+         ", WORLD_SIZE, MASTER_ADDR and MASTER_PORT. If they are meant to work apart, set RANK=0 "
+         "and WORLD_SIZE=1.");
+  }
+}
+
 }  // namespace
 
 LaunchInfo read_launch_info() {
   LaunchInfo info;
   const bool is_open_mpi = env_text("OMPI_COMM_WORLD_RANK") || env_text("OMPI_COMM_WORLD_SIZE");
+  // srun can set PMI's variables too, for tasks that use MPI.
+  const bool is_mpich = (env_text("PMI_RANK") || env_text("PMI_SIZE")) &&
+                        (env_text("MPI_LOCALRANKID") || !is_slurm_task());
   // Job scripts often export WORLD_SIZE alone, and leave the rank to srun or mpirun.
-  if (env_text("RANK") || (env_text("WORLD_SIZE") && !is_open_mpi && !is_slurm_task())) {
+  if (env_text("RANK") ||
+      (env_text("WORLD_SIZE") && !is_open_mpi && !is_mpich && !is_slurm_task())) {
     info = read_torchrun();
   } else if (is_open_mpi) {
     info = read_open_mpi();
+  } else if (is_mpich) {
+    info = read_mpich();
   } else if (is_slurm_task()) {
     info = read_slurm();
+  } else {
+    refuse_other_launchers();
   }
   if (info.size > 1 && info.address.empty()) {
     fail("MASTER_ADDR is not set. Set it, on all ranks, to the address of rank 0's host.");

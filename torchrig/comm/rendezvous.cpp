@@ -127,9 +127,12 @@ class Rendezvous {
       }
       if (missing.empty()) return cards;
       if (!pause(name_ranks(missing))) {
-        fail_everywhere(concat(
-            "The job of ", info_.size, " ranks did not start: ", name_ranks(missing),
-            " did not join", waited(), ". Check that all ranks start, or raise TORCHRIG_TIMEOUT."));
+        fail_everywhere(concat("The job of ", info_.size,
+                               " ranks did not start: ", name_ranks(missing), " did not join",
+                               waited(), ". Check that all ranks start, or raise TORCHRIG_TIMEOUT.",
+                               is_loopback(info_.address)
+                                   ? " Other hosts cannot join while MASTER_ADDR is loopback here."
+                                   : ""));
       }
     }
   }

@@ -4,10 +4,12 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "torchrig/comm/device_transport.h"
 #include "torchrig/comm/sockets.h"
 #include "torchrig/comm/transports/topology.h"
 #include "torchrig/core/debug.h"
 #include "torchrig/core/intercept.h"
+#include "torchrig/core/streams.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/threads.h"
@@ -30,7 +32,7 @@ void Team::connect() {
   gloo_ = std::make_unique<C10dTransport>(
       BackendSpec{meeting_.point.store, rank(), size(), job_->timeout, meeting_.own_address,
                   world_ranks()},
-      at::kCPU, wait);
+      wait);
   messenger_ = std::make_unique<Messenger>(gloo_->backend());
   const auto choices = detail::gather_text(
       *gloo_, size(),
@@ -44,8 +46,8 @@ void Team::connect() {
          "device.");
   }
   if (job_->shared_memory) host_aware_ = make_host_aware_transport(*gloo_, meeting_.hosts, wait);
-  if (job_->device.is_cuda())
-    nccl_ = std::make_unique<C10dTransport>(gloo_->next_spec(), at::kCUDA, wait);
+  if (!job_->device.is_cpu())
+    on_device_ = std::make_unique<DeviceTransport>(gloo_->next_spec(), job_->device, *watch_, wait);
   // The first rank, and so the store, must stay up until all are connected.
   gloo_->agree(wait);
 }
@@ -109,14 +111,20 @@ c10::intrusive_ptr<c10d::ProcessGroup> Team::process_group() {
   auto made =
       c10::make_intrusive<c10d::ProcessGroup>(gloo_ ? gloo_->store() : alone.store, rank(), size());
   made->setBackend(at::kCPU, Type::GLOO, gloo_ ? gloo_->backend() : make_gloo(alone));
-  if (job_->device.is_cuda() && has_nccl())
-    made->setBackend(at::kCUDA, Type::NCCL, nccl_ ? nccl_->backend() : make_nccl(alone));
-  made->setDefaultBackend(nccl_ ? Type::NCCL : Type::GLOO);
+  const at::Device device = job_->device;
+  const Type of_device = device.is_cuda() ? Type::NCCL : Type::CUSTOM;
+  if (!on_device_ && has_device_backend(device.type())) {
+    watch_ = std::make_unique<Watch>(meeting_, alone.timeout);
+    Watch::Wait wait(*watch_, Call("process_group"));
+    on_device_ = std::make_unique<DeviceTransport>(alone, device, *watch_, wait);
+  }
+  if (on_device_) made->setBackend(device.type(), of_device, on_device_->backend());
+  made->setDefaultBackend(on_device_ ? of_device : Type::GLOO);
   return process_group_ = made;
 }
 
 bool Team::serves(at::Device device) const {
-  return device.is_cpu() || (nccl_ && device == job_->device);
+  return device.is_cpu() || (on_device_ && device == job_->device);
 }
 
 Transport& Team::transport(at::Device device) const {
@@ -124,7 +132,7 @@ Transport& Team::transport(at::Device device) const {
     fail("This rank cannot communicate tensors on ", device,
          ". Move them to world.device(), which is ", job_->device, '.');
   }
-  if (!device.is_cpu()) return *nccl_;
+  if (!device.is_cpu()) return *on_device_;
   return host_aware_ ? *host_aware_ : *gloo_;
 }
 
@@ -144,17 +152,20 @@ void Team::run(const Call& call, at::Device device, bool check,
   body(chosen, wait);
 }
 
-std::shared_future<at::Tensor> Team::start(at::Device device,
-                                           std::function<at::Tensor()> collective) {
+std::shared_future<at::Tensor> Team::start(std::function<at::Tensor()> collective) {
   const auto task = std::make_shared<std::packaged_task<at::Tensor()>>(std::move(collective));
   auto result = task->get_future().share();
-  if (size() == 1 || !device.is_cpu() || debug_mode()) {
+  if (size() == 1 || debug_mode()) {
     (*task)();
     return result;
   }
   if (!background_) background_ = std::make_unique<c10::ThreadPool>(1);
   background_->run([task] { (*task)(); });
   return result;
+}
+
+c10::Stream Team::side_stream() {
+  return side_stream_ ? *side_stream_ : side_stream_.emplace(new_stream(job_->device));
 }
 
 void Team::all_reduce(std::string_view what, at::TensorList tensors, Reduce op, bool check) {

@@ -17,7 +17,8 @@ namespace torchrig::detail {
 ///
 /// One of the program's threads calls it at a time. Started collectives run on its own thread, and
 /// any other collective first waits for those, so a transport never has two callers. A team of one
-/// has no transports, and callers skip their collectives.
+/// has no transports but the device's that process_group() makes, and callers skip their
+/// collectives.
 class Team : public std::enable_shared_from_this<Team>, Immovable {
  public:
   /// Connects. Collective. A team keeps its parent alive, and through it the world.
@@ -45,9 +46,10 @@ class Team : public std::enable_shared_from_this<Team>, Immovable {
   void run(const Call& call, at::Device device, bool check,
            const std::function<void(Transport&, Waiter&)>& body);
 
-  /// Has `collective`, which may call run(), done in the background. That is for the CPU: a
-  /// device's calls only queue work anyway.
-  std::shared_future<at::Tensor> start(at::Device device, std::function<at::Tensor()> collective);
+  /// Has `collective`, which may call run(), done in the background.
+  std::shared_future<at::Tensor> start(std::function<at::Tensor()> collective);
+  /// For started collectives on the job's accelerator.
+  c10::Stream side_stream();
 
   /// As on Transport, through run(). Complex tensors are reduced as pairs of reals.
   void all_reduce(std::string_view what, at::TensorList tensors, Reduce op, bool check = false);
@@ -64,7 +66,8 @@ class Team : public std::enable_shared_from_this<Team>, Immovable {
   Meeting meeting_;
   std::unique_ptr<Watch> watch_;
   std::unique_ptr<C10dTransport> gloo_;
-  std::unique_ptr<C10dTransport> nccl_;
+  std::unique_ptr<C10dTransport> on_device_;
+  std::optional<c10::Stream> side_stream_;
   std::unique_ptr<Transport> host_aware_;
   std::unique_ptr<Messenger> messenger_;
   c10::intrusive_ptr<c10d::ProcessGroup> process_group_;

@@ -12,6 +12,7 @@ using namespace std::chrono_literals;
 std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
   return start_abandonable([point = meeting_.point, own_rank = meeting_.rank,
                             size = std::ssize(meeting_.world_ranks), own] {
+    if (size == 1) return std::vector{own};
     const StorePtr& store = point.store;
     // TCPStore prints a backtrace for each call that finds its server gone.
     if (!try_connect(point.address, point.port, std::chrono::seconds(30)).problem.empty())
@@ -34,6 +35,17 @@ std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
 void Watch::require_health() const {
   const std::scoped_lock lock(failure_mutex_);
   if (!failure_.empty()) fail("The job has already failed: ", failure_);
+}
+
+bool Watch::has_failed() const {
+  const std::scoped_lock lock(failure_mutex_);
+  return !failure_.empty();
+}
+
+std::unique_ptr<Watch> Watch::another(StorePtr store) const {
+  Meeting meeting = meeting_;
+  meeting.point.store = std::move(store);
+  return std::make_unique<Watch>(std::move(meeting), timeout_);
 }
 
 void Watch::note_failure(const std::string& message) {
@@ -70,8 +82,8 @@ void Watch::wait_for_peer(const std::shared_future<at::Tensor>& message, const C
   fail(failure);
 }
 
-Watch::Wait::Wait(Watch& watch, const Call& call)
-    : Waiter(call), watch_(watch), number_(++watch.calls_) {
+Watch::Wait::Wait(Watch& watch, const Call& call, int64_t number)
+    : Waiter(call), watch_(watch), number_(number) {
   watch.require_health();
 }
 

@@ -27,11 +27,17 @@ class Watch : Immovable {
 
   /// Throws if an earlier call has failed.
   void require_health() const;
+  bool has_failed() const;
+
+  /// For calls of the same ranks that are numbered apart from these, with keys in `store`.
+  std::unique_ptr<Watch> another(StorePtr store) const;
 
   /// One collective. After a failure, every later call throws at once.
   class Wait : public Waiter {
    public:
-    Wait(Watch& watch, const Call& call);
+    Wait(Watch& watch, const Call& call) : Wait(watch, call, ++watch.calls_) {}
+    /// For a caller that keeps the count, since it waits for only some of its calls.
+    Wait(Watch& watch, const Call& call, int64_t number);
     void still_waiting() override;
     [[noreturn]] void give_up(const std::string& message) override;
     [[noreturn]] void connection_lost(const std::string& symptom) override;

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <thread>
 
+#include "torchrig/core/cgroups.h"
 #include "torchrig/core/text.h"
 
 namespace torchrig::detail {
@@ -40,15 +41,22 @@ bool env_flag(const char* name) {
   fail(name, " is ", quote(value), ". Set it to 1 or 0.");
 }
 
-int usable_cores() {
+int usable_cores(const std::filesystem::path& root) {
   cpu_set_t allowed;
   int64_t cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
                       ? CPU_COUNT(&allowed)
                       : static_cast<int>(std::thread::hardware_concurrency());
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, (quota + period - 1) / period);
+  for (const auto& [folder, is_version_1] : cgroups_of("cpu", root)) {
+    // No limit is -1 in version 1, and "max" in version 2.
+    int64_t quota = 0;
+    int64_t period = 0;
+    if (is_version_1) {
+      std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+      std::ifstream(folder / "cpu.cfs_period_us") >> period;
+    } else {
+      std::ifstream(folder / "cpu.max") >> quota >> period;
+    }
+    if (quota > 0 && period > 0) cores = std::min(cores, (quota + period - 1) / period);
   }
   return static_cast<int>(std::max<int64_t>(cores, 1));
 }

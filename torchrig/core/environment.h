@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -15,7 +16,7 @@ std::optional<int64_t> env_integer(const char* name, int64_t low, int64_t high);
 /// Reads 1, true, on or yes, and their opposites, in any case. Unset is false.
 bool env_flag(const char* name);
 
-/// The cores that this process may use, within its affinity and its cgroup's quota.
-int usable_cores();
+/// The cores that this process may use, within its affinity and its cgroups' quotas.
+int usable_cores(const std::filesystem::path& root = "/");
 
 }  // namespace torchrig::detail

@@ -88,8 +88,15 @@ std::vector<at::Tensor> gradient_values(at::TensorList gradients) {
 
 void scale_gradients(at::TensorList gradients, const at::Tensor& factor) {
   if (!factor.defined()) return;
-  for (const at::Tensor& tensor : gradient_values(gradients))
-    tensor.mul_(factor.to(tensor.device()));
+  std::vector<at::Tensor> together;
+  for (const at::Tensor& tensor : gradient_values(gradients)) {
+    if (!factor.is_cpu() && tensor.device() == factor.device()) {
+      together.push_back(tensor);
+    } else {
+      tensor.mul_(factor.to(tensor.device()));
+    }
+  }
+  if (!together.empty()) at::_foreach_mul_(together, factor.reshape({}));
 }
 
 void before_gradient(const at::Tensor& leaf, const std::shared_ptr<void>& owner,

@@ -15,27 +15,34 @@ uint64_t derive_seed(uint64_t seed, uint64_t index);
 /// The CPU's generator, then each GPU's.
 std::vector<at::Generator> default_generators();
 
-/// Until the scope ends, random_engine() and LibTorch's random operators on the CPU draw, on this
-/// thread, from generators of their own. The process's generators neither matter nor move.
+/// Until the scope ends, random_engine() and LibTorch's random operators draw, on this thread, from
+/// generators of their own. The process's generators neither matter nor move. The exceptions are a
+/// device's kernels that take no generator: the dropout inside attention and cuDNN's RNNs.
 class PrivateRandom : Interceptor {
  public:
-  [[nodiscard]] explicit PrivateRandom(uint64_t seed);
-  /// Goes on from the given states.
-  [[nodiscard]] PrivateRandom(at::Generator generator, const std::mt19937_64& engine);
+  /// What is not in here yet starts from the seed.
+  struct State {
+    uint64_t seed = 0;
+    std::vector<at::Generator> generators = {};
+    std::optional<std::mt19937_64> engine = {};
+
+    State clone() const;
+  };
+
+  [[nodiscard]] explicit PrivateRandom(State state);
   ~PrivateRandom() override;
 
   /// This thread's innermost scope, or null.
   static PrivateRandom* current();
+  const State& state() const { return state_; }
   std::mt19937_64& engine();
-  at::Generator& generator();
 
  private:
   void intercept(OperatorCall& call) override;
+  at::Generator generator(at::Device device);
 
-  uint64_t seed_;
+  State state_;
   PrivateRandom* outer_;
-  std::optional<at::Generator> generator_;
-  std::optional<std::mt19937_64> engine_;
   InterceptScope scope_{*this};
 };
 

@@ -61,7 +61,7 @@ void rank_zero_deprecation(std::string_view old_name, std::string_view replaceme
 
 bool is_rank_zero() {
   if (const int rank = warning_state().rank; rank >= 0) return rank == 0;
-  for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"}) {
+  for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
     const char* value = std::getenv(name);
     if (value != nullptr && *value != '\0') return std::string_view(value) == "0";
   }

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "torchrig/core/cgroups.h"
+
 namespace torchrig::detail {
 namespace {
 
@@ -17,7 +19,6 @@ constexpr int64_t kNoLimit = int64_t{1} << 60;
 
 // Where one version of cgroups keeps its figures.
 struct CgroupFiles {
-  const char* mount;
   std::vector<const char*> limits;
   const char* usage;
   std::string stat_prefix;
@@ -48,24 +49,10 @@ int64_t spare_in(const fs::path& cgroup, const CgroupFiles& files) {
 int64_t spare_memory(const fs::path& root) {
   int64_t spare =
       1024 * read_number(root / "proc/meminfo", "MemAvailable:").value_or(kNoLimit / 1024);
-  std::ifstream cgroups(root / "proc/self/cgroup");
-  for (std::string id, controllers, path; std::getline(cgroups, id, ':') &&
-                                          std::getline(cgroups, controllers, ':') &&
-                                          std::getline(cgroups, path);) {
-    if (!controllers.empty() && controllers != "memory") continue;
-    const CgroupFiles files =
-        controllers.empty()
-            ? CgroupFiles{"sys/fs/cgroup", {"memory.max", "memory.high"}, "memory.current", ""}
-            : CgroupFiles{"sys/fs/cgroup/memory",
-                          {"memory.limit_in_bytes"},
-                          "memory.usage_in_bytes",
-                          "total_"};
-    // A container may have its own cgroup at the mount, under the name that its host has for it.
-    fs::path cgroup = root / files.mount;
-    spare = std::min(spare, spare_in(cgroup, files));
-    for (const fs::path& name : fs::path(path).relative_path())
-      spare = std::min(spare, spare_in(cgroup /= name, files));
-  }
+  const CgroupFiles version_1{{"memory.limit_in_bytes"}, "memory.usage_in_bytes", "total_"};
+  const CgroupFiles version_2{{"memory.max", "memory.high"}, "memory.current", ""};
+  for (const auto& [folder, is_version_1] : cgroups_of("memory", root))
+    spare = std::min(spare, spare_in(folder, is_version_1 ? version_1 : version_2));
   return std::max<int64_t>(spare, 0);
 }
 

@@ -25,8 +25,8 @@ KernelChoice kernel_choice() {
 
 detail::ProductKernel kernel_for(KernelChoice choice) {
   const auto set = detail::instruction_set();
-  const bool wanted = choice == KernelChoice::kOwn ||
-                      (choice == KernelChoice::kAuto && detail::measured_bounds());
+  const bool wanted =
+      choice == KernelChoice::kOwn || (choice == KernelChoice::kAuto && detail::measured_bounds());
   return set && wanted ? detail::product_kernel(*set) : nullptr;
 }
 

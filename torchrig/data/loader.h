@@ -13,20 +13,30 @@
 namespace torchrig {
 namespace detail {
 
-template <typename Batch>
-void move_batch(Batch& batch, at::Device device) {
+/// Calls `visit` with each tensor in the batch, and each other part that has a to(device).
+template <typename Batch, typename Visit>
+void for_each_movable(Batch& batch, const Visit& visit) {
   if constexpr (std::same_as<Batch, at::Tensor>) {
-    if (batch.defined()) batch = batch.to(device);
-  } else if constexpr (requires { batch = batch.to(device); }) {
-    batch = batch.to(device);
+    if (batch.defined()) visit(batch);
+  } else if constexpr (requires(at::Device device) { batch = batch.to(device); }) {
+    visit(batch);
   } else if constexpr (std::ranges::range<Batch>) {
-    for (auto& item : batch) move_batch(item, device);
+    for (auto& item : batch) for_each_movable(item, visit);
   } else if constexpr (requires { std::tuple_size<Batch>::value; }) {
-    std::apply([&](auto&... item) { (move_batch(item, device), ...); }, batch);
+    std::apply([&](auto&... item) { (for_each_movable(item, visit), ...); }, batch);
   } else if constexpr (requires { typename Batch::DataType; }) {
-    move_batch(batch.data, device);
-    if constexpr (requires { batch.target; }) move_batch(batch.target, device);
+    for_each_movable(batch.data, visit);
+    if constexpr (requires { batch.target; }) for_each_movable(batch.target, visit);
   }
+}
+
+template <typename Batch>
+std::vector<at::Tensor*> tensors_in(void* batch) {
+  std::vector<at::Tensor*> tensors;
+  for_each_movable(*static_cast<Batch*>(batch), [&]<typename Part>(Part& part) {
+    if constexpr (std::same_as<Part, at::Tensor>) tensors.push_back(&part);
+  });
+  return tensors;
 }
 
 /// Stacks a list of examples. Any other batch, such as one that is stacked already, stays as it is.
@@ -77,14 +87,17 @@ class Loader : public detail::LoaderCore {
    private:
     void hold(const AnyBatch& batch) {
       batch_ = std::static_pointer_cast<Batch>(batch);
-      if (batch_) detail::move_batch(*batch_, loader_->device());
+      // What the workers could not send ahead.
+      at::Device device = loader_->device();
+      if (batch_) detail::for_each_movable(*batch_, [&](auto& part) { part = part.to(device); });
     }
 
     Loader* loader_;
     std::shared_ptr<Batch> batch_;
   };
 
-  using LoaderCore::LoaderCore;
+  Loader(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch)
+      : LoaderCore(samples, options, std::move(fetch), &detail::tensors_in<Batch>) {}
 
   Iterator begin() { return {this, first()}; }
   std::default_sentinel_t end() const { return {}; }

@@ -3,10 +3,12 @@
 #include <numeric>
 
 #include <ATen/ATen.h>
+#include <c10/core/StreamGuard.h>
 
 #include "torchrig/comm/current.h"
 #include "torchrig/core/debug.h"
 #include "torchrig/core/private_random.h"
+#include "torchrig/core/streams.h"
 #include "torchrig/core/values.h"
 #include "torchrig/data/prefetcher.h"
 #include "torchrig/data/seeds.h"
@@ -16,12 +18,21 @@ namespace torchrig::detail {
 // An epoch is one order of all samples. A step takes the next batch_size * ranks of them, and deals
 // them out in turn. So one number, `position`, says what is left, whatever the number of ranks.
 struct LoaderCore::State {
+  // A batch, and those of its tensors that are on the device once `arrival` is passed.
+  struct Made {
+    AnyBatch batch;
+    std::vector<at::Tensor> sent = {};
+    Fence arrival = nullptr;
+  };
+
   LoaderOptions options;
   Fetch fetch;
+  FindTensors tensors_in;
   int64_t samples = 0;
   int64_t rank = 0;
   int64_t ranks = 1;
   at::Device device = at::kCPU;
+  std::optional<c10::Stream> copies = {};
   uint64_t seed = 0;
   int64_t epoch = 0;
   int64_t position = 0;
@@ -53,26 +64,45 @@ struct LoaderCore::State {
     }
     if (options.workers == 0 || debug_mode()) return;
     prefetcher = std::make_unique<Prefetcher>(
-        [this, from = position](int worker, int64_t step) {
+        // A dataset that works on the device does so where the caller would have.
+        [this, from = position, of_caller = ThreadDevice(),
+         stream = copies ? std::optional(current_stream(device)) : std::nullopt](int worker,
+                                                                                 int64_t step) {
+          of_caller.apply_to_this_thread();
+          const c10::OptionalStreamGuard on_stream(stream);
           return make(worker, from + (step * stride()));
         },
         steps_from(position), options.workers, options.prefetch);
   }
 
-  AnyBatch make(int worker, int64_t start) const {
+  std::shared_ptr<Made> make(int worker, int64_t start) const {
     const int64_t taken = std::min(stride(), samples - start);
     const int64_t end = start + (options.evaluation ? taken : round_up(taken, ranks));
     std::vector<size_t> indices;
     for (int64_t at = start + rank; at < end; at += ranks) {
       indices.push_back(options.shuffle ? order[at % samples] : at % samples);
     }
-    const PrivateRandom random(derive_seed(derive_seed(seed, epoch), start + rank));
-    return fetch(worker, indices);
+    const PrivateRandom random({.seed = derive_seed(derive_seed(seed, epoch), start + rank)});
+    auto made = std::make_shared<Made>(Made{fetch(worker, indices)});
+    if (copies) send_ahead(*made, *copies);
+    return made;
+  }
+
+  void send_ahead(Made& made, const c10::Stream& stream) const {
+    const NoInterception hidden;
+    const c10::StreamGuard on_copies(stream);
+    for (at::Tensor* tensor : tensors_in(made.batch.get())) {
+      if (tensor->is_cpu() && tensor->layout() == at::kStrided && !tensor->is_nested() &&
+          !tensor->is_quantized() && !tensor->requires_grad())
+        made.sent.push_back(*tensor = send_to(device, *tensor));
+    }
+    made.arrival = fence_on(stream);
   }
 };
 
-LoaderCore::LoaderCore(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch)
-    : state_(std::make_unique<State>(State{options, std::move(fetch)})) {
+LoaderCore::LoaderCore(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch,
+                       FindTensors tensors_in)
+    : state_(std::make_unique<State>(State{options, std::move(fetch), tensors_in})) {
   if (options.batch_size < 1 || options.workers < 0 || options.workers > 1024 ||
       options.prefetch < 1) {
     fail("LoaderOptions need batch_size >= 1, workers from 0 to 1024 and prefetch >= 1, but have ",
@@ -91,6 +121,7 @@ LoaderCore::LoaderCore(std::optional<size_t> samples, const LoaderOptions& optio
       team->broadcast("make_loader", at::from_blob(&s.seed, {1}, at::kLong), 0, true);
   }
   s.device = options.device.value_or(current_device());
+  if (has_streams(s.device)) s.device = s.copies.emplace(new_stream(s.device)).device();
 
   if (!options.evaluation && size() == 0) {
     fail("The dataset has ", s.samples, " samples, too few for one step",
@@ -137,9 +168,11 @@ LoaderCore::AnyBatch LoaderCore::next() {
   }
   if (!s.started) s.start();
   try {
-    AnyBatch batch = s.prefetcher ? s.prefetcher->take() : s.make(0, s.position);
+    const auto made = s.prefetcher ? std::static_pointer_cast<State::Made>(s.prefetcher->take())
+                                   : s.make(0, s.position);
+    take_over(made->arrival, made->sent);
     s.position = std::min(s.samples, s.position + s.stride());
-    return batch;
+    return made->batch;
   } catch (...) {
     s.stop();  // The next loop tries this batch again.
     throw;
@@ -186,7 +219,8 @@ size_t common_length(at::TensorList tensors) {
 
 at::Tensor select_rows(const at::Tensor& tensor, const std::vector<size_t>& indices) {
   return tensor.index_select(
-      0, at::tensor(std::vector<int64_t>(indices.begin(), indices.end())).to(tensor.device()));
+      0,
+      send_to(tensor.device(), at::tensor(std::vector<int64_t>(indices.begin(), indices.end()))));
 }
 
 at::Tensor stack_samples(at::TensorList samples, const std::vector<size_t>& indices) {

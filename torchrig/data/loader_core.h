@@ -28,7 +28,7 @@ struct LoaderOptions {
   /// Threads that make batches ahead of time; with 0 the caller does. Two or more each get a copy
   /// of the dataset, if it can be copied.
   int workers = 1;
-  /// Batches that each worker keeps ready.
+  /// Batches that each worker keeps ready, on the device if there is one.
   int prefetch = 2;
   /// Whether the ranks divide the samples. If not, this rank sees them all.
   bool shard = true;
@@ -48,8 +48,10 @@ class LoaderCore {
  public:
   using AnyBatch = std::shared_ptr<void>;
   using Fetch = std::function<AnyBatch(int worker, const std::vector<size_t>& indices)>;
+  using FindTensors = std::vector<at::Tensor*> (*)(void* batch);
 
-  LoaderCore(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch);
+  LoaderCore(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch,
+             FindTensors tensors_in);
   LoaderCore(LoaderCore&& other) noexcept;
   LoaderCore& operator=(LoaderCore&& other) noexcept;
   ~LoaderCore();

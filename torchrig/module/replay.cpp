@@ -7,7 +7,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "torchrig/core/private_random.h"
 #include "torchrig/core/tensors.h"
 
 namespace torchrig::detail {
@@ -36,7 +35,7 @@ Replay::Replay() {
     return;
   }
   // Other threads are drawing from the process's generators for the CPU, so those are left alone.
-  private_random_.emplace(scope->generator().clone(), scope->engine());
+  private_random_ = scope->state().clone();
   for (const at::Generator& generator : default_generators()) {
     if (!generator.device().is_cpu()) note_draw(generator);
   }
@@ -93,7 +92,7 @@ void Replay::run_with_first_draws(const std::function<void()>& function) {
     present.emplace();
     set_random_state(*process_random_);
   }
-  if (private_random_) own.emplace(private_random_->first.clone(), private_random_->second);
+  if (private_random_) own.emplace(private_random_->clone());
   std::vector<Draw> now;
   const AtExit restore([&] {
     for (Draw& draw : now) exchange_state(draw.generator, draw.before);

@@ -9,7 +9,7 @@
 
 #include "torchrig/core/autocast_state.h"
 #include "torchrig/core/intercept.h"
-#include "torchrig/core/random.h"
+#include "torchrig/core/private_random.h"
 
 namespace torchrig::detail {
 
@@ -54,7 +54,7 @@ class Replay : public Interceptor {
   std::vector<Draw> draws_;
   /// The process's generators, or else those of the PrivateRandom that the first run was in.
   std::optional<RandomState> process_random_;
-  std::optional<std::pair<at::Generator, std::mt19937_64>> private_random_;
+  std::optional<PrivateRandom::State> private_random_;
 };
 
 }  // namespace torchrig::detail

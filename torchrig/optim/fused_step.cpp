@@ -1,5 +1,6 @@
 #include "torchrig/optim/fused_step.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/optim.h>
 #include <torch/version.h>
 
@@ -26,6 +27,13 @@ class FusedStepOf : public FusedStep {
  public:
   explicit FusedStepOf(torch::optim::Optimizer& optimizer) : FusedStep(optimizer) {}
 
+  void uncount([[maybe_unused]] void* key) const override {
+    if constexpr (requires(State state) { state.step(); }) {
+      const auto found = optimizer().state().find(key);
+      if (found != optimizer().state().end()) --static_cast<State&>(*found->second).step();
+    }
+  }
+
  protected:
   const Options& options(size_t group) const {
     return static_cast<const Options&>(optimizer().param_groups()[group].options());
@@ -42,7 +50,7 @@ class FusedAdam : public FusedStepOf<Options, State> {
  public:
   using FusedStepOf<Options, State>::FusedStepOf;
 
-  void advance(const at::Tensor& parameter, StepItem& item) const override {
+  void advance_state(const at::Tensor& parameter, StepItem& item) const override {
     State& state = this->state_of(parameter);
     item.state[0] = laid_out_like(item.values, state.exp_avg());
     item.state[1] = laid_out_like(item.values, state.exp_avg_sq());
@@ -56,10 +64,12 @@ class FusedAdam : public FusedStepOf<Options, State> {
     const auto [beta1, beta2] = o.betas();
     if constexpr (std::is_same_v<Options, torch::optim::AdamWOptions>) {
       at::_fused_adamw_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(),
-                        beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
+                        beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false,
+                        /*grad_scale=*/{}, b.skip);
     } else {
       at::_fused_adam_(b.values, b.gradients, b.state[0], b.state[1], b.state[2], b.steps, o.lr(),
-                       beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false);
+                       beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false,
+                       /*grad_scale=*/{}, b.skip);
     }
   }
 };
@@ -69,11 +79,17 @@ class FusedSgd : public FusedStepOf<torch::optim::SGDOptions, torch::optim::SGDP
  public:
   using FusedStepOf::FusedStepOf;
 
-  void advance(const at::Tensor& parameter, StepItem& item) const override {
+  void advance_state(const at::Tensor& parameter, StepItem& item) const override {
     if (options(item.group).momentum() == 0) return;
     at::Tensor& buffer = state_of(parameter).momentum_buffer();
     item.step = buffer.defined() ? 2 : 1;
     item.state[0] = laid_out_like(item.values, buffer);
+  }
+
+  // A buffer of zeros does what no buffer does, except that its first term is dampened.
+  bool can_undo(const at::Tensor& parameter, size_t group) const override {
+    return options(group).momentum() == 0 || options(group).dampening() == 0 ||
+           optimizer().state().count(parameter.unsafeGetTensorImpl()) > 0;
   }
 
   void run(const Batch& b) const override {
@@ -97,7 +113,8 @@ class FusedSgd : public FusedStepOf<torch::optim::SGDOptions, torch::optim::SGDP
   void run_kernel(const Batch& b) const {
     const auto& o = options(b.group);
     at::_fused_sgd_(b.values, b.gradients, b.state[0], o.weight_decay(), o.momentum(), o.lr(),
-                    o.dampening(), o.nesterov(), /*maximize=*/false, b.is_first_step);
+                    o.dampening(), o.nesterov(), /*maximize=*/false, b.is_first_step,
+                    /*grad_scale=*/{}, b.skip);
   }
 };
 
@@ -106,7 +123,7 @@ class FusedAdagrad
  public:
   using FusedStepOf::FusedStepOf;
 
-  void advance(const at::Tensor& parameter, StepItem& item) const override {
+  void advance_state(const at::Tensor& parameter, StepItem& item) const override {
     auto& state = state_of(parameter);
     item.state[0] =
         laid_out_like(item.values, state.sum(), options(item.group).initial_accumulator_value());
@@ -117,9 +134,20 @@ class FusedAdagrad
     const auto& o = options(b.group);
     at::_fused_adagrad_(b.values, b.gradients, b.state[0], b.steps, o.lr(), o.lr_decay(),
                         o.weight_decay(), o.eps(),
-                        /*maximize=*/false);
+                        /*maximize=*/false, /*grad_scale=*/{}, b.skip);
   }
 };
+
+bool has_fused_kernels(const at::Tensor& parameter) {
+  if (!parameter.is_privateuseone()) return parameter.is_cpu() || parameter.is_cuda();
+  static const bool has_all =
+      std::ranges::all_of(std::array{"adam", "adamw", "sgd", "adagrad"}, [](const char* name) {
+        return c10::Dispatcher::singleton()
+            .findSchemaOrThrow(c10::str("aten::_fused_", name, '_').c_str(), "")
+            .hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1);
+      });
+  return has_all;
+}
 
 }  // namespace
 
@@ -139,15 +167,32 @@ std::unique_ptr<FusedStep> FusedStep::for_optimizer(torch::optim::Optimizer& opt
 
 bool FusedStep::supports(const at::Tensor& parameter) {
   const at::ScalarType dtype = parameter.scalar_type();
-  return (parameter.is_cpu() || parameter.is_cuda()) && parameter.layout() == at::kStrided &&
+  return has_fused_kernels(parameter) && parameter.layout() == at::kStrided &&
          parameter.is_non_overlapping_and_dense() &&
          (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
           dtype == at::kHalf);
 }
 
+bool FusedStep::can_skip_on(at::Device device) const {
+  for (size_t g = 0; g < optimizer_.param_groups().size(); ++g) {
+    for (const at::Tensor& p : optimizer_.param_groups()[g].params()) {
+      if (p.grad().defined() &&
+          (p.device() != device || p.grad().is_sparse() || !supports(p) || !can_undo(p, g)))
+        return false;
+    }
+  }
+  return true;
+}
+
+void FusedStep::advance(const at::Tensor& parameter, StepItem& item) const {
+  advance_state(parameter, item);
+  if (open_ != nullptr) item.doubts = open_->count(parameter);
+}
+
 void FusedStep::apply(const std::vector<StepItem>& items) const {
   struct Keyed {
     int64_t step;
+    SkippedSteps::Doubts doubts;
     at::Tensor step_tensor;
     Batch batch;
   };
@@ -157,14 +202,20 @@ void FusedStep::apply(const std::vector<StepItem>& items) const {
     auto found = std::find_if(batches.rbegin(), batches.rend(), [&](const Keyed& keyed) {
       const at::Tensor& first = keyed.batch.values[0];
       return keyed.batch.group == item.group && keyed.step == item.step &&
-             first.dtype() == item.values.dtype() && first.device() == item.values.device();
+             keyed.doubts == item.doubts && first.dtype() == item.values.dtype() &&
+             first.device() == item.values.device();
     });
     if (found == batches.rend()) {
       batches.push_back(
           {item.step,
+           item.doubts,
            at::scalar_tensor(item.step, at::dtype(at::kFloat).device(item.values.device())),
            {.group = item.group, .is_first_step = item.step == 1}});
       found = batches.rbegin();
+      if (open_ != nullptr) {
+        open_->correct(found->step_tensor, item.doubts);
+        found->batch.skip = open_->flag();
+      }
     }
     Batch& batch = found->batch;
     batch.values.push_back(item.values);

@@ -29,11 +29,12 @@ struct Optimizer::State {
   std::shared_ptr<detail::Reducer> reducer;
   std::shared_ptr<detail::LossScaler> scaler;
 
-  // Of the present gradients. Only with a scaler are they ever true.
-  bool unscaled = false;
-  bool overflowed = false;
-  int64_t skips_in_a_row = 0;
+  detail::SkippedSteps skipped{[this](void* key) { stepper.fused()->uncount(key); }};
   bool has_warned_of_skips = false;
+
+  // Of the present gradients, and only with a scaler.
+  bool unscaled = false;
+  at::Tensor overflow_flag;
 
   void refresh() {
     parameters.refresh([&](std::vector<at::Tensor> list) { reducer->claim(std::move(list)); });
@@ -48,13 +49,13 @@ struct Optimizer::State {
     if (!scaler || unscaled) return;
     const std::vector<at::Tensor> list = reducer->gradients(false).tensors;
     // A rank without batches has scaled no loss, but in join() it gets the others' gradients.
-    const bool here =
-        !list.empty() &&
-        detail::unscale_and_check(
-            list, reducer->has_finished() ? scaler->scale() : scaler->scale_of_gradients());
+    if (!list.empty() && !reducer->has_finished()) scaler->require_scaled_loss();
+    const at::Tensor here = scaler->unscale(list, reducer->device());
     unscaled = true;
-    overflowed = reducer->on_any_rank(here);
+    overflow_flag = reducer->on_any_rank(here);
   }
+
+  bool overflowed() const { return scaler && overflow_flag.item<float>() != 0; }
 
   void apply() const {
     const at::NoGradGuard no_grad;
@@ -62,12 +63,28 @@ struct Optimizer::State {
     reducer->step();
   }
 
-  void end_step(const Optimizer* owner, bool skipped) {
+  void apply_unless_overflowed() {
+    detail::FusedStep* fused = stepper.fused();
+    // See Note [Steps in doubt].
+    if (scaler && fused != nullptr && detail::has_streams(overflow_flag.device()) &&
+        fused->can_skip_on(overflow_flag.device())) {
+      skipped.open(overflow_flag);
+      fused->skip_by(&skipped);
+      const detail::AtExit close([&] { fused->skip_by(nullptr); });
+      apply();
+      return;
+    }
+    skipped.settle(true);
+    const bool skips = overflowed();
+    if (!skips) apply();
+    skipped.add(skips);
+  }
+
+  void end_step(const Optimizer* owner) {
     unscaled = false;
     if (!scaler) return;
-    scaler->record_step(owner, skipped);
-    skips_in_a_row = skipped ? skips_in_a_row + 1 : 0;
-    if (skips_in_a_row != kSkipsToWarnOf || std::exchange(has_warned_of_skips, true) ||
+    scaler->record_step(owner, overflow_flag);
+    if (skipped.most_in_a_row() < kSkipsToWarnOf || std::exchange(has_warned_of_skips, true) ||
         !reducer->is_first_rank()) {
       return;
     }
@@ -82,6 +99,7 @@ struct Optimizer::State {
   c10::IValue state_dict(bool keep_whole) {
     const at::NoGradGuard no_grad;
     refresh();
+    skipped.settle(true);
     const detail::Dict dict =
         detail::export_optimizer(wrapped, [&](const at::Tensor& p, const at::Tensor& state) {
           if (state.is_sparse()) return state.to_dense();
@@ -98,7 +116,7 @@ struct Optimizer::State {
       const at::Tensor loss = closure();
       unscale();
       // A line search must decide alike on all ranks.
-      if (!overflowed) return reducer->mean_loss(loss);
+      if (!overflowed()) return reducer->mean_loss(loss);
       if (!scaler->back_off()) {
         detail::fail(
             "The closure's gradients are not finite even with the lowest loss scale. The model has "
@@ -136,6 +154,11 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
 
 Optimizer::~Optimizer() {
   if (state_->scaler) state_->scaler->remove_user(this);
+  try {
+    state_->skipped.settle(true);
+  } catch (const std::exception& error) {
+    warn("The optimizer's counts of steps may be too high. " + detail::reason(error));
+  }
 }
 
 Autocast Optimizer::autocast() const {
@@ -151,7 +174,7 @@ at::Tensor Optimizer::scale_loss(const at::Tensor& loss) {
   }
   if (!s.scaler) return loss;
   return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) *
-         s.scaler->scale_for_loss(this);
+         s.scaler->scale_for_loss(this, loss.device());
 }
 
 void Optimizer::unscale() {
@@ -173,8 +196,8 @@ void Optimizer::clip_grad_value(double max_value) {
 void Optimizer::step() {
   State& s = *state_;
   s.unscale();
-  if (!s.overflowed) s.apply();
-  s.end_step(this, s.overflowed);
+  s.apply_unless_overflowed();
+  s.end_step(this);
 }
 
 at::Tensor Optimizer::step(const Closure& closure) {
@@ -192,7 +215,9 @@ at::Tensor Optimizer::step(const Closure& closure) {
   s.refresh();
   detail::complete_adagrad_state(s.wrapped);
   at::Tensor loss = s.wrapped.step([&] { return s.evaluate_until_finite(closure); });
-  s.end_step(this, false);
+  s.skipped.add(false);
+  s.overflow_flag = at::zeros({}, at::kFloat);
+  s.end_step(this);
   return loss;
 }
 
@@ -207,7 +232,8 @@ void Optimizer::zero_grad(bool set_to_none) {
 }
 
 bool Optimizer::step_was_skipped() const {
-  return state_->skips_in_a_row > 0;
+  state_->skipped.settle(true);
+  return state_->skipped.in_a_row() > 0;
 }
 
 double Optimizer::loss_scale() const {
@@ -236,6 +262,7 @@ c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer) {
 void Optimizer::load_state_dict(const c10::IValue& state) {
   State& s = *state_;
   s.refresh();
+  s.skipped.settle(true);
   detail::import_optimizer(s.wrapped, state,
                            [&](const at::Tensor& /*parameter*/, const at::Tensor& whole) {
                              return s.reducer->kept_state(whole);

@@ -88,6 +88,7 @@ class Optimizer : detail::Immovable {
 
   void zero_grad(bool set_to_none = true);
 
+  /// With loss scaling on a device, these two wait for it.
   bool step_was_skipped() const;
   double loss_scale() const;
 

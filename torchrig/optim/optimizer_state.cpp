@@ -161,6 +161,13 @@ void set_initial_rates(stock::Optimizer& optimizer,
   }
 }
 
+at::Device device_of(const stock::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    if (!group.params().empty()) return group.params()[0].device();
+  }
+  return at::kCPU;
+}
+
 Dict export_opaque(stock::Optimizer& optimizer) {
   // LBFGS cannot save its own scratch list, which has undefined tensors. It makes that list anew.
   for (auto& entry : optimizer.state()) {
@@ -173,7 +180,7 @@ Dict export_opaque(stock::Optimizer& optimizer) {
   archive.save_to(out);
   std::string bytes = std::move(out).str();
   torch::serialize::InputArchive written;
-  written.load_from(bytes.data(), bytes.size());
+  written.load_from(bytes.data(), bytes.size(), at::kCPU);
   if (!optimizer.state().empty() && written.keys().empty()) {
     fail(class_of(optimizer), " has state, but saves none. Override its save() and load().");
   }
@@ -186,7 +193,8 @@ Dict export_opaque(stock::Optimizer& optimizer) {
   return make_dict(
       {{"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()},
        {"lr", rates},
-       {"initial_lr", initial}});
+       {"initial_lr", initial},
+       {"device", device_of(optimizer).str()}});
 }
 
 void import_opaque(stock::Optimizer& optimizer, const c10::IValue& state) {
@@ -200,7 +208,14 @@ void import_opaque(stock::Optimizer& optimizer, const c10::IValue& state) {
                            saved_initial_rate);
   const at::Tensor bytes = plain_cpu(lookup(state, "archive").toTensor());
   torch::serialize::InputArchive archive;
-  archive.load_from(static_cast<const char*>(bytes.data_ptr()), bytes.nbytes());
+  // Tensors go back to the device that they were saved from, which may be another rank's. They can
+  // only be sent elsewhere all together.
+  const at::Device device = device_of(optimizer);
+  const c10::IValue saved_on = lookup(state, "device");
+  const bool stays =
+      saved_on.isString() ? saved_on.toStringRef() == device.str() : device.index() == 0;
+  archive.load_from(static_cast<const char*>(bytes.data_ptr()), bytes.nbytes(),
+                    stays ? std::nullopt : std::optional(device));
   optimizer.load(archive);
   set_initial_rates(optimizer, initial);
   for (size_t g = 0; g < rates.size(); ++g) {

@@ -13,6 +13,8 @@ class StockStepper : public Stepper {
       : optimizer_(optimizer), fused_(may_fuse ? FusedStep::for_optimizer(optimizer) : nullptr) {}
 
   bool is_fused() const { return fused_ != nullptr; }
+  /// Null unless is_fused().
+  FusedStep* fused() const { return fused_.get(); }
 
   void step_whole() override;
   bool can_shard(const at::Tensor& parameter) const override {

@@ -173,16 +173,6 @@ at::Tensor from_channels(std::span<const double> values, const at::TensorOptions
 
 Channels channel_sums(const at::Tensor& x, const Channels& centre, const at::Tensor& weights) {
   const at::ScalarType dtype = working_dtype(x);
-  if (!x.is_cpu()) {
-    const at::Tensor d = x - per_channel(from_channels(centre, x.options().dtype(dtype)), x);
-    const at::Tensor w = weights.defined() ? weights : d;
-    const at::DimVector dims = batch_dimensions(x);
-    Channels sums = to_channels(
-        at::cat({w.sum(dims, false, at::kDouble), (w * d).sum(dims, false, at::kDouble)}));
-    for (size_t c = 0; c < centre.size(); ++c)
-      sums[centre.size() + c] += sums[c] * rounding_of(centre[c], dtype);
-    return sums;
-  }
   const ChannelLayout layout(x);
   const at::Tensor values = layout.arrange(x, dtype);
   const at::Tensor factors = layout.arrange(weights, dtype);
@@ -206,14 +196,6 @@ at::Tensor channel_affine(const at::Tensor& x, const Channels& centre, const Cha
                           Channels shift, const at::Tensor& other, const Channels& other_scale) {
   const at::ScalarType dtype = working_dtype(x);
   for (size_t c = 0; c < centre.size(); ++c) shift[c] += rounding_of(centre[c], dtype) * scale[c];
-  if (!x.is_cpu()) {
-    const auto spread = [&](const Channels& values) {
-      return per_channel(from_channels(values, x.options().dtype(dtype)), x);
-    };
-    const at::Tensor out = at::addcmul(spread(shift), x - spread(centre), spread(scale));
-    if (other.defined()) out.addcmul_(other, spread(other_scale));
-    return out.to(x.scalar_type());
-  }
   const ChannelLayout layout(x);
   const at::Tensor values = layout.arrange(x, dtype);
   const at::Tensor others = layout.arrange(other, dtype);

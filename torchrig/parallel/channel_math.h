@@ -5,8 +5,8 @@
 
 #include <ATen/core/Tensor.h>
 
-// The passes over an activation that BatchNorm needs. Channels are dimension 1. CPU tensors get one
-// vectorised pass for each call.
+// The passes over an activation that BatchNorm needs on the CPU, one for each call. Channels are
+// dimension 1.
 namespace torchrig::detail {
 
 /// One value a channel. They are on the host, where plain loops cost far less than operators would.

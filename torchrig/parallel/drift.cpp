@@ -36,12 +36,12 @@ void warn_that_one_is_stray(const at::Tensor& leaf) {
       kIfMeant));
 }
 
-int64_t checksum_of_start(const at::Tensor& parameter) {
+at::Tensor checksum_of_start(const at::Tensor& parameter) {
   if (parameter.layout() != at::kStrided || !parameter.is_non_overlapping_and_dense() ||
       parameter.is_conj() || parameter.is_neg() || parameter.numel() == 0) {
-    return 0;
+    return at::zeros({}, at::dtype(at::kLong).device(parameter.device()));
   }
-  return flat_view(parameter).slice(0, 0, 256).view(at::kByte).sum().item<int64_t>();
+  return flat_view(parameter).slice(0, 0, 256).view(at::kByte).sum();
 }
 
 }  // namespace
@@ -74,7 +74,8 @@ class StrayWatch : Immovable {
   };
   struct Sighting {
     TensorIdentity leaf;  // Keeps its address from reuse.
-    std::pair<int64_t, int64_t> version_and_checksum;
+    int64_t version;
+    std::optional<int64_t> checksum = {};
   };
 
   static Current& current() {
@@ -100,10 +101,15 @@ class StrayWatch : Immovable {
       next_sweep_ = 2 * seen_.size();
     }
     const NoInterception hidden;
+    const auto [entry, is_new] = seen_.try_emplace(leaf.unsafeGetTensorImpl(),
+                                                   Sighting{TensorIdentity(leaf), leaf._version()});
+    // Reading waits for a device, and an input that is new in each pass must not cost that.
+    if (is_new && !leaf.is_cpu()) return;
     // LibTorch's SGD steps through data(), which leaves the version alone.
-    const Sighting now{TensorIdentity(leaf), {leaf._version(), checksum_of_start(leaf)}};
-    const Sighting& first = seen_.try_emplace(leaf.unsafeGetTensorImpl(), now).first->second;
-    if (first.version_and_checksum != now.version_and_checksum) keep_larger(largest_, leaf);
+    Sighting& first = entry->second;
+    const auto checksum = checksum_of_start(leaf).item<int64_t>();
+    if (!first.checksum) first.checksum = checksum;
+    if (first.version != leaf._version() || first.checksum != checksum) keep_larger(largest_, leaf);
   }
 
   std::mutex mutex_;
@@ -122,21 +128,34 @@ void DriftCheck::end_pass() {
   // Several passes in a row, for programs whose passes alternate between losses.
   watch_ = team_.rank() == 0 && passes_ % 128 < 6 ? StrayWatch::open() : nullptr;
   ++passes_;
-  if (passes_ > 1 && std::has_single_bit(passes_) && !has_compared_unequal_) compare_weights();
+  if (passes_ > 1 && std::has_single_bit(passes_)) {
+    for (const bool on_cpu : {true, false}) compare_weights(on_cpu);
+  }
+  read_comparisons();
 }
 
-void DriftCheck::compare_weights() {
-  std::vector<int64_t> extremes;
-  for (const auto& entry : parameters_) {
-    const int64_t checksum = checksum_of_start(entry.second);
-    extremes.insert(extremes.end(), {checksum, -checksum});
+void DriftCheck::compare_weights(bool on_cpu) {
+  std::vector<size_t> indices;
+  std::vector<at::Tensor> checksums;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    if (parameters_[i].second.is_cpu() != on_cpu) continue;
+    indices.push_back(i);
+    checksums.push_back(checksum_of_start(parameters_[i].second));
   }
-  team_.all_reduce("the comparison of weights",
-                   at::from_blob(extremes.data(), {std::ssize(extremes)}, at::kLong), Reduce::Max);
-  for (size_t i = 0; i < parameters_.size() && !has_compared_unequal_; ++i) {
-    has_compared_unequal_ = extremes[2 * i] != -extremes[(2 * i) + 1];
-    if (!has_compared_unequal_ || team_.rank() != 0) continue;
-    warn(concat("The ranks have drifted apart: ", quote(parameters_[i].first),
+  if (indices.empty()) return;
+  const at::Tensor own = at::stack(checksums);
+  const at::Tensor extremes = at::stack({own, -own});
+  team_.all_reduce("the comparison of weights", extremes, Reduce::Max);
+  if (team_.rank() == 0 && !has_warned_)
+    comparisons_.push_back({std::move(indices), LateCopy(extremes.sum(0).ne(0))});
+}
+
+void DriftCheck::read_comparisons() {
+  for (; !comparisons_.empty() && comparisons_[0].differs.has_arrived(); comparisons_.pop_front()) {
+    const at::Tensor unequal = comparisons_[0].differs.get().nonzero();
+    if (unequal.numel() == 0 || std::exchange(has_warned_, true)) continue;
+    warn(concat("The ranks have drifted apart: ",
+                quote(parameters_[comparisons_[0].indices[unequal[0].item<int64_t>()]].first),
                 " differs among them. All must step alike, from the same state and learning rate. "
                 "Give a schedule the mean of a metric, and step LBFGS through rig::Optimizer.",
                 kIfMeant));

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "torchrig/comm/team.h"
+#include "torchrig/core/streams.h"
 
 namespace torchrig::detail {
 
@@ -23,13 +25,20 @@ class DriftCheck : Immovable {
   void end_pass();
 
  private:
-  void compare_weights();
+  /// For some parameters, whether each differs among the ranks. A device's answer comes late.
+  struct Comparison {
+    std::vector<size_t> indices;
+    LateCopy differs;
+  };
+  void compare_weights(bool on_cpu);
+  void read_comparisons();
 
   Team& team_;
   std::vector<std::pair<std::string, at::Tensor>> parameters_;
   std::shared_ptr<StrayWatch> watch_;
   uint64_t passes_ = 0;
-  bool has_compared_unequal_ = false;
+  std::deque<Comparison> comparisons_;
+  bool has_warned_ = false;
 };
 
 /// Call before an optimizer steps these as they are. If a replica wants such warnings, it warns

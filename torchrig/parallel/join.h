@@ -20,6 +20,8 @@ struct Announcement {
     kZeroGrad,
     kBatchNormForward,
     kBatchNormBackward,
+    kDeviceBatchNormForward,
+    kDeviceBatchNormBackward,
     kSum
   };
   Kind kind = kNothing;

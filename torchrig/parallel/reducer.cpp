@@ -33,14 +33,15 @@ void Reducer::before_clearing() {
   if (Joining* joining = Joining::for_reducer(this)) joining->before_use(Announcement::kZeroGrad);
 }
 
-bool Reducer::on_any_rank(bool here) const {
+at::Tensor Reducer::on_any_rank(const at::Tensor& here) const {
   const auto ranks = team();
   // In join() a finished rank need not step. But whole gradients are equal, and decide alike.
   if (!ranks || ranks->size() == 1 || (!is_sharded() && Joining::on(*ranks) != nullptr))
     return here;
-  int64_t anywhere = here ? 1 : 0;
-  ranks->all_reduce("the overflow check", at::from_blob(&anywhere, {1}, at::kLong), Reduce::Max);
-  return anywhere != 0;
+  const at::Tensor anywhere =
+      here.to(ranks->serves(here.device()) ? here.device() : at::kCPU, at::kLong);
+  ranks->all_reduce("the overflow check", anywhere, Reduce::Max);
+  return anywhere.to(here.options());
 }
 
 at::Tensor Reducer::mean_loss(const at::Tensor& loss) const {

@@ -80,8 +80,11 @@ class Reducer : Immovable {
   }
   virtual bool is_sharded() const { return false; }
 
-  /// Among the ranks that step these parameters.
-  bool on_any_rank(bool here) const;
+  /// That of the first parameter.
+  at::Device device() const { return parameters_.empty() ? at::kCPU : parameters_[0].device(); }
+
+  /// Among the ranks that step these parameters. A flag is a float32 0 or 1 on device().
+  at::Tensor on_any_rank(const at::Tensor& here) const;
   at::Tensor mean_loss(const at::Tensor& loss) const;
   bool is_first_rank() const;
 

@@ -3,12 +3,10 @@
 #include "torchrig/comm/differentiable.h"
 #include "torchrig/core/text.h"
 #include "torchrig/parallel/channel_math.h"
+#include "torchrig/parallel/device_batch_norm.h"
 
 namespace torchrig::detail {
 namespace {
-
-constexpr const char* kForwardCall = "BatchNorm's forward pass";
-constexpr const char* kBackwardCall = "BatchNorm's backward pass";
 
 at::Tensor as_tensor(Channels& values) {
   return at::from_blob(values.data(), {std::ssize(values)}, at::kDouble);
@@ -27,7 +25,7 @@ struct JointStatistics {
 
 // A rank's message is its means, its sums of squares around them, and its count.
 at::Tensor gather_statistics(Team& team, Channels own) {
-  return team.all_gather(kForwardCall, as_tensor(own));
+  return team.all_gather(kBatchNormForwardCall, as_tensor(own));
 }
 
 // Each rank measures around a value of its own, and the ranks' results are combined through their
@@ -73,23 +71,6 @@ void update_running(const at::Tensor& running, const Channels& values, double di
   running.variable_data().copy_(from_channels(mixed, running.options()));
 }
 
-// The same gradients from differentiable operations, for a backward pass that builds a graph.
-torch::autograd::variable_list gradients_with_graph(Team& team, const at::Tensor& x,
-                                                    const at::Tensor& weight, double count,
-                                                    double eps, const at::Tensor& dy) {
-  const at::DimVector dims = batch_dimensions(x);
-  const auto joint_mean = [&](const at::Tensor& t) {
-    return per_channel(announced_sum(team, t.sum(dims)) / count, x);
-  };
-  const at::Tensor centred = x - joint_mean(x);
-  const at::Tensor inverse_std = (joint_mean(centred.square()) + eps).rsqrt();
-  const at::Tensor normal = centred * inverse_std;
-  const at::Tensor mean_dy = joint_mean(dy);
-  at::Tensor dx = (dy - mean_dy - normal * joint_mean(dy * normal)) * inverse_std;
-  if (weight.defined()) dx = dx * per_channel(weight, x);
-  return {dx, (dy * normal).sum(dims), dy.sum(dims)};
-}
-
 // One call of a layer. Backward is collective wherever the input needs a gradient, and may run on
 // another thread than forward did.
 struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
@@ -129,7 +110,8 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     const auto [eps, has_bias] = context->saved_data["settings"].to<std::tuple<double, bool>>();
     torch::autograd::variable_list gradients(3);
     if (at::GradMode::is_enabled()) {
-      gradients = gradients_with_graph(*saved_team(*context), x, weight, count, eps, dy);
+      gradients = batch_norm_gradients_with_graph(*saved_team(*context), x, weight,
+                                                  at::scalar_tensor(count, at::kDouble), eps, dy);
     } else {
       const size_t channels = mean.size();
       Channels sums = channel_sums(x, mean, dy);
@@ -140,7 +122,7 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
       if (context->needs_input_grad(0)) {
         const auto team = saved_team(*context);
         announce(*team, Announcement::kBatchNormBackward, x.size(1));
-        team->all_reduce(kBackwardCall, as_tensor(sums), Reduce::Sum);
+        team->all_reduce(kBatchNormBackwardCall, as_tensor(sums), Reduce::Sum);
         Channels gain = channels_or(weight, channels, 1);
         Channels scale(channels);
         Channels shift(channels);
@@ -159,11 +141,24 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   }
 };
 
-std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
-}
-
 }  // namespace
+
+std::vector<at::Tensor> batch_norm_gradients_with_graph(Team& team, const at::Tensor& x,
+                                                        const at::Tensor& weight,
+                                                        const at::Tensor& count, double eps,
+                                                        const at::Tensor& dy) {
+  const at::DimVector dims = batch_dimensions(x);
+  const auto joint_mean = [&](const at::Tensor& t) {
+    return per_channel(announced_sum(team, t.sum(dims)) / count, x);
+  };
+  const at::Tensor centred = x - joint_mean(x);
+  const at::Tensor inverse_std = (joint_mean(centred.square()) + eps).rsqrt();
+  const at::Tensor normal = centred * inverse_std;
+  const at::Tensor mean_dy = joint_mean(dy);
+  at::Tensor dx = (dy - mean_dy - normal * joint_mean(dy * normal)) * inverse_std;
+  if (weight.defined()) dx = dx * per_channel(weight, x);
+  return {dx, (dy * normal).sum(dims), dy.sum(dims)};
+}
 
 at::Tensor sync_batch_norm(Team& team, const BatchNormArguments& arguments) {
   const at::Tensor& x = arguments.input;
@@ -173,6 +168,7 @@ at::Tensor sync_batch_norm(Team& team, const BatchNormArguments& arguments) {
       fail("A BatchNorm of ", vector.numel(), " channels got an input of shape ", x.sizes(), '.');
     }
   }
+  if (!x.is_cpu()) return device_batch_norm(team, arguments);
   return SyncBatchNorm::apply(x, if_defined(arguments.weight), if_defined(arguments.bias),
                               &arguments, &team);
 }
@@ -180,8 +176,11 @@ at::Tensor sync_batch_norm(Team& team, const BatchNormArguments& arguments) {
 void shadow_batch_norm(Team& team, const Announcement& announcement) {
   if (announcement.kind == Announcement::kBatchNormForward) {
     gather_statistics(team, Channels((2 * announcement.subject) + 1));
+  } else if (announcement.kind == Announcement::kBatchNormBackward) {
+    team.all_reduce(kBatchNormBackwardCall, at::zeros({2 * announcement.subject}, at::kDouble),
+                    Reduce::Sum);
   } else {
-    team.all_reduce(kBackwardCall, at::zeros({2 * announcement.subject}, at::kDouble), Reduce::Sum);
+    shadow_device_batch_norm(team, announcement);
   }
 }
 

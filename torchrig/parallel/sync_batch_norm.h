@@ -23,4 +23,20 @@ at::Tensor sync_batch_norm(Team& team, const BatchNormArguments& arguments);
 /// Takes part in an announced BatchNorm collective with an empty batch.
 void shadow_batch_norm(Team& team, const Announcement& announcement);
 
+// What the CPU's form has in common with a device's.
+
+constexpr const char* kBatchNormForwardCall = "BatchNorm's forward pass";
+constexpr const char* kBatchNormBackwardCall = "BatchNorm's backward pass";
+
+/// Those of the input, the weight and the bias, from differentiable operators, for a backward pass
+/// that builds a graph. `count` is the number of values that all ranks have in a channel.
+std::vector<at::Tensor> batch_norm_gradients_with_graph(Team& team, const at::Tensor& x,
+                                                        const at::Tensor& weight,
+                                                        const at::Tensor& count, double eps,
+                                                        const at::Tensor& dy);
+
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 }  // namespace torchrig::detail

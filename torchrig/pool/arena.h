@@ -1,12 +1,12 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <optional>
 
 #include <ATen/core/Tensor.h>
 
 #include "torchrig/core/posix.h"
+#include "torchrig/pool/holes.h"
 
 namespace torchrig::detail {
 
@@ -17,8 +17,8 @@ class Arena : Immovable {
   Arena(at::Device device, int64_t capacity);
 
   /// Sizes are multiples of 512.
-  std::optional<int64_t> allocate(int64_t bytes);
-  void free(int64_t offset, int64_t bytes);
+  std::optional<int64_t> allocate(int64_t bytes) { return holes_.take(bytes); }
+  void free(int64_t offset, int64_t bytes) { holes_.add(offset, bytes); }
 
   /// On the CPU, gives a range's pages back to the kernel until they are next written.
   void discard(int64_t offset, int64_t bytes) const;
@@ -26,15 +26,14 @@ class Arena : Immovable {
   at::Tensor bytes(int64_t offset, int64_t count) const { return memory_.narrow(0, offset, count); }
   std::byte* address(int64_t offset) const { return base_ + offset; }
   int64_t capacity() const { return memory_.numel(); }
-  int64_t free_bytes() const { return free_bytes_; }
-  int64_t largest_hole() const;
+  int64_t free_bytes() const { return holes_.total(); }
+  int64_t largest_hole() const { return holes_.largest(); }
 
  private:
   std::unique_ptr<Mapping> mapping_;
   at::Tensor memory_;
   std::byte* base_;
-  std::map<int64_t, int64_t> holes_;  // From offset to size.
-  int64_t free_bytes_;
+  Holes holes_;
 };
 
 /// Drops the pages that lie wholly within a range of a private mapping.

@@ -16,10 +16,6 @@ struct PoolHooks {
   std::function<void(const std::string&)> before_transfer = {};
   /// Whether memory that is freed is filled with NaNs.
   bool poison = false;
-  /// A device whose streams and events order the copies, while the memory stays on the CPU, and
-  /// what queues a copy on that device's current stream.
-  std::optional<at::Device> stream_device = {};
-  std::function<void(const at::Tensor& to, const at::Tensor& from)> copy = {};
 };
 
 /// Takes bytes into the arena. On the CPU they are read straight into it, and there are no fences.
@@ -27,7 +23,7 @@ struct PoolHooks {
 /// against the compute stream, which is the calling thread's current one.
 class CopyRoute : Immovable {
  public:
-  CopyRoute(at::Device device, const PoolHooks& hooks);
+  explicit CopyRoute(at::Device device);
   ~CopyRoute();
 
   bool is_direct() const { return !copies_; }
@@ -48,14 +44,9 @@ class CopyRoute : Immovable {
     Fence in_use;
   };
 
-  bool pinned_;
-  std::function<void(const at::Tensor&, const at::Tensor&)> copy_;
   std::optional<c10::Stream> copies_;
   std::array<Staging, 3> staging_;
   size_t next_staging_ = 0;
 };
-
-/// Blocks this thread until the fence, if there is one, is passed.
-void wait_on_host(const Fence& fence);
 
 }  // namespace torchrig::detail

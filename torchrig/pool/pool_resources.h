@@ -12,7 +12,7 @@ struct PoolResources : Immovable {
         hooks(std::move(pool_hooks)),
         timeline(options.timeline),
         arena(options.device, options.capacity_bytes),
-        route(options.device, hooks) {}
+        route(options.device) {}
 
   const PoolOptions options;
   const PoolHooks hooks;

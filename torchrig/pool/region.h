@@ -2,13 +2,10 @@
 
 #include <span>
 
-#include <c10/core/Event.h>
-
+#include "torchrig/core/streams.h"
 #include "torchrig/io/stored_tensor.h"
 
 namespace torchrig::detail {
-
-using Fence = std::shared_ptr<c10::Event>;
 
 /// One storage of a pooled model: the unit that is placed, copied and waited for.
 struct Region {

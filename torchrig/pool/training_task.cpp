@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "torchrig/core/debug.h"
@@ -20,16 +21,17 @@ class TrainingTask::State : detail::Interceptor {
  public:
   State(std::shared_ptr<detail::Pool> pool, const ModuleView& module,
         std::function<void(int64_t)> step, const TrainingOptions& options)
-      : pool_(std::move(pool)),
-        tree_(module),
-        step_(std::move(step)),
-        options_(options),
-        engine_(random_engine()) {
-    at::Generator shared = at::detail::getDefaultCPUGenerator();
-    {
-      const std::scoped_lock lock(shared.mutex());
-      generator_ = shared.clone();
+      : pool_(std::move(pool)), tree_(module), step_(std::move(step)), options_(options) {
+    const at::Device device = pool_->options.device;
+    const at::Generator& of_cpu = at::detail::getDefaultCPUGenerator();
+    random_ = {of_cpu.current_seed(), {of_cpu}, random_engine()};
+    if (!device.is_cpu()) {
+      random_.generators.push_back(at::globalContext().defaultGenerator(device));
+      // On a stream of its own, a request does not queue behind the step's kernels.
+      detail::order_after(detail::fence_on(detail::current_stream(device)),
+                          stream_.emplace(detail::new_stream(device)));
     }
+    random_ = random_.clone();
     for (const auto& slot : tree_.slots) {
       if (slot.is_parameter && slot.tensor.has_storage())
         parameters_.insert(slot.tensor.storage().unsafeGetStorageImpl());
@@ -72,22 +74,43 @@ class TrainingTask::State : detail::Interceptor {
 
  private:
   void train() {
-    const detail::AtExit leave([&] {
+    device_of_caller_.apply_to_this_thread();
+    const c10::OptionalStreamGuard on_stream(stream_);
+    const detail::InsidePool inside;
+    try {
+      while (done_ < options_.steps && wait_for_room()) {
+        if (try_step()) ++done_;
+      }
+    } catch (...) {
+      wind_up();
+      throw;
+    }
+    wind_up();
+  }
+
+  void wind_up() {
+    {
       const std::scoped_lock lock(pool_->mutex);
       pool_->workspace.release();
       pool_->workspace.has_task = false;
-    });
-    const detail::InsidePool inside;
-    while (done_ < options_.steps && wait_for_room()) {
-      if (try_step()) ++done_;
     }
+    // Afterwards the module may be used on any stream.
+    if (stream_) stream_->synchronize();
+  }
+
+  void drop_gradients() const {
+    for (const auto& slot : tree_.slots) slot.tensor.mutable_grad().reset();
   }
 
   // False if the task is to stop.
   bool wait_for_room() {
     detail::PoolLock lock(pool_->mutex);
     while (!stopping_) {
-      if (pool_->workspace.is_wanted) pool_->workspace.release();
+      if (pool_->workspace.is_wanted) {
+        // They would have to move out, and the next step clears them.
+        if (pool_->workspace.memory() != nullptr) drop_gradients();
+        pool_->workspace.release();
+      }
       if (pool_->requests > 0) {
         pool_->changed.wait(lock);
         continue;
@@ -117,6 +140,7 @@ class TrainingTask::State : detail::Interceptor {
       for (const auto* slot : tree_.handles()) {
         if (!slot->is_parameter) buffers.emplace_back(slot->tensor, slot->tensor.detach().clone());
       }
+      // For the kernels that PrivateRandom cannot reach.
       if (!pool_->options.device.is_cpu()) {
         device_state =
             device_generator.emplace(at::globalContext().defaultGenerator(pool_->options.device))
@@ -125,12 +149,13 @@ class TrainingTask::State : detail::Interceptor {
     }
     saw_backward_ = is_committed_ = is_unwinding_ = false;
     try {
-      detail::PrivateRandom random(generator_.clone(), engine_);
+      detail::PrivateRandom random(random_.clone());
       const detail::InterceptScope scope(*this);
+      std::optional<detail::StepInWorkspace> lodged;
+      if (const auto* memory = pool_->workspace.memory()) lodged.emplace(*memory, tree_);
       step_(done_);
       if (!is_unwinding_) {
-        generator_ = random.generator();
-        engine_ = random.engine();
+        random_ = random.state();
         return true;
       }
     } catch (...) {
@@ -138,7 +163,7 @@ class TrainingTask::State : detail::Interceptor {
       if (!is_unwinding_) throw;
     }
     for (const auto& [buffer, saved] : buffers) buffer.variable_data().copy_(saved);
-    for (const auto& slot : tree_.slots) slot.tensor.mutable_grad().reset();
+    drop_gradients();
     if (device_generator) device_generator->set_state(device_state);
     const std::scoped_lock lock(pool_->mutex);
     ++pool_->stats.steps_redone;
@@ -192,8 +217,9 @@ class TrainingTask::State : detail::Interceptor {
   detail::ModuleTree tree_;
   std::function<void(int64_t)> step_;
   TrainingOptions options_;
-  at::Generator generator_;
-  std::mt19937_64 engine_;
+  detail::PrivateRandom::State random_;
+  detail::ThreadDevice device_of_caller_;
+  std::optional<c10::Stream> stream_;
   std::unordered_set<const void*> parameters_;
   std::atomic<int64_t> done_ = 0;
   bool stopping_ = false;

@@ -17,8 +17,8 @@ namespace torchrig {
 struct TrainingOptions {
   int64_t steps = std::numeric_limits<int64_t>::max();
   /// What a step needs for activations and gradients. While it runs, that much of the arena holds
-  /// no model, and on the CPU is given back to the system. A request that needs it unwinds the
-  /// step. A GPU's arena cannot be lent out, so there the step needs its memory beside the arena.
+  /// no model. On the CPU it is given back to the system, and on a GPU those tensors are moved
+  /// into it. A request that needs it unwinds the step.
   int64_t workspace_bytes = 0;
 };
 

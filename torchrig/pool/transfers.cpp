@@ -28,7 +28,8 @@ bool Transfers::extend_last(const PooledModel& model, Region& region) {
   }
   const bool follows_in_source =
       region.host.defined()
-          ? before.host.storage_offset() + before.room() == region.host.storage_offset()
+          ? before.host.is_alias_of(region.host) &&
+                before.host.storage_offset() + before.room() == region.host.storage_offset()
           : before.is_verbatim() && region.is_verbatim() &&
                 before.parts[0].stored.blob->file == region.parts[0].stored.blob->file &&
                 before.file_offset() + before.room() == region.file_offset();

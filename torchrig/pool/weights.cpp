@@ -1,8 +1,10 @@
 #include "torchrig/pool/weights.h"
 
+#include <bit>
 #include <numeric>
 
 #include <ATen/ATen.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
@@ -61,6 +63,37 @@ std::vector<StorageSet> storage_sets(const ModuleTree& tree, const std::vector<b
   }
   return sets;
 }
+
+// Hands out host memory for regions whose total is known. LibTorch rounds a pinned allocation up to
+// a power of two, so those come in such sizes, and each is filled before a smaller one is made.
+class HostMemory {
+ public:
+  HostMemory(int64_t total, bool pinned) : left_(total), pinned_(pinned) {}
+
+  at::Tensor take(const Region& region) {
+    const int64_t room = region.room();
+    auto chunk = std::ranges::find_if(
+        chunks_, [&](const Chunk& c) { return c.bytes.numel() - c.used >= room; });
+    if (chunk == chunks_.end()) {
+      const auto size = static_cast<int64_t>(
+          pinned_ ? std::max(std::bit_ceil<uint64_t>(room), std::bit_floor<uint64_t>(left_))
+                  : left_);
+      chunk =
+          chunks_.insert(chunk, {at::empty({size}, at::dtype(at::kByte).pinned_memory(pinned_))});
+    }
+    left_ -= room;
+    return chunk->bytes.narrow(0, std::exchange(chunk->used, chunk->used + room), region.bytes);
+  }
+
+ private:
+  struct Chunk {
+    at::Tensor bytes;
+    int64_t used = 0;
+  };
+  int64_t left_;
+  bool pinned_;
+  std::vector<Chunk> chunks_;
+};
 
 }  // namespace
 
@@ -169,11 +202,10 @@ void Weights::copy_to_host(at::Device device,
                            const std::function<void(const Region&, const at::Tensor&)>& fill) {
   const c10::InferenceMode plain(false);
   const at::NoGradGuard no_grad;
-  const at::Tensor all = at::empty({room_}, at::dtype(at::kByte).pinned_memory(!device.is_cpu()));
-  int64_t offset = 0;
+  const c10::DeviceGuard for_pinning(device);
+  HostMemory memory(room_, !device.is_cpu());
   for (Region& region : regions_) {
-    const at::Tensor host =
-        all.narrow(0, std::exchange(offset, offset + region.room()), region.bytes);
+    const at::Tensor host = memory.take(region);
     fill(region, host);
     region.host = host;
     region.verified = true;

@@ -10,9 +10,11 @@ void Workspace::take(int64_t bytes) {
     blocks_.emplace_back(offset, size);
     bytes -= size;
   }
+  if (!pool_.route.is_direct()) memory_ = std::make_unique<WorkspaceMemory>(pool_, blocks_);
 }
 
 void Workspace::release() {
+  memory_.reset();
   for (const auto& [offset, size] : std::exchange(blocks_, {})) pool_.arena.free(offset, size);
   is_wanted = false;
   pool_.changed.notify_all();

@@ -62,7 +62,9 @@ EventLog::EventLog(const std::filesystem::path& folder, std::optional<int64_t> f
   std::filesystem::create_directories(folder, ignored);
   file_.open(path_, std::ios::binary);
   write_event(0, bytes_field(kFileVersion, "brain.Event:2"));
-  if (first_step)
+  // TensorBoard drops the steps from a start event on, except at a folder's first. An earlier run
+  // may have written none.
+  for (int i = 0; first_step && i < 2; ++i)
     write_event(*first_step, bytes_field(kSessionLog, integer_field(1, 1)));  // status: START
 }
 

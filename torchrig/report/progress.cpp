@@ -8,9 +8,13 @@
 #include <iomanip>
 #include <iostream>
 
+#include <ATen/ATen.h>
+
 #include "torchrig/comm/current.h"
 #include "torchrig/core/environment.h"
+#include "torchrig/core/streams.h"
 #include "torchrig/core/text.h"
+#include "torchrig/core/warnings.h"
 
 namespace torchrig {
 namespace {
@@ -32,6 +36,13 @@ int64_t terminal_width() {
 
 }  // namespace
 
+// The sums of the losses after some step.
+struct Progress::Reading {
+  int64_t samples;
+  double of_numbers;
+  detail::LateCopy of_tensors;
+};
+
 Progress::Progress(const std::string& label, int64_t steps,
                    const std::optional<Communicator>& ranks)
     : label_(detail::escape(label)),
@@ -40,26 +51,53 @@ Progress::Progress(const std::string& label, int64_t steps,
       on_terminal_(::isatty(STDOUT_FILENO) != 0 && detail::env_text("TERM") != "dumb") {}
 
 Progress::~Progress() {
-  if (done_ > 0) show(true);
+  try {
+    if (done_ > 0 && is_shown_) show(*read(), true);
+  } catch (const std::exception& error) {
+    warn("The loss could not be read. " + detail::reason(error));
+  }
 }
 
 void Progress::update(double loss, int64_t samples) {
-  ++done_;
-  samples_ += samples;
   loss_sum_ += loss * static_cast<double>(samples);
-  const auto interval = std::chrono::milliseconds(on_terminal_ ? 100 : 10'000);
-  if (Clock::now() - shown_ >= interval || (on_terminal_ && done_ == 1)) show(false);
+  count(samples);
 }
 
-void Progress::show(bool last) {
-  shown_ = Clock::now();
+void Progress::update(const at::Tensor& loss, int64_t samples) {
+  if (!loss.defined() || loss.numel() != 1)
+    detail::fail("Progress::update needs one value, the batch's mean loss.");
+  if (is_shown_) {
+    const at::Tensor term = loss.detach().to(at::kDouble).reshape({}) * samples;
+    tensor_sum_ = tensor_sum_.defined() ? tensor_sum_ + term : term;
+  }
+  count(samples);
+}
+
+void Progress::count(int64_t samples) {
+  ++done_;
+  samples_ += samples;
   if (!is_shown_) return;
+  const auto interval = std::chrono::milliseconds(on_terminal_ ? 100 : 10'000);
+  if (!awaited_ && (Clock::now() - shown_ >= interval || (on_terminal_ && done_ == 1)))
+    awaited_ = read();
+  if (awaited_ && awaited_->of_tensors.has_arrived())
+    show(*std::exchange(awaited_, nullptr), false);
+}
+
+std::unique_ptr<Progress::Reading> Progress::read() const {
+  return std::make_unique<Reading>(Reading{
+      samples_, loss_sum_, detail::LateCopy(tensor_sum_.defined() ? tensor_sum_ : at::zeros({}))});
+}
+
+void Progress::show(const Reading& reading, bool last) {
+  const double loss = (reading.of_numbers + reading.of_tensors.get().item<double>()) /
+                      static_cast<double>(std::max<int64_t>(1, reading.samples));
+  shown_ = Clock::now();
   const double elapsed = std::max(1e-9, std::chrono::duration<double>(shown_ - start_).count());
   const double fraction = static_cast<double>(done_) / static_cast<double>(std::max(steps_, done_));
   const auto samples = static_cast<double>(samples_);
   const std::string figures = detail::concat(
-      done_, '/', steps_, "  loss ", std::fixed, std::setprecision(4),
-      loss_sum_ / std::max(1.0, samples), "  ",
+      done_, '/', steps_, "  loss ", std::fixed, std::setprecision(4), loss, "  ",
       detail::format_count(std::llround(samples / elapsed)), " samples/s  ",
       last ? clock_text(elapsed) : clock_text((elapsed / fraction) - elapsed) + " left");
   if (!on_terminal_) {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -22,16 +23,24 @@ class Progress : detail::Immovable {
 
   /// Counts a step, with its mean loss and the samples that all ranks together took.
   void update(double loss, int64_t samples);
+  /// The same without waiting for the loss's device. What is shown may be some steps old.
+  void update(const at::Tensor& loss, int64_t samples);
 
  private:
   using Clock = std::chrono::steady_clock;
-  void show(bool last);
+  struct Reading;
+  void count(int64_t samples);
+  std::unique_ptr<Reading> read() const;
+  void show(const Reading& reading, bool last);
 
   std::string label_;
   int64_t steps_;
   int64_t done_ = 0;
   int64_t samples_ = 0;
+  /// Of the losses that were numbers, and of those that were tensors.
   double loss_sum_ = 0;
+  at::Tensor tensor_sum_;
+  std::unique_ptr<Reading> awaited_;
   bool is_shown_;
   bool on_terminal_;
   Clock::time_point start_ = Clock::now();

@@ -25,8 +25,12 @@ struct BackendSpec {
 /// Listens on `own_address`, or on the interfaces in GLOO_SOCKET_IFNAME. Collective.
 BackendPtr make_gloo(const BackendSpec& spec);
 
-/// Whether LibTorch, and this build, have NCCL.
-bool has_nccl();
-BackendPtr make_nccl(const BackendSpec& spec);
+/// For CUDA, whether LibTorch and this build have NCCL.
+bool has_device_backend(at::DeviceType type);
+/// It may connect only later.
+BackendPtr make_device_backend(const BackendSpec& spec, at::Device device);
+
+/// Gives PrivateUse1 devices a backend, before any World is made.
+void set_private_use_backend(BackendPtr (*make)(const BackendSpec&, at::Device));
 
 }  // namespace torchrig::detail

@@ -11,15 +11,14 @@ namespace torchrig::detail {
 namespace {
 
 constexpr std::chrono::milliseconds kTick{200};
-constexpr size_t kBatchBytes = 4 << 20;
 
 // Splits a list into runs of one dtype that are worth a message each.
-std::vector<at::TensorList> batches_of(at::TensorList tensors) {
+std::vector<at::TensorList> batches_of(at::TensorList tensors, size_t most_bytes) {
   std::vector<at::TensorList> batches;
   for (size_t begin = 0, end = 0; begin < tensors.size(); begin = end) {
     size_t bytes = tensors[end++].nbytes();
     while (end < tensors.size() && tensors[end].dtype() == tensors[begin].dtype() &&
-           (bytes += tensors[end].nbytes()) <= kBatchBytes) {
+           (bytes += tensors[end].nbytes()) <= most_bytes) {
       ++end;
     }
     batches.push_back(tensors.slice(begin, end - begin));
@@ -28,9 +27,9 @@ std::vector<at::TensorList> batches_of(at::TensorList tensors) {
 }
 
 // Calls `exchange` on each batch as one flat tensor, and keeps what it leaves there.
-void for_each_flat_batch(at::TensorList tensors,
+void for_each_flat_batch(at::TensorList tensors, size_t most_bytes,
                          const std::function<void(const at::Tensor&)>& exchange) {
-  for (const at::TensorList batch : batches_of(tensors)) {
+  for (const at::TensorList batch : batches_of(tensors, most_bytes)) {
     std::vector<at::Tensor> parts;
     std::vector<int64_t> sizes;
     for (const at::Tensor& tensor : batch) {
@@ -60,40 +59,51 @@ int64_t row_length(at::TensorList batch, int ranks) {
   return length;
 }
 
-// Pairs one rank's shard of each tensor with its place in a row that holds them all.
-void for_each_shard(
-    at::TensorList batch, int rank, int ranks, const at::Tensor& row,
-    const std::function<void(const at::Tensor& shard, const at::Tensor& place)>& visit) {
-  int64_t offset = 0;
-  for (const at::Tensor& tensor : batch) {
-    const Range shard = shard_of(tensor.numel(), rank, ranks);
-    visit(flat_view(tensor).slice(0, shard.begin, shard.end), row.narrow(0, offset, shard.size()));
-    offset += shard_stride(tensor.numel(), ranks);
+// Shards, and their places in rows. A device copies a whole list in a few kernels.
+struct RowCopies {
+  // Adds one rank's shard of each tensor, and its place in a row that holds them all.
+  void add(at::TensorList batch, int rank, int ranks, const at::Tensor& row) {
+    int64_t offset = 0;
+    for (const at::Tensor& tensor : batch) {
+      if (const Range shard = shard_of(tensor.numel(), rank, ranks); shard.size() > 0) {
+        shards.push_back(flat_view(tensor).slice(0, shard.begin, shard.end));
+        places.push_back(row.narrow(0, offset, shard.size()));
+      }
+      offset += shard_stride(tensor.numel(), ranks);
+    }
   }
-}
+  void to_rows() const {
+    if (!shards.empty()) at::_foreach_copy_(places, shards);
+  }
+  void from_rows() const {
+    if (!shards.empty()) at::_foreach_copy_(shards, places);
+  }
+
+  std::vector<at::Tensor> shards;
+  std::vector<at::Tensor> places;
+};
 
 }  // namespace
 
-C10dTransport::C10dTransport(BackendSpec spec, at::DeviceType device, Waiter& waiter)
-    : spec_(std::move(spec)), device_(device) {
+C10dTransport::C10dTransport(BackendSpec spec, Waiter& waiter) : spec_(std::move(spec)) {
+  connect(make_gloo, "Gloo could not connect the ranks: ",
+          "If it chose the wrong network, name an interface in GLOO_SOCKET_IFNAME.", waiter);
+}
+
+void C10dTransport::connect(std::function<BackendPtr(const BackendSpec&)> make,
+                            const char* what_failed, const char* cure, Waiter& waiter) {
   BackendSpec own = next_spec();
-  if (device != at::kCPU) {
-    backend_ = make_nccl(own);
-    return;
-  }
-  // Gloo's own time-out names no rank, so ours comes first.
+  // A backend's own time-out names no rank, so ours comes first.
   own.timeout += std::chrono::seconds(10);
-  auto made = start_abandonable([own] {
+  auto made = start_abandonable([own, make = std::move(make)] {
     block_broken_pipe_signal();
-    return make_gloo(own);
+    return make(own);
   });
   while (made.wait_for(kTick) != std::future_status::ready) waiter.still_waiting();
   try {
     backend_ = made.get();
   } catch (const std::exception& error) {
-    waiter.give_up(
-        concat("Gloo could not connect the ranks: ", reason(error),
-               "\nIf it chose the wrong network, name an interface in GLOO_SOCKET_IFNAME."));
+    waiter.give_up(concat(what_failed, reason(error), '\n', cure));
   }
 }
 
@@ -109,12 +119,12 @@ BackendSpec C10dTransport::next_spec() {
 }
 
 std::string C10dTransport::name() const {
-  return device_ == at::kCPU ? "Gloo" : "NCCL";
+  return "Gloo";
 }
 
-void C10dTransport::wait(const WorkPtr& work, Waiter& waiter) const {
+void C10dTransport::wait(const WorkPtr& work, Waiter& waiter) {
   while (true) {
-    const bool was_completed = device_ != at::kCPU || work->isCompleted();
+    const bool was_completed = work->isCompleted();
     try {
       work->wait(was_completed ? kNoTimeout : kTick);
       --unfinished_;
@@ -138,7 +148,7 @@ C10dTransport::WorkPtr C10dTransport::start_all_reduce(const at::Tensor& tensor,
 }
 
 void C10dTransport::all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter) {
-  for_each_flat_batch(tensors, [&](const at::Tensor& flat) {
+  for_each_flat_batch(tensors, batch_bytes(), [&](const at::Tensor& flat) {
     if (!flat.is_floating_point() || (op != Reduce::Min && op != Reduce::Max)) {
       wait(start_all_reduce(flat, op), waiter);
       return;
@@ -165,7 +175,7 @@ void C10dTransport::broadcast(at::TensorList tensors, int root, Waiter& waiter) 
   options.rootRank = root;
   std::vector<at::Tensor> bytes;
   for (const at::Tensor& tensor : tensors) bytes.push_back(flat_view(tensor).view(at::kByte));
-  for_each_flat_batch(bytes, [&](const at::Tensor& flat) {
+  for_each_flat_batch(bytes, batch_bytes(), [&](const at::Tensor& flat) {
     std::vector<at::Tensor> list{flat};
     ++unfinished_;
     wait(backend_->broadcast(list, options), waiter);
@@ -191,42 +201,49 @@ void C10dTransport::all_to_all(const at::Tensor& sent, const at::Tensor& receive
 
 // Gloo's own reduce-scatter is an all-reduce, at twice the traffic. So each term goes straight to
 // the shard's owner, who combines them in the order of the ranks.
+at::Tensor C10dTransport::reduce_rows(at::Tensor sent, const Terms& terms, Reduce op,
+                                      at::ScalarType dtype, Waiter& waiter) {
+  Terms rows = terms;
+  at::Tensor received = at::empty({c10::sum_integers(rows.from), sent.size(1)}, sent.options());
+  ++unfinished_;
+  wait(backend_->alltoall_base(received, sent, rows.from, rows.to), waiter);
+  return combine_rows(received, op, dtype);
+}
+
 void C10dTransport::reduce_batch(at::TensorList batch, Reduction how, const HasTerm& has_term,
                                  Waiter& waiter) {
   const int64_t length = row_length(batch, spec_.size);
   if (length == 0) return;
-  std::vector<int64_t> rows_to;
-  std::vector<int64_t> rows_from;
+  Terms terms;
   for (int rank = 0; rank < spec_.size; ++rank) {
-    rows_to.push_back(has_term(spec_.rank, rank) ? 1 : 0);
-    rows_from.push_back(has_term(rank, spec_.rank) ? 1 : 0);
+    terms.to.push_back(has_term(spec_.rank, rank) ? 1 : 0);
+    terms.from.push_back(has_term(rank, spec_.rank) ? 1 : 0);
   }
   const auto options = batch[0].options().dtype(wire_type(batch[0], how.compress));
-  at::Tensor sent = at::zeros({c10::sum_integers(rows_to), length}, options);
+  const at::Tensor sent = at::zeros({c10::sum_integers(terms.to), length}, options);
+  RowCopies out;
   for (int rank = 0, row = 0; rank < spec_.size; ++rank) {
-    if (rows_to[rank] == 0) continue;
-    for_each_shard(batch, rank, spec_.size, sent[row++],
-                   [](auto& shard, auto& place) { place.copy_(shard); });
+    if (terms.to[rank] != 0) out.add(batch, rank, spec_.size, sent[row++]);
   }
-  at::Tensor received = at::empty({c10::sum_integers(rows_from), length}, options);
-  ++unfinished_;
-  wait(backend_->alltoall_base(received, sent, rows_from, rows_to), waiter);
-  for_each_shard(batch, spec_.rank, spec_.size,
-                 combine_rows(received, how.op, batch[0].scalar_type()),
-                 [](auto& shard, auto& place) { shard.copy_(place); });
+  out.to_rows();
+  RowCopies in;
+  in.add(batch, spec_.rank, spec_.size,
+         reduce_rows(sent, terms, how.op, batch[0].scalar_type(), waiter));
+  in.from_rows();
 }
 
 void C10dTransport::gather_batch(at::TensorList batch, Waiter& waiter) {
   const at::Tensor own = at::zeros({row_length(batch, spec_.size)}, batch[0].options());
-  for_each_shard(batch, spec_.rank, spec_.size, own,
-                 [](auto& shard, auto& place) { place.copy_(shard); });
+  RowCopies out;
+  out.add(batch, spec_.rank, spec_.size, own);
+  out.to_rows();
   const at::Tensor all = at::empty({spec_.size, own.numel()}, own.options());
   all_gather(own, all, waiter);
+  RowCopies in;
   for (int rank = 0; rank < spec_.size; ++rank) {
-    if (rank == spec_.rank) continue;
-    for_each_shard(batch, rank, spec_.size, all[rank],
-                   [](auto& shard, auto& place) { shard.copy_(place); });
+    if (rank != spec_.rank) in.add(batch, rank, spec_.size, all[rank]);
   }
+  in.from_rows();
 }
 
 void C10dTransport::show_own_shards(at::TensorList tensors, const ChunkVisitor& visit) const {
@@ -239,7 +256,8 @@ void C10dTransport::show_own_shards(at::TensorList tensors, const ChunkVisitor& 
 
 void C10dTransport::reduce_terms(at::TensorList tensors, Reduction how, const HasTerm& has_term,
                                  const ChunkVisitor& visit, Waiter& waiter) {
-  for (const at::TensorList batch : batches_of(tensors)) reduce_batch(batch, how, has_term, waiter);
+  for (const at::TensorList batch : batches_of(tensors, batch_bytes()))
+    reduce_batch(batch, how, has_term, waiter);
   show_own_shards(tensors, visit);
 }
 
@@ -251,7 +269,7 @@ void C10dTransport::reduce_scatter(at::TensorList tensors, Reduction how, const 
 void C10dTransport::all_gather_shards(at::TensorList tensors, const ChunkVisitor& visit,
                                       Waiter& waiter) {
   show_own_shards(tensors, visit);
-  for (const at::TensorList batch : batches_of(tensors)) gather_batch(batch, waiter);
+  for (const at::TensorList batch : batches_of(tensors, batch_bytes())) gather_batch(batch, waiter);
 }
 
 // Gloo ends the process when sizes differ, so a message of a fixed size goes first.
@@ -272,7 +290,7 @@ void C10dTransport::agree(Waiter& waiter) {
 }
 
 std::unique_ptr<Transport> C10dTransport::open_channel(Waiter& waiter) {
-  return std::make_unique<C10dTransport>(next_spec(), device_, waiter);
+  return std::make_unique<C10dTransport>(next_spec(), waiter);
 }
 
 }  // namespace torchrig::detail

@@ -5,11 +5,11 @@
 
 namespace torchrig::detail {
 
-/// Gloo for the CPU, or NCCL for CUDA. NCCL's calls only order the current stream behind them.
+/// Collectives on a c10d backend. By itself that is Gloo, whose calls the host waits for.
 class C10dTransport : public Transport {
  public:
   /// Collective.
-  C10dTransport(BackendSpec spec, at::DeviceType device, Waiter& waiter);
+  C10dTransport(BackendSpec spec, Waiter& waiter);
   ~C10dTransport() override;
 
   const BackendPtr& backend() const { return backend_; }
@@ -36,21 +36,39 @@ class C10dTransport : public Transport {
   void reduce_terms(at::TensorList tensors, Reduction how, const HasTerm& has_term,
                     const ChunkVisitor& visit, Waiter& waiter);
 
- private:
+ protected:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  /// For each rank, 1 if this one sends it a term, or gets one from it, and otherwise 0.
+  struct Terms {
+    std::vector<int64_t> to;
+    std::vector<int64_t> from;
+  };
 
+  /// For a subclass, which must then connect().
+  explicit C10dTransport(BackendSpec spec) : spec_(std::move(spec)) {}
+  /// Calls `make` on a thread that can be abandoned. Its failure is told between the two texts.
+  void connect(std::function<BackendPtr(const BackendSpec&)> make, const char* what_failed,
+               const char* cure, Waiter& waiter);
+
+  virtual void wait(const WorkPtr& work, Waiter& waiter);
+  /// How much is worth one message.
+  virtual size_t batch_bytes() const { return 4 << 20; }
+  /// `sent` has a row for each rank in `terms.to`. Returns this rank's rows, combined.
+  virtual at::Tensor reduce_rows(at::Tensor sent, const Terms& terms, Reduce op,
+                                 at::ScalarType dtype, Waiter& waiter);
+
+  BackendPtr backend_;
+
+ private:
   WorkPtr start_all_reduce(const at::Tensor& tensor, Reduce op);
-  void wait(const WorkPtr& work, Waiter& waiter) const;
   void reduce_batch(at::TensorList batch, Reduction how, const HasTerm& has_term, Waiter& waiter);
   void gather_batch(at::TensorList batch, Waiter& waiter);
   void show_own_shards(at::TensorList tensors, const ChunkVisitor& visit) const;
 
   BackendSpec spec_;
-  at::DeviceType device_;
-  BackendPtr backend_;
   int children_ = 0;
-  /// Calls that were started and have not been seen to end.
-  mutable int unfinished_ = 0;
+  /// Gloo's calls that were started and have not been seen to end.
+  int64_t unfinished_ = 0;
 };
 
 }  // namespace torchrig::detail

@@ -228,7 +228,7 @@ std::unique_ptr<Transport> make_host_aware_transport(C10dTransport& gloo,
     spec.rank = static_cast<int>(own - first_ranks.begin());
     spec.size = static_cast<int>(first_ranks.size());
     spec.world_ranks = std::move(first_ranks);
-    leaders = std::make_unique<C10dTransport>(spec, at::kCPU, waiter);
+    leaders = std::make_unique<C10dTransport>(spec, waiter);
   }
   return std::make_unique<TwoLevelTransport>(gloo, hosts, std::move(local), std::move(leaders));
 }
