@@ -11,6 +11,7 @@
 #include <torch/torch.h>
 #include <torchrig/torchrig.h>
 
+#include "benchmarks/device.h"
 #include "benchmarks/measure.h"
 #include "examples/models/gpt2.h"
 #include "examples/models/resnet.h"
@@ -24,6 +25,19 @@ using nlohmann::json;
 using Clock = std::chrono::steady_clock;
 constexpr int kRuns = 3;
 
+at::Device device() {
+  return wanted_device_type() == at::kCPU ? at::Device(at::kCPU)
+                                          : at::Device(wanted_device_type(), 0);
+}
+
+double time_on_device(const std::function<void()>& work) {
+  finish_work_on(device());
+  return milliseconds([&] {
+    work();
+    finish_work_on(device());
+  });
+}
+
 void set_cached(const fs::path& path, bool cached) {
   const rig::detail::InputFile file(path);
   ::fsync(file.descriptor());
@@ -36,7 +50,7 @@ double median_after(const std::function<void()>& prepare, const std::function<vo
   std::vector<double> times(kRuns);
   for (double& time : times) {
     prepare();
-    time = milliseconds(work);
+    time = time_on_device(work);
   }
   return median(times);
 }
@@ -45,9 +59,11 @@ template <typename Make>
 json switches(const Make& make, const fs::path& folder, const rig::LoadOptions& options) {
   const fs::path published = folder / "model.safetensors";
   const fs::path pack = folder / "model.pack";
-  const torch::Tensor input = rig::TensorFile(folder / "input.safetensors").read("input");
+  const torch::Tensor input =
+      rig::TensorFile(folder / "input.safetensors").read("input").to(device());
   const auto resident = rig::detail::hold_module(make());
   rig::load(*resident, published, options);
+  rig::move_to(*resident, device());
   const rig::NoGradEvaluation eval(*resident);
   const auto direct = [&] {
     const c10::InferenceMode inference;
@@ -56,11 +72,15 @@ json switches(const Make& make, const fs::path& folder, const rig::LoadOptions& 
   const torch::Tensor expected = direct();
   json result = {{"mean", expected.abs().mean().item<double>()}};
 
-  for (const std::string side : {"published", "pack", "mapped pack"}) {
+  for (const std::string side :
+       {"published", "pack", device().is_cpu() ? "mapped pack" : "host memory"}) {
     const fs::path& path = side == "published" ? published : pack;
-    rig::ModelPool pool({.capacity_bytes = 600 << 20, .map_cached_files = side == "mapped pack"});
-    const auto model =
-        pool.add(make(), path, {.load = side == "published" ? options : rig::LoadOptions()});
+    rig::ModelPool pool({.device = device(),
+                         .capacity_bytes = 600 << 20,
+                         .map_cached_files = side == "mapped pack"});
+    const auto model = pool.add(make(), path,
+                                {.keep_in_host_memory = side == "host memory",
+                                 .load = side == "published" ? options : rig::LoadOptions()});
     torch::Tensor output;
     const auto call = [&] { output = c10::IValue(model(input)).toTensor(); };
     for (int i = 0; i < 3; ++i) call();
@@ -87,7 +107,7 @@ json switches(const Make& make, const fs::path& folder, const rig::LoadOptions& 
     std::vector<double> ratios;
     ratios.reserve(direct_times.size());
     for (double& time : direct_times)
-      ratios.push_back(milliseconds(call) / (time = milliseconds([&] { output = direct(); })));
+      ratios.push_back(time_on_device(call) / (time = time_on_device([&] { output = direct(); })));
     result["resident"] = median(direct_times);
     result["pool ratio"] = median(ratios);
   }
@@ -96,13 +116,14 @@ json switches(const Make& make, const fs::path& folder, const rig::LoadOptions& 
 
 // From a request to the start of its forward pass, while training runs.
 json preemption() {
-  rig::ModelPool pool({.capacity_bytes = 1 << 20});
+  rig::ModelPool pool({.device = device(), .capacity_bytes = 1 << 20});
   const auto model = pool.add(torch::nn::Linear(64, 64));
   ResNet learner(18);
+  rig::move_to(learner, device());
   torch::optim::SGD sgd(learner->parameters(), 1e-3);
   auto training = pool.train(learner, [&](int64_t) {
     sgd.zero_grad();
-    learner(torch::randn({2, 3, 112, 112})).square().mean().backward();
+    learner(torch::randn({2, 3, 112, 112}, device())).square().mean().backward();
     sgd.step();
   });
   std::vector<double> delays(101);
@@ -149,7 +170,7 @@ json memory(const fs::path& folder) {
 
 json measure(const std::string& name, const fs::path& folder) {
   if (name == "pool") {
-    json result = memory(folder);
+    json result = device().is_cpu() ? memory(folder) : json::object();
     result.update(preemption());
     return result;
   }

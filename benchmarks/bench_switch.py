@@ -6,9 +6,21 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import torch
-from harness import ROOT, Peer, Rounds, Side, peer, print_processor, print_table, run
+from harness import (
+    DEVICE,
+    ROOT,
+    Peer,
+    Result,
+    Rounds,
+    Side,
+    has_packages,
+    peer,
+    print_processor,
+    print_table,
+    run,
+    tolerance,
+)
 
 MODELS = {"resnet50": "ResNet-50", "bert": "BERT base", "distilgpt2": "distilgpt2"}
 WAYS = {
@@ -16,12 +28,15 @@ WAYS = {
     "Python": "Python, mapped",
     "published": "pool, safetensors",
     "pack": "pool, pack",
-    "mapped pack": "pool, mapped pack",
 }
+if DEVICE == "cpu":
+    WAYS["mapped pack"] = "pool, mapped pack"
+else:
+    WAYS |= {"Python, host memory": "Python, host memory", "host memory": "pool, host memory"}
 
 
 def side_of(way: str) -> str:
-    return "python" if way == "Python" else "ours"
+    return "python" if way.startswith("Python") else "ours"
 
 
 def print_model(title: str, measured: Rounds) -> None:
@@ -49,15 +64,30 @@ def print_model(title: str, measured: Rounds) -> None:
     )
 
 
+def print_pool(pool: Result) -> None:
+    print(
+        f"\nWhile ResNet-18 trains, a request starts after {pool['delay']:.3f} ms, and at worst "
+        f"{pool['worst delay']:.3f} ms."
+    )
+    if DEVICE == "cpu":
+        print(
+            f"21 copies of ResNet-50 in {pool['arena_mib']} MiB take {pool['used_mib']:.0f} MiB "
+            f"above the idle process; activations are {pool['activations_mib']:.0f} MiB."
+        )
+
+
 def draw(results: dict[str, Rounds], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    colors = ["#2a6fbb" if label.startswith("pool") else "#aaa" for label in WAYS.values()]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "torchrig", "font.size": 9})
     figure, grid = plt.subplots(
-        2, len(results), figsize=(9, 3.8), sharey=True, sharex="col", layout="tight"
+        2, len(results), figsize=(9, 3.8), sharey=True, sharex="col", squeeze=False, layout="tight"
     )
     for row, cache in zip(grid, ("cold", "warm"), strict=True):
         for axes, (title, measured) in zip(row, results.items(), strict=True):
             times = [measured.median(side_of(way), f"{way} {cache}") for way in WAYS]
-            bars = axes.barh(list(WAYS.values()), times, color=["#aaa"] * 2 + ["#2a6fbb"] * 3)
+            bars = axes.barh(list(WAYS.values()), times, color=colors)
             axes.bar_label(bars, fmt="%.0f", padding=2)
             axes.axvline(measured.median("ours", "resident"), color="black", linestyle=":")
             axes.set_title(f"{title}, {cache} cache")
@@ -72,33 +102,35 @@ def draw(results: dict[str, Rounds], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "switch.svg")
+    parser.add_argument("--chart", type=Path, help="docs/switch.svg, unless --generated")
     parser.add_argument("--folder", type=Path, default=ROOT / ".dev", help="on the disk to test")
+    parser.add_argument("--generated", action="store_true", help="use random weights, and no BERT")
     args = parser.parse_args()
+    if DEVICE != "cpu" and not args.generated:
+        parser.error("on a device, add --generated")
     print_processor()
     results = {}
     for name, title in MODELS.items():
+        if name == "bert" and args.generated:
+            continue
+        if not has_packages(title, "safetensors", "timm" if name == "resnet50" else "transformers"):
+            continue
         if name == "bert" and not hasattr(torch.jit, "trace"):
             print(f"\n{title} is left out: this PyTorch writes no TorchScript.")
             continue
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            run([*peer("switch"), "prepare", name, folder])
+            run([*peer("switch"), "generate" if args.generated else "prepare", name, folder])
             sides: dict[str, Side] = {
                 "ours": partial(run, ["bench_switch", name, folder]),
                 "python": Peer(partial(run, [*peer("switch"), "measure", name, folder])),
             }
             results[title] = Rounds(sides, args.rounds)
-            results[title].require_agreement("ours", "python", "mean", 1e-4)
+            results[title].require_agreement("ours", "python", "mean", tolerance(name))
             print_model(title, results[title])
             if name == "resnet50":
-                pool = run(["bench_switch", "pool", folder])
-    print(
-        f"\nWhile ResNet-18 trains, a request starts after {pool['delay']:.3f} ms, and at worst "
-        f"{pool['worst delay']:.3f} ms.\n21 copies of ResNet-50 in {pool['arena_mib']} MiB take "
-        f"{pool['used_mib']:.0f} MiB above the idle process; activations are "
-        f"{pool['activations_mib']:.0f} MiB."
-    )
-    draw(results, args.chart)
+                print_pool(run(["bench_switch", "pool", folder]))
+    if results and (args.chart or not args.generated):
+        draw(results, args.chart or ROOT / "docs" / "switch.svg")
 
 
 if __name__ == "__main__":

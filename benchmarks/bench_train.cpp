@@ -7,6 +7,7 @@
 #include <torch/torch.h>
 #include <torchrig/torchrig.h>
 
+#include "benchmarks/device.h"
 #include "benchmarks/measure.h"
 #include "examples/digits/net.h"
 #include "examples/models/gpt2.h"
@@ -38,6 +39,7 @@ struct Work {
   nn::Sequential net;
   std::vector<int64_t> input;
   int64_t classes;
+  bool takes_tokens = false;
 };
 
 nn::Sequential mlp(int64_t in, int64_t hidden, int64_t out) {
@@ -51,6 +53,13 @@ Work make_work(const std::string& name) {
   if (name == "resnet18") return {nn::Sequential(ResNet(18)), {8, 3, 224, 224}, 1000};
   if (name == "cnn") return {nn::Sequential(DigitNet(8, 8, 10)), {32, 1, 8, 8}, 10};
   if (name == "cnn28") return {nn::Sequential(DigitNet(28, 28, 10)), {32, 1, 28, 28}, 10};
+  if (name == "gpt2") {
+    const Gpt2Config config{.dropout = 0};
+    return {nn::Sequential(Gpt2(config), nn::Flatten(nn::FlattenOptions().start_dim(0).end_dim(1))),
+            {2, 256},
+            config.vocabulary,
+            true};
+  }
   return {
       nn::Sequential(Block(), Block(), Block(), Block(), nn::Flatten(), nn::Linear(32 * 256, 10)),
       {4, 32, 256},
@@ -98,7 +107,7 @@ nlohmann::json activations(bool recompute, int64_t tokens) {
 }  // namespace
 
 int main(int /*argc*/, char** argv) try {
-  const rig::World world({.device_type = torch::kCPU});
+  const rig::World world({.device_type = wanted_device_type()});
   const std::string mode = argv[2];
   const int64_t steps = std::stoll(argv[3]);
   if (std::string(argv[1]) == "lengths") {
@@ -111,11 +120,15 @@ int main(int /*argc*/, char** argv) try {
   }
   Work work = make_work(argv[1]);
   torch::manual_seed(0);
-  for (const auto& p : work.net->parameters()) p.detach().normal_(0, 0.02);
+  for (const auto& p : rig::parameters(work.net)) p.detach().normal_(0, 0.02);
   // Fresh labels at each step keep the loss, and so the gradients, far from zero.
   torch::manual_seed(1 + world.rank());
-  auto inputs = torch::randn(work.input);
-  const auto labels = torch::randint(work.classes, {1009, work.input[0]}, torch::kLong).unbind();
+  auto inputs =
+      work.takes_tokens ? torch::randint(work.classes, work.input) : torch::randn(work.input);
+  const int64_t rows = work.takes_tokens ? inputs.numel() : inputs.size(0);
+  const auto labels = torch::randint(work.classes, {1009, rows}).to(world.device()).unbind();
+  inputs = inputs.to(world.device());
+  rig::move_to(work.net, world.device());
   if (std::string(argv[1]) == "resnet18") {
     inputs = inputs.contiguous(torch::MemoryFormat::ChannelsLast);
     for (const auto& p : work.net->parameters()) {
@@ -127,7 +140,7 @@ int main(int /*argc*/, char** argv) try {
   if (mode != "alone")
     model = rig::make_ddp(work.net,
                           {.sync_batch_norm = mode != "local-bn", .broadcast_buffers = false});
-  torch::optim::AdamW adamw(work.net->parameters(), 1e-4);
+  torch::optim::AdamW adamw(rig::parameters(work.net), 1e-4);
   rig::Optimizer optimizer(adamw, {.sharded = mode == "sharded"});
   const int64_t warm_up = std::max<int64_t>(3, steps / 5);
   int64_t done = 0;
@@ -141,10 +154,12 @@ int main(int /*argc*/, char** argv) try {
     if (++done == std::min<int64_t>(10, warm_up)) early_loss = loss.item<double>();
   };
   for (int64_t i = 0; i < warm_up; ++i) step();
+  finish_work_on(world.device());
   world.barrier();
   const double warm_memory = memory_mib("VmRSS");
   const double total = milliseconds([&] {
     for (int64_t i = 0; i < steps; ++i) step();
+    finish_work_on(world.device());
   });
   int64_t state_bytes = 0;
   for (const auto& entry : adamw.state()) {

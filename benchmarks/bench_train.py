@@ -1,4 +1,4 @@
-"""Training steps on two cores, against tuned Python."""
+"""Training steps on two cores, or on the device of TORCHRIG_TEST_DEVICE, against tuned Python."""
 
 import argparse
 import tempfile
@@ -6,7 +6,21 @@ from functools import partial
 from pathlib import Path
 
 from finetuning import finetune, make_tokens
-from harness import ROOT, Peer, Result, Rounds, Side, peer, print_processor, print_table, run
+from harness import (
+    DEVICE,
+    ROOT,
+    Peer,
+    Result,
+    Rounds,
+    Side,
+    count_gpus,
+    has_packages,
+    peer,
+    print_processor,
+    print_table,
+    run,
+    tolerance,
+)
 
 WORKS = {
     "mlp": ("MLP 784-256-256-10, batch 64", 400),
@@ -15,7 +29,9 @@ WORKS = {
     "transformer": ("Transformer, 4 layers of width 256, 4 sequences of 32", 25),
     "resnet18": ("ResNet-18, 8 images of 224x224 pixels, channels last", 3),
     "cnn28": ("The demo's CNN, 28x28 pixels, batch 32", 100),
+    "gpt2": ("distilgpt2 with generated weights, 2 sequences of 256", 3),
 }
+PEER_PACKAGES = {"resnet18": ["timm"], "gpt2": ["transformers"]}
 # The title, and the ranks, tokens and steps.
 FINETUNES = {
     "finetune": ("two ranks, 2 passes of 64 tokens", 2, 64, 5),
@@ -43,7 +59,7 @@ def measure(sides: dict[str, Side], args: argparse.Namespace) -> Rounds:
 def print_sides(title: str, measured: Rounds) -> None:
     """The first side is the peer that the others are compared with."""
     sides = list(measured.results)
-    rows = [["", "ms a step", "speed", "peak MiB"]]
+    rows = [["", "ms a step", "speed", "peak MiB" if DEVICE == "cpu" else "peak MiB, host"]]
     for side in sides:
         name = ", ".join(filter(None, (side, measured.allocator(side))))
         speed, peak = measured.speedup(side, sides[0]), measured.median(side, "peak_mib")
@@ -53,14 +69,19 @@ def print_sides(title: str, measured: Rounds) -> None:
 
 def compare(work: str, args: argparse.Namespace) -> None:
     title, steps = WORKS[work]
+    if not has_packages(title, *PEER_PACKAGES.get(work, [])):
+        return
+    launch = on_two_ranks
+    if DEVICE == "cuda":
+        ranks = min(2, count_gpus())
+        title, steps = f"{title}, on {ranks} of the GPUs", max(steps, 100)
+        launch = partial(run, ranks=ranks)
 
     def ours(mode: str, transport: str = "auto") -> Side:
-        return partial(
-            on_two_ranks, ["bench_train", work, mode, steps], TORCHRIG_TRANSPORT=transport
-        )
+        return partial(launch, ["bench_train", work, mode, steps], TORCHRIG_TRANSPORT=transport)
 
     def python(mode: str) -> Side:
-        return Peer(partial(on_two_ranks, [*peer("train"), work, mode, steps]))
+        return Peer(partial(launch, [*peer("train"), work, mode, steps]))
 
     # Python cannot synchronise BatchNorm on the CPU, so its equal is our run without that.
     synchronised = "torchrig, synchronised BatchNorm"
@@ -79,7 +100,7 @@ def compare(work: str, args: argparse.Namespace) -> None:
         sides["no communication"] = ours("alone")
     measured = measure(sides, args)
     for side in sides.keys() - {synchronised, "no communication"}:
-        measured.require_agreement(side, "Python DDP", "loss", 1e-4)
+        measured.require_agreement(side, "Python DDP", "loss", tolerance(work))
     print_sides(title, measured)
 
 
@@ -138,7 +159,7 @@ def recomputing(args: argparse.Namespace) -> None:
 def main() -> None:
     parts = [*FINETUNES, *WORKS, "recompute", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)}; by default all but gpt2")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-compile", action="store_true", help=f"leave {COMPILED} out")
     parser.add_argument(
@@ -147,8 +168,10 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown part '{unknown.pop()}'")
+    if DEVICE != "cpu" and not (args.parts and set(args.parts) <= WORKS.keys()):
+        parser.error(f"on a device, name some of {', '.join(WORKS)}")
     print_processor()
-    for part in args.parts or parts:
+    for part in args.parts or [part for part in parts if part != "gpt2"]:
         if part in WORKS:
             compare(part, args)
         elif part in FINETUNES:

@@ -1,5 +1,6 @@
 """Runs the sides of a benchmark in turn, and prints what they measured."""
 
+import importlib.util
 import json
 import os
 import statistics
@@ -7,12 +8,17 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 Result = dict[str, Any]
+# Where our side works. Python has no simulated device, and then stays on the CPU.
+DEVICE = os.environ.get("TORCHRIG_TEST_DEVICE", "cpu")
+PEER_DEVICE = "cuda" if DEVICE == "cuda" else "cpu"
+if DEVICE != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def peer(name: str) -> list[object]:
@@ -22,7 +28,7 @@ def peer(name: str) -> list[object]:
 
 
 def run(command: Sequence[object], ranks: int = 0, **variables: str) -> Result:
-    """Runs one side, whose last line of output is JSON."""
+    """Runs one side, whose output ends in a line of JSON, but for any logs of NCCL's."""
     launcher = ["torchrig", "run", "-n", str(ranks), "--"] if ranks else []
     words = [*launcher, *map(str, command)]
     done = subprocess.run(
@@ -30,7 +36,8 @@ def run(command: Sequence[object], ranks: int = 0, **variables: str) -> Result:
     )
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
-    result: Result = json.loads(done.stdout.splitlines()[-1])
+    lines = [line for line in done.stdout.splitlines() if line.startswith(("{", "null"))]
+    result: Result = json.loads(lines[-1])
     return result
 
 
@@ -48,6 +55,8 @@ class Peer:
     measure: Callable[..., Result]
 
     def allocators(self) -> dict[str, Callable[[], Result]]:
+        if DEVICE != "cpu":
+            return {"": self.measure}
         library = os.environ.get("TORCHRIG_TCMALLOC", "")
         if not Path(library).is_file():
             sys.exit("TORCHRIG_TCMALLOC names no file. Unset it, and run this through ./dev bench.")
@@ -107,6 +116,26 @@ class Rounds:
         own, theirs = self.median(side, figure), self.median(other, figure)
         if not abs(own - theirs) <= tolerance * max(1, abs(theirs)):
             sys.exit(f"The {figure} of '{side}' is {own}, but that of '{other}' is {theirs}.")
+
+
+def tolerance(model: str) -> float:
+    """On a GPU, convolutions round to TF32, by algorithms that cuDNN chooses."""
+    return 3e-3 if DEVICE == "cuda" and model.startswith(("cnn", "resnet")) else 1e-4
+
+
+@cache
+def count_gpus() -> int:
+    """Without NCCL, a job can use only one."""
+    count = int(subprocess.check_output(["torchrig", "doctor", "--count-gpus"]))
+    report = subprocess.run(["torchrig", "doctor"], capture_output=True, text=True).stdout
+    return count if "Gloo, NCCL" in report else min(count, 1)
+
+
+def has_packages(title: str, *names: str) -> bool:
+    missing = [name for name in names if not importlib.util.find_spec(name)]
+    if missing:
+        print(f"\n{title} is left out: Python has no {' and no '.join(missing)}.")
+    return not missing
 
 
 def print_processor() -> None:

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
-from huggingface_hub import snapshot_download
-
 REPOSITORIES = {
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet50": "timm/resnet50.a1_in1k",
@@ -16,8 +14,20 @@ REPOSITORIES = {
 
 
 def download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
     patterns = ["model.safetensors", "config.json", "tokenizer.json"]
     return Path(snapshot_download(REPOSITORIES[name], allow_patterns=patterns))
+
+
+def generate(name: str) -> Any:
+    """A ResNet or distilgpt2 with random weights and no dropout. It needs no network."""
+    if name.startswith("resnet"):
+        return import_without_torchvision("timm").create_model(name, zero_init_last=False)
+    transformers = import_without_torchvision("transformers")
+    dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    config = transformers.GPT2Config(n_layer=6, use_cache=False, **dropouts)
+    return transformers.GPT2LMHeadModel(config)
 
 
 def import_without_torchvision(package: str) -> Any:

@@ -17,6 +17,13 @@ find_package(OpenMP COMPONENTS CXX)
 function(torchrig_header_library target header repository tag folder)
   find_path(${target}_INCLUDE_DIR ${header})
   set(include_dir ${${target}_INCLUDE_DIR})
+  if(NOT include_dir AND FETCHCONTENT_FULLY_DISCONNECTED AND NOT EXISTS ${FETCHCONTENT_BASE_DIR}/${target}-src)
+    string(TOUPPER FETCHCONTENT_SOURCE_DIR_${target} given)
+    if(NOT ${given})
+      message(FATAL_ERROR "${header} was not found, and downloads are off. Install ${repository}, or run "
+        "`./dev gpu-check libraries` on a machine with a network, and copy its .dev/libraries here.")
+    endif()
+  endif()
   if(NOT include_dir)
     FetchContent_Declare(${target} GIT_REPOSITORY https://github.com/${repository}.git
       GIT_TAG ${tag} GIT_SHALLOW ON SOURCE_SUBDIR headers-only)

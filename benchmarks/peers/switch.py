@@ -1,6 +1,7 @@
-"""Python's side of bench_switch.py: switch.py prepare|measure MODEL FOLDER.
+"""Python's side of bench_switch.py: switch.py prepare|generate|measure MODEL FOLDER.
 
 Its best way: a module built on the meta device beforehand, mapped safetensors, and assign=True.
+On a GPU it also copies them from pinned memory.
 """
 
 import json
@@ -8,12 +9,14 @@ import shutil
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from harness import DEVICE, PEER_DEVICE
 from page_cache import set_cached
-from published import download, import_without_torchvision
+from published import download, generate, import_without_torchvision
 from safetensors.torch import load_file, save_file
 
 
@@ -27,18 +30,28 @@ class Encoder(torch.nn.Module):
 
 
 def build(name: str) -> Any:
-    if name == "resnet50":
-        return import_without_torchvision("timm").create_model(name).eval()
+    if name != "bert":
+        return generate(name).eval()
     transformers = import_without_torchvision("transformers")
-    if name == "bert":
-        return Encoder(transformers.BertModel.from_pretrained(download(name))).eval()
-    return transformers.GPT2LMHeadModel.from_pretrained(download(name), use_cache=False).eval()
+    return Encoder(transformers.BertModel.from_pretrained(download(name))).eval()
 
 
-def prepare(name: str, folder: Path) -> None:
+def write_input(name: str, folder: Path) -> torch.Tensor:
     torch.manual_seed(0)
     sample = torch.rand(1, 3, 224, 224) if name == "resnet50" else torch.randint(30_000, (1, 128))
     save_file({"input": sample}, folder / "input.safetensors")
+    return sample
+
+
+def write_generated(name: str, folder: Path) -> None:
+    write_input(name, folder)
+    weights = build(name).state_dict()
+    weights.pop("lm_head.weight", None)
+    save_file(weights, folder / "model.safetensors")
+
+
+def prepare(name: str, folder: Path) -> None:
+    sample = write_input(name, folder)
     if name != "bert":
         shutil.copyfile(download(name) / "model.safetensors", folder / "model.safetensors")
         return
@@ -51,32 +64,49 @@ def prepare(name: str, folder: Path) -> None:
 
 
 def measure(name: str, folder: Path) -> dict[str, float]:
-    net = build(name)
+    net = build(name).to(PEER_DEVICE)
     path = folder / "model.safetensors"
-    sample = load_file(folder / "input.safetensors")["input"]
+    sample = load_file(folder / "input.safetensors", PEER_DEVICE)["input"]
     empty = {key: value.to("meta") for key, value in net.state_dict().items()}
     result = {}
 
-    def switch(warm: bool) -> float:
+    def switch(warm: bool, read: Callable[[], dict[str, torch.Tensor]]) -> float:
         net.load_state_dict(empty, assign=True)
         set_cached(path, warm)
         start = time.perf_counter()
-        weights = load_file(path)
+        weights = read()
         if name == "distilgpt2":
             weights["lm_head.weight"] = weights["transformer.wte.weight"]
         net.load_state_dict(weights, strict=False, assign=True)
         with torch.inference_mode():
             output = net(sample)
+        if PEER_DEVICE == "cuda":
+            torch.cuda.synchronize()
         elapsed = time.perf_counter() - start
         result["mean"] = getattr(output, "logits", output).abs().mean().item()
         return 1000 * elapsed
 
-    switch(True)
-    for cache in ("cold", "warm"):
-        result[f"Python {cache}"] = statistics.median(switch(cache == "warm") for _ in range(3))
+    def time_both(way: str, read: Callable[[], dict[str, torch.Tensor]]) -> None:
+        switch(True, read)
+        for cache in ("cold", "warm"):
+            times = (switch(cache == "warm", read) for _ in range(3))
+            result[f"{way} {cache}"] = statistics.median(times)
+
+    time_both("Python", lambda: load_file(path, PEER_DEVICE))
+    if DEVICE != "cpu":
+        keep = torch.Tensor.pin_memory if PEER_DEVICE == "cuda" else torch.clone
+        host = {key: keep(value) for key, value in load_file(path).items()}
+        time_both(
+            "Python, host memory",
+            lambda: {key: value.to(PEER_DEVICE, non_blocking=True) for key, value in host.items()},
+        )
     return result
 
 
 if __name__ == "__main__":
-    step = prepare if sys.argv[1] == "prepare" else measure
-    print(json.dumps(step(sys.argv[2], Path(sys.argv[3]))))
+    steps: dict[str, Callable[[str, Path], object]] = {
+        "prepare": prepare,
+        "generate": write_generated,
+        "measure": measure,
+    }
+    print(json.dumps(steps[sys.argv[1]](sys.argv[2], Path(sys.argv[3]))))

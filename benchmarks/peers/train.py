@@ -1,6 +1,7 @@
 """Tuned Python DDP, on the work of bench_train.cpp: train.py WORK ddp|compiled|zero STEPS."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -8,6 +9,8 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from harness import PEER_DEVICE
+from published import generate
 from torch import nn
 
 
@@ -25,6 +28,15 @@ class Block(nn.Module):
         heads = self.qkv(self.norm1(x)).unflatten(2, (3, 4, 64)).permute(2, 0, 3, 1, 4).unbind()
         x = x + self.proj(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens).logits.flatten(0, 1)
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> list[nn.Module]:
@@ -47,9 +59,9 @@ def make_work(name: str) -> tuple[list[nn.Module], tuple[int, ...], int]:
     if name == "wide":
         return mlp(1024, 2048, 1024), (32, 1024), 1024
     if name == "resnet18":
-        from published import import_without_torchvision
-
-        return [import_without_torchvision("timm").create_model(name)], (8, 3, 224, 224), 1000
+        return [generate(name)], (8, 3, 224, 224), 1000
+    if name == "gpt2":
+        return [Logits(generate("distilgpt2"))], (2, 256), 50257
     if name.startswith("cnn"):
         side = 28 if name == "cnn28" else 8
         return cnn(side), (32, 1, side, side), 10
@@ -57,15 +69,21 @@ def make_work(name: str) -> tuple[list[nn.Module], tuple[int, ...], int]:
 
 
 def main(work: str, mode: str, steps: int) -> None:
-    dist.init_process_group("gloo")
+    on_gpu = PEER_DEVICE == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if on_gpu else "gloo")
     layers, shape, classes = make_work(work)
     net = nn.Sequential(*layers)
     torch.manual_seed(0)
     for parameter in net.parameters():
         parameter.detach().normal_(0, 0.02)
     torch.manual_seed(1 + dist.get_rank())
-    inputs = torch.randn(shape)
-    labels = torch.randint(classes, (1009, shape[0])).unbind()
+    inputs = torch.randint(classes, shape) if work == "gpt2" else torch.randn(shape)
+    rows = inputs.numel() if work == "gpt2" else len(inputs)
+    labels = torch.randint(classes, (1009, rows)).to(PEER_DEVICE).unbind()
+    inputs = inputs.to(PEER_DEVICE)
+    net.to(PEER_DEVICE)
     if work == "resnet18":
         net.to(memory_format=torch.channels_last)
         inputs = inputs.contiguous(memory_format=torch.channels_last)
@@ -93,9 +111,13 @@ def main(work: str, mode: str, steps: int) -> None:
 
     losses = [step(index) for index in range(max(3, steps // 5))]
     dist.barrier()
+    if on_gpu:
+        torch.cuda.synchronize()
     start = time.perf_counter()
     for index in range(steps):
         step(len(losses) + index)
+    if on_gpu:
+        torch.cuda.synchronize()
     elapsed = time.perf_counter() - start
     states = getattr(optimizer, "optim", optimizer).state.values()
     result = {
