@@ -185,7 +185,7 @@ TEST_F(Products, LeaveLargeShapesAndLowerPrecisionsToLibTorch) {
 
 TEST_F(Products, LeaveSmallWeightsToLibTorchOnAXeon) {
   rig::detail::use_product_kernel([](const Product&) { ++kernel_calls; },
-                                  rig::detail::Bounds::kEmeraldRapids);
+                                  rig::detail::Bounds::kXeon);
   const Threads one(1);
   layer_products(torch::randn({20, 200}), torch::randn({200, 200}), torch::randn({20, 200}));
   EXPECT_EQ(kernel_calls, 0);

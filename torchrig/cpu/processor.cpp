@@ -20,7 +20,8 @@ std::optional<Bounds> measured_bounds() {
   if (instruction_set() != InstructionSet::kAvx512) return std::nullopt;
   // These instructions came with Zen 5, and with Sapphire Rapids.
   if (is_amd && __builtin_cpu_supports("avx512vp2intersect") != 0) return Bounds::kZen5;
-  if (!is_amd && has_instructions_for(c10::kHalf)) return Bounds::kEmeraldRapids;
+  if (!is_amd && has_instructions_for(c10::kHalf)) return Bounds::kXeon;
+  if (__builtin_cpu_is("icelake-server") != 0) return Bounds::kXeon;
   return std::nullopt;
 }
 

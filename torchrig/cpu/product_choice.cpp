@@ -45,7 +45,7 @@ bool gains_packed_on_zen5(const Product& p) {
 
 // On a Xeon, MKL has good kernels for what fits the caches, and for many rows, so only a part of
 // Zen 3's shapes gains.
-bool gains_on_emerald_rapids(const Product& p, Streamed streamed) {
+bool gains_on_xeon(const Product& p, Streamed streamed) {
   const auto [shorter, longer] = std::minmax(p.rows, p.depth);
   const auto has_kib = [&, longer = longer](int64_t kib) {
     return longer >= kib * 256 / p.columns;
@@ -67,7 +67,7 @@ bool gains_on_emerald_rapids(const Product& p, Streamed streamed) {
 std::optional<Streamed> choose_streamed(const Product& product, Bounds bounds) {
   const auto streamed = choose_for_zen3(product);
   if (!streamed && bounds == Bounds::kZen5 && gains_packed_on_zen5(product)) return Streamed::kOut;
-  if (streamed && bounds == Bounds::kEmeraldRapids && !gains_on_emerald_rapids(product, *streamed))
+  if (streamed && bounds == Bounds::kXeon && !gains_on_xeon(product, *streamed))
     return std::nullopt;
   return streamed;
 }

@@ -10,7 +10,7 @@
 namespace torchrig::detail {
 
 /// The sets of shapes, each named for the processor that it was measured on.
-enum class Bounds : uint8_t { kZen3, kZen5, kEmeraldRapids };
+enum class Bounds : uint8_t { kZen3, kZen5, kXeon };
 
 /// How to stream the product, of which only the sizes and the operands' strides are read. None if
 /// LibTorch's kernel is as fast.
