@@ -194,8 +194,10 @@ TEST_F(Products, LeaveSmallWeightsToLibTorchOnAXeon) {
 }
 
 TEST_F(Products, TakeLargeShapesOnZen5) {
-  rig::detail::use_product_kernel(rig::detail::product_kernel(*rig::detail::instruction_set()),
-                                  rig::detail::Bounds::kZen5);
+  rig::detail::use_product_kernel(
+      rig::detail::product_kernel(
+          rig::detail::instruction_set().value_or(rig::detail::InstructionSet::kAvx2)),
+      rig::detail::Bounds::kZen5);
   for (const auto& [rows, in, out] : {std::tuple(1001, 530, 777), {33, 65, 70}, {2050, 64, 67}}) {
     const Tensor x = torch::randn({rows, in});
     const Tensor weight = torch::randn({out, in});

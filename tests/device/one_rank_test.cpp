@@ -104,11 +104,11 @@ TEST_F(OnDevice, SkippedStepsAreUncountedWheneverTheHostLearnsOfThem) {
 TEST_F(OnDevice, TrainingHasAStreamOfItsOwn) {
   rig::ModelPool pool({.device = here::device(), .capacity_bytes = 4096});
   const auto net = make_mlp(0);
-  std::optional<c10::Stream> stream;
+  c10::Stream stream = rig::detail::current_stream(here::device());
   pool.train(net, [&](int64_t) { stream = rig::detail::current_stream(here::device().type()); },
              {.steps = 1})
       .wait();
-  EXPECT_EQ(stream.value().device(), here::device());
+  EXPECT_EQ(stream.device(), here::device());
   EXPECT_NE(stream, rig::detail::current_stream(here::device()));
 }
 

@@ -39,7 +39,8 @@ std::tuple<Tensor, Tensor> batch_norm_stats(const Tensor& x, double eps) {
 Tensor batch_norm_elemt(const Tensor& x, const Optional& weight, const Optional& bias,
                         const Tensor& mean, const Tensor& inverse_std, double /*eps*/) {
   const Tensor y = (x - spread(mean, x)) * spread(inverse_std, x);
-  return (y * spread(weight.value(), x) + spread(bias.value(), x)).to(x.dtype());
+  return (y * spread(weight.value_or(Tensor()), x) + spread(bias.value_or(Tensor()), x))
+      .to(x.dtype());
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward_reduce(
@@ -57,7 +58,7 @@ Tensor batch_norm_backward_elemt(const Tensor& dy, const Tensor& x, const Tensor
               "the counts must be a vector of int32");
   const Tensor slope = spread(products * inverse_std.square(), x);
   const Tensor dx = dy - (spread(sum, x) + (x - spread(mean, x)) * slope) / counts.sum();
-  return (dx * spread(inverse_std * weight.value(), x)).to(x.dtype());
+  return (dx * spread(inverse_std * weight.value_or(Tensor()), x)).to(x.dtype());
 }
 
 // As on CUDA, these two draw alike, and not as bernoulli_() does.
@@ -81,8 +82,8 @@ Tensor masked_scale(const Tensor& x, const Tensor& mask, double scale) {
 std::tuple<Tensor, Tensor> gru_cell(const Tensor& of_input, const Tensor& of_state,
                                     const Tensor& state, const Optional& input_bias,
                                     const Optional& state_bias) {
-  const auto a = (of_input + input_bias.value()).chunk(3, 1);
-  const auto b = (of_state + state_bias.value()).chunk(3, 1);
+  const auto a = (of_input + input_bias.value_or(Tensor())).chunk(3, 1);
+  const auto b = (of_state + state_bias.value_or(Tensor())).chunk(3, 1);
   const Tensor fresh = (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh();
   return {fresh + (a[1] + b[1]).sigmoid() * (state - fresh), at::empty({0}, state.options())};
 }

@@ -89,10 +89,11 @@ bool Machine::owns(const void* address) const {
 
 std::shared_ptr<Block> Machine::block_at(const void* address) const {
   const auto number = reinterpret_cast<uintptr_t>(address);
-  auto found = blocks_.upper_bound(number);
-  TORCH_CHECK(found != blocks_.begin() && number - (--found)->first <= found->second->size,
+  const auto after = blocks_.upper_bound(number);
+  auto block = after != blocks_.begin() ? std::prev(after)->second : nullptr;
+  TORCH_CHECK(block && number - block->address <= block->size,
               "a device's tensor is on memory that was freed, or is the host's");
-  return found->second;
+  return block;
 }
 
 std::byte* Machine::bytes_at(const void* address) const {

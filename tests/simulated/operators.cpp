@@ -91,7 +91,7 @@ class Launch {
 
   void note_device(c10::Device device) {
     if (!device.has_index()) device = current_stream().device();
-    if (device_.value_or(device) != device)
+    if (device_ && *device_ != device)
       machine_.fault(c10::str(name_, " has tensors of two devices, ", *device_, " and ", device));
     device_ = device;
   }

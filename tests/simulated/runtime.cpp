@@ -216,8 +216,10 @@ at::Generator host_generator(const at::Generator& generator) {
 bool is_pinned(const void* address) {
   const Lock lock(machine().mutex);
   const auto* byte = static_cast<const char*>(address);
-  auto found = pinned_ranges().upper_bound(byte);
-  return found != pinned_ranges().begin() && byte < (--found)->first + found->second;
+  const auto after = pinned_ranges().upper_bound(byte);
+  if (after == pinned_ranges().begin()) return false;
+  const auto& [start, size] = *std::prev(after);
+  return byte < start + size;
 }
 
 void resize_storage(const c10::Storage& storage, size_t size) {

@@ -46,7 +46,7 @@ void DeviceWatch::drop_finished() {
 }
 
 void DeviceWatch::poll(const std::stop_token& stop) {
-  std::optional<Watch::Wait> wait;
+  std::unique_ptr<Watch::Wait> wait;
   int64_t waits_for = 0;
   while (true) {
     std::unique_lock lock(mutex_);
@@ -56,15 +56,15 @@ void DeviceWatch::poll(const std::stop_token& stop) {
     if (queue_.empty()) continue;
     const Queued& oldest = queue_.front();
     if (std::exchange(waits_for, oldest.number) != oldest.number)
-      wait.emplace(*watch_, oldest.call, oldest.number);
+      wait = std::make_unique<Watch::Wait>(*watch_, oldest.call, oldest.number);
     const std::exception_ptr failure = oldest.work->exception();
     lock.unlock();
     try {
       if (failure) std::rethrow_exception(failure);
     } catch (const std::exception& error) {
-      wait.value().connection_lost(reason(error));
+      wait->connection_lost(reason(error));
     }
-    wait.value().still_waiting();
+    wait->still_waiting();
   }
 }
 
