@@ -14,7 +14,7 @@ torchrig_unit(simulated_device simulated
 
 torchrig_test_program(unit_tests "torchrig_objects;simulated_device")
 torchrig_unit(unit_tests modules
-  checkpoint/checkpoints_test.cpp core/core_test.cpp data/loader_test.cpp data/seeds_test.cpp docs/snippets.cpp
+  checkpoint/checkpoints_test.cpp checkpoint/exactness_test.cpp core/core_test.cpp data/loader_test.cpp data/seeds_test.cpp docs/snippets.cpp
   io/fuzz_test.cpp module/evaluation_test.cpp module/inspection_test.cpp module/recompute_test.cpp
   module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
   optim/schedules_test.cpp support/unit_main.cpp)
@@ -32,7 +32,7 @@ target_link_libraries(rank_suites PRIVATE torch torchrig_json GTest::gmock)
 target_include_directories(rank_suites PRIVATE $<TARGET_PROPERTY:torchrig,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_options(rank_suites PRIVATE -O0)
 torchrig_unit(rank_suites ranks
-  package/released_includes.cpp comm/collectives_test.cpp comm/communicator_test.cpp optim/clipping_test.cpp
+  package/released_includes.cpp checkpoint/own_state_test.cpp comm/collectives_test.cpp comm/communicator_test.cpp optim/clipping_test.cpp
   optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
   parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp
   support/ranks_main.cpp)

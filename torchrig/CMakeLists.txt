@@ -5,7 +5,7 @@ add_library(torchrig_objects OBJECT)
 torchrig_unit(torchrig_objects core
   core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
   core/intercept.cpp core/node_scopes.cpp core/private_random.cpp core/random.cpp
-  core/saved_tensors.cpp core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/warnings.cpp)
+  core/saved_tensors.cpp core/sparse.cpp core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/warnings.cpp)
 torchrig_unit(torchrig_objects cpu
   cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
@@ -17,7 +17,7 @@ torchrig_unit(torchrig_objects module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
   module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp module/ties.cpp
-  module/tree.cpp)
+  module/tree.cpp module/unset_weights.cpp)
 torchrig_unit(torchrig_objects transports
   comm/transports/c10d_transport.cpp comm/transports/device_backend.cpp comm/transports/reduce_kernel.cpp
   comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp
@@ -41,7 +41,8 @@ torchrig_unit(torchrig_objects optim
 torchrig_unit(torchrig_objects run
   data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/seeds.cpp report/event_log.cpp
   report/metrics.cpp report/progress.cpp checkpoint/checkpoint_folder.cpp
-  checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp checkpoint/run_state.cpp
+  checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp checkpoint/restoration.cpp
+  checkpoint/run_state.cpp checkpoint/run_tensors.cpp checkpoint/tracked_value.cpp
   checkpoint/value_codec.cpp)
 torchrig_unit(torchrig_objects pool
   pool/arena.cpp pool/copy_route.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp

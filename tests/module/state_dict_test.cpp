@@ -95,6 +95,26 @@ TEST(Save, MayReplaceTheFileThatTensorsAreMappedFrom) {
               HasSubstr(".safetensors"));
 }
 
+TEST(SkipInit, ALoadNamesTheWeightsThatItLeavesUnset) {
+  const auto make = [] {
+    return nn::Sequential(nn::Linear(2, 2),
+                          nn::Embedding(nn::EmbeddingOptions(3, 2).padding_idx(0)),
+                          nn::Linear(2, 2), nn::Linear(2, 2));
+  };
+  auto net = [&] {
+    const rig::SkipInit scope;
+    auto made = make();
+    for (const Tensor& p : made[3]->parameters()) p.data().normal_();
+    return made;
+  }();
+  net[2]->as<nn::Linear>()->reset_parameters();
+  rig::move_to(net, torch::kDouble);
+  const Warnings warnings;
+  for (int i = 0; i < 2; ++i)
+    rig::load_state_dict(net, rig::state_dict(make()), {.skip = {"1", "2", "3"}});
+  EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("no values to \"1.weight\". These")));
+}
+
 TEST(SkipInit, DrawsNothingForWeightsButKeepsConstants) {
   torch::manual_seed(0);
   const Tensor expected = torch::rand(3);

@@ -62,6 +62,20 @@ void verify_checkpoint(const fs::path& checkpoint) {
   }
 }
 
+// Readers have limits that writers lack.
+void require_readable(const fs::path& checkpoint, const Snapshot& snapshot) {
+  try {
+    read_json(InputFile(checkpoint / CheckpointFolder::kStateFile));
+    for (const auto& file : snapshot.files) static_cast<void>(TensorFile(checkpoint / file.first));
+  } catch (const Error& error) {
+    fail(
+        "This checkpoint could not be resumed, so it is not kept. Track very many or deeply nested "
+        "values "
+        "as a few tensors. ",
+        error.what());
+  }
+}
+
 }  // namespace
 
 CheckpointFolder::CheckpointFolder(fs::path path, int keep) : path_(std::move(path)), keep_(keep) {
@@ -134,16 +148,24 @@ void CheckpointFolder::write(const Snapshot& snapshot) {
     save_tensors(tensors, staging / name);
     files[name] = describe_file(staging / name);
   }
+  require_readable(staging, snapshot);
   write_json({{"format", kCheckpointFormat}, {"version", kCheckpointVersion}, {"files", files}},
              staging / kManifestFile);
 
-  const auto all = list();
-  const int64_t number = all.empty() ? 1 : all.rbegin()->first + 1;
-  const fs::path target = path_ / concat(kNamePrefix, std::setw(6), std::setfill('0'), number);
+  const auto name_next = [&] {
+    return path_ / concat(kNamePrefix, std::setw(6), std::setfill('0'), last_number_ + 1);
+  };
+  // Listing takes longer with each checkpoint, and only a person can have added one.
+  if (last_number_ == 0 || keep_ > 0 || fs::exists(name_next())) {
+    const auto all = list();
+    last_number_ = all.empty() ? 0 : all.rbegin()->first;
+  }
+  const fs::path target = name_next();
   if (::rename(staging.c_str(), target.c_str()) != 0)
     fail_on(target, "cannot create it: ", errno_text(), '.');
+  ++last_number_;
   sync_folder(path_);
-  prune();
+  if (keep_ > 0) prune();
 }
 
 // Removes only what a manifest lists, and the manifest last, so that a removal which is cut short
@@ -158,7 +180,7 @@ void CheckpointFolder::prune() {
     } catch (const Error&) {
       continue;
     }
-    if (kept < keep_ || keep_ == 0 || fs::is_symlink(checkpoint)) {
+    if (kept < keep_ || fs::is_symlink(checkpoint)) {
       if (!damaged_.contains(number)) ++kept;
       continue;
     }

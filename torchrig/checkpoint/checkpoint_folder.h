@@ -40,6 +40,7 @@ class CheckpointFolder {
   std::filesystem::path path_;
   int keep_;
   Descriptor lock_;
+  int64_t last_number_ = 0;
   std::set<int64_t> damaged_;
 };
 

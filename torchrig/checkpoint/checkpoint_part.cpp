@@ -43,7 +43,8 @@ CheckpointPart checkpoint_part(Optimizer& optimizer) {
   return {.kind = "optimizer",
           .get = [&optimizer] { return state_for_rank_zero(optimizer); },
           .set = [&optimizer](const c10::IValue& state) { optimizer.load_state_dict(state); },
-          .optimizer = &*optimizer};
+          .optimizer = &*optimizer,
+          .set_aside = [&optimizer] { return set_state_aside(optimizer); }};
 }
 
 CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
@@ -56,7 +57,8 @@ CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
           .get = [&optimizer, as_is] { return export_optimizer(optimizer, as_is); },
           .set = [&optimizer,
                   as_is](const c10::IValue& state) { import_optimizer(optimizer, state, as_is); },
-          .optimizer = &optimizer};
+          .optimizer = &optimizer,
+          .set_aside = [&optimizer] { return set_stock_state_aside(optimizer); }};
 }
 
 CheckpointPart checkpoint_part(LoaderCore& loader) {

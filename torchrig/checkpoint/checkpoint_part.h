@@ -22,10 +22,12 @@ struct CheckpointPart {
   std::optional<ModuleView> module = {};
   std::function<c10::IValue()> get = {};
   std::function<void(const c10::IValue&)> set = {};
-  /// Whether ranks can differ in it. Otherwise all are restored from what rank 0 had.
+  /// Whether each rank saves it, without first comparing it with rank 0's.
   bool per_rank = false;
   /// Set if the part is an optimizer.
-  const torch::optim::Optimizer* optimizer = nullptr;
+  torch::optim::Optimizer* optimizer = nullptr;
+  /// Called before `set`, if it is there. It returns the way back, and spares a call of `get`.
+  std::function<std::function<void()>()> set_aside = {};
 };
 
 CheckpointPart checkpoint_part(const ModuleView& module);

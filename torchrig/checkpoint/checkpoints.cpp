@@ -4,7 +4,7 @@
 
 #include <ATen/ATen.h>
 
-#include "torchrig/checkpoint/run_state.h"
+#include "torchrig/checkpoint/restoration.h"
 #include "torchrig/checkpoint/sigterm_flag.h"
 #include "torchrig/comm/current.h"
 #include "torchrig/core/debug.h"
@@ -85,13 +85,16 @@ struct Checkpoints::State {
     if (writing.valid()) writing.get();
   }
 
-  detail::Snapshot take_snapshot() {
-    const auto packed = together("Checkpoints::save", [&] {
+  // Each rank's own state, but that of rank 0.
+  std::vector<std::string> collect_own_states() {
+    const std::string of_rank_zero = together("Checkpoints::save", [&] {
       finish_writing();
       require_one_model();
-      return rank() == 0 ? std::string() : run.pack_own_state(rank());
+      return team && rank() == 0 ? run.fingerprints() : std::string();
+    })[0];
+    return together("Checkpoints::save", [&] {
+      return rank() == 0 ? std::string() : run.pack_own_state(rank(), of_rank_zero);
     });
-    return run.snapshot(rank(), packed);
   }
 
   void write(detail::Snapshot snapshot, detail::CheckpointFolder& target) {
@@ -134,33 +137,50 @@ Checkpoints::~Checkpoints() {
 
 void Checkpoints::track(const std::string& name, std::function<c10::IValue()> get,
                         std::function<void(const c10::IValue&)> set) {
-  state_->run.track(name, {.kind = "value", .get = std::move(get), .set = std::move(set)});
+  state_->run.track(name, {.kind = "value", .get = std::move(get), .set = std::move(set)}, false);
+}
+
+void Checkpoints::track_variable(const std::string& name, std::function<c10::IValue()> get,
+                                 std::function<void(const c10::IValue&)> set) {
+  state_->run.track(name, {.kind = "value", .get = std::move(get), .set = std::move(set)}, true);
 }
 
 bool Checkpoints::resume() {
   State& s = *state_;
-  s.has_looked = true;
+  if (!std::exchange(s.has_looked, true)) s.run.note_start_of_values();
   const std::string newest = s.together("Checkpoints::resume", [&] {
     s.finish_writing();
     s.require_one_model();
     return s.folder ? s.folder->find_newest() : "";
   })[0];
   if (newest.empty()) return false;
-  s.together("Checkpoints::resume", [&] {
-    if (!std::filesystem::exists(s.path / newest)) {
-      detail::fail_on(s.path / newest, "rank 0 sees it, but rank ", s.rank(),
-                      " does not. Use a file system that all hosts share.");
-    }
-    s.run.restore(s.path / newest, s.rank());
-    return std::string();
-  });
+  detail::Undo undo;
+  std::optional<detail::Restoration> restoration;
+  try {
+    s.together("Checkpoints::resume", [&] {
+      if (!std::filesystem::exists(s.path / newest)) {
+        detail::fail_on(s.path / newest, "rank 0 sees it, but rank ", s.rank(),
+                        " does not. Use a file system that all hosts share.");
+      }
+      restoration.emplace(s.run, s.path / newest, s.rank(), undo).check_and_set_parts();
+      return std::string();
+    });
+    s.together("Checkpoints::resume", [&] {
+      if (restoration) restoration->set_tensors_and_values();
+      return std::string();
+    });
+  } catch (...) {
+    undo.run();
+    throw;
+  }
   return true;
 }
 
 void Checkpoints::save() {
   State& s = *state_;
-  detail::Snapshot snapshot = s.take_snapshot();
+  const std::vector<std::string> packed = s.collect_own_states();
   s.together("Checkpoints::save", [&] {
+    detail::Snapshot snapshot = s.run.snapshot(s.rank(), packed);
     if (s.folder) s.write(std::move(snapshot), *s.folder);
     return std::string();
   });
@@ -184,19 +204,6 @@ bool Checkpoints::save_if_terminated() {
   save();
   wait();
   return true;
-}
-
-void Checkpoints::restore_tensor(const c10::IValue& saved, at::Tensor& tensor) {
-  if (saved.isNone()) {
-    tensor.reset();
-  } else if (tensor.defined() && tensor.sizes() == saved.toTensor().sizes() &&
-             tensor.dtype() == saved.toTensor().dtype()) {
-    const c10::InferenceMode any_target;
-    tensor.copy_(saved.toTensor());
-  } else {
-    tensor = saved.toTensor().to((tensor.defined() ? tensor : saved.toTensor()).device(),
-                                 saved.toTensor().scalar_type(), false, /*copy=*/true);
-  }
 }
 
 }  // namespace torchrig

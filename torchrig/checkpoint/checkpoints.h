@@ -48,14 +48,15 @@ class Checkpoints : detail::Immovable {
   /// tensor or a vector of these. It must outlive this.
   template <typename Value>
   void track(const std::string& name, Value& value) {
-    track(
+    track_variable(
         name, [&value] { return to_value(value); },
         [&value](const c10::IValue& saved) { from_value(saved, value); });
   }
   void track(const std::string& name, std::function<c10::IValue()> get,
              std::function<void(const c10::IValue&)> set);
 
-  /// Restores the newest whole checkpoint. Returns false if the folder has none.
+  /// Restores the newest whole checkpoint. Returns false if the folder has none. If it throws,
+  /// which it does on all ranks, the run is as it was.
   bool resume();
 
   /// Writes a checkpoint atomically. Throws on all ranks if it fails, or an earlier one did.
@@ -96,7 +97,7 @@ class Checkpoints : detail::Immovable {
               std::is_same_v<Value, bool>, bool,
               std::conditional_t<std::is_integral_v<Value>, int64_t, double>>>());
     } else if constexpr (std::is_same_v<Value, at::Tensor>) {
-      restore_tensor(saved, value);
+      value = saved.isNone() ? at::Tensor() : saved.toTensor();
     } else if constexpr (requires { value.emplace_back(); }) {
       value.resize(saved.toListRef().size());
       for (size_t i = 0; i < value.size(); ++i) from_value(saved.toListRef()[i], value[i]);
@@ -105,8 +106,9 @@ class Checkpoints : detail::Immovable {
     }
   }
 
-  /// In place if the shape allows, so that other handles of the tensor follow.
-  static void restore_tensor(const c10::IValue& saved, at::Tensor& tensor);
+  /// `set` only assigns, so it can be tried out.
+  void track_variable(const std::string& name, std::function<c10::IValue()> get,
+                      std::function<void(const c10::IValue&)> set);
 
   std::shared_ptr<State> state_;
 };

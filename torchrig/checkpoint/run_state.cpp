@@ -1,29 +1,39 @@
 #include "torchrig/checkpoint/run_state.h"
 
-#include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "torchrig/checkpoint/value_codec.h"
-#include "torchrig/comm/current.h"
-#include "torchrig/core/tensors.h"
 #include "torchrig/core/values.h"
-#include "torchrig/core/warnings.h"
-#include "torchrig/io/file.h"
-#include "torchrig/module/parameters.h"
 #include "torchrig/module/state_dict.h"
+#include "torchrig/parallel/registry.h"
 
 namespace torchrig::detail {
 namespace {
 
-constexpr const char* kStateTensors = "state.safetensors";
-// The key of the per-rank parts in format version 1.
-constexpr const char* kPerRankParts = "loaders";
+// For each group, each parameter's name and whether it needs a gradient.
+Json describe_groups(const torch::optim::Optimizer& optimizer, const RunTensors& run) {
+  Json groups = Json::array();
+  for (const auto& group : optimizer.param_groups()) {
+    Json& members = groups.emplace_back(Json::array());
+    for (const at::Tensor& parameter : group.params())
+      members.push_back(Json::array({run.name_of(parameter), parameter.requires_grad()}));
+  }
+  return groups;
+}
 
-// Where this rank has what was on the saving rank's accelerator.
-at::Device own_accelerator() {
-  if (works_on_cpu()) return at::kCPU;
-  const at::Device of_world = current_device();
-  return of_world.is_cpu() ? at::accelerator::getAccelerator().value_or(at::kCPU) : of_world;
+bool is_kept_equal(const at::Tensor& parameter) {
+  return Claim::team_of(parameter) != nullptr || replica_of(parameter) != nullptr;
+}
+
+bool may_differ(const torch::optim::Optimizer& optimizer) {
+  bool has_own = false;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (Claim::team_of(parameter) != nullptr) return false;
+      has_own = has_own || !is_kept_equal(parameter);
+    }
+  }
+  return has_own;
 }
 
 }  // namespace
@@ -37,104 +47,126 @@ RunState::RunState(std::vector<CheckpointPart> parts) {
   }
 }
 
-void RunState::track(const std::string& name, CheckpointPart value) {
-  if (name.starts_with('$') || !values_.emplace(name, std::move(value)).second)
+void RunState::track(const std::string& name, CheckpointPart access, bool is_plain) {
+  if (name.starts_with('$') ||
+      !values_.emplace(name, TrackedValue(name, std::move(access), is_plain)).second)
     fail("The name ", quote(name), " is tracked already, or starts with $. Choose another.");
+}
+
+void RunState::note_start_of_values() {
+  for (auto& entry : values_) entry.second.note_start();
 }
 
 std::vector<at::Tensor> RunState::parameters() const {
   std::vector<at::Tensor> all;
-  for (const auto& [name, part] : parts_) {
-    if (part.module) std::ranges::copy(torchrig::parameters(*part.module), std::back_inserter(all));
-    if (part.optimizer == nullptr) continue;
-    for (const auto& group : part.optimizer->param_groups())
-      std::ranges::copy(group.params(), std::back_inserter(all));
+  const RunTensors run(parts_);
+  for (const auto& entry : run.entries()) {
+    if (!entry->is_buffer) all.push_back(entry->tensor);
   }
   return all;
 }
 
-c10::IValue RunState::own_state() const {
-  const Dict tracked = make_dict();
-  const Dict on_device = make_dict();
-  for (const auto& [name, part] : values_) {
-    const c10::IValue value = part.get();
-    tracked.insert(name, value);
-    if (value.isTensor() && value.toTensor().defined() && !value.toTensor().is_cpu())
-      on_device.insert(name, true);
+std::vector<std::pair<std::string, c10::IValue>> RunState::unreplicated(
+    const RunTensors& run) const {
+  std::vector<std::pair<std::string, c10::IValue>> all;
+  for (const auto& entry : run.entries()) {
+    if (entry->is_buffer || !is_kept_equal(entry->tensor))
+      all.emplace_back(entry.key(), entry->tensor);
   }
-  const Dict per_rank = make_dict();
   for (const auto& [name, part] : parts_) {
-    if (part.per_rank) per_rank.insert(name, part.get());
+    if (!part.module && !part.per_rank &&
+        (part.optimizer == nullptr || may_differ(*part.optimizer)))
+      all.emplace_back(name, part.get());
   }
-  return make_dict({{"random", random_state_value()},
-                    {"values", tracked},
-                    {"on_device", on_device},
-                    {kPerRankParts, per_rank}});
+  return all;
 }
 
-std::string RunState::pack_own_state(int rank) const {
-  // A pickled tensor is loaded on its own device, which would make rank 0 open them all.
+std::string RunState::fingerprints() const {
+  Json all = Json::object();
+  for (const auto& [name, value] : unreplicated(RunTensors(parts_)))
+    all[name] = fingerprint(value, name);
+  return dump_json(all);
+}
+
+Json RunState::own_state(int rank, const RunTensors& run, NamedTensors& tensors) const {
+  const std::string path = concat("ranks.", rank, '.');
+  Json own{{"random", encode_value(random_state_value(), path + "random", tensors)},
+           {"values", Json::object()},
+           {"bindings", Json::object()},
+           {"tensors", Json::object()},
+           {kOwnParts, Json::object()}};
+  Owners owners(run);
+  for (const auto& entry : values_) entry.second.add_kept(nullptr, owners);
+  for (const auto& [name, tracked] : values_) {
+    const c10::IValue value = tracked.get();
+    own["values"][name] =
+        encode_value(value, concat(path, "values.", name), tensors, KeyOrder::kKept);
+    own["bindings"][name] = tracked.bindings(value, owners);
+  }
+  for (const auto& [name, part] : parts_) {
+    if (part.per_rank) own[kOwnParts][name] = encode_value(part.get(), path + name, tensors);
+  }
+  return own;
+}
+
+std::string RunState::pack_own_state(int rank, const std::string& of_rank_zero) const {
+  const RunTensors run(parts_);
   NamedTensors tensors;
-  const Json state = encode_value(own_state(), concat("ranks.", rank), tensors);
-  for (auto& item : tensors) item.value() = plain_cpu(item.value());
-  const std::vector<char> bytes = torch::jit::pickle_save(decode_value(state, tensors));
+  Json own = own_state(rank, run, tensors);
+  const Json theirs = Json::parse(of_rank_zero);
+  for (const auto& [name, value] : unreplicated(run)) {
+    if (theirs.value(name, "") != fingerprint(value, name))
+      own[parts_.contains(name) ? kOwnParts : "tensors"][name] =
+          encode_value(value, concat("ranks.", rank, '.', name), tensors);
+  }
+  // A pickled tensor is loaded on its own device, which would make rank 0 open them all. It also
+  // takes its whole storage along.
+  const Dict copies = make_dict();
+  for (const auto& item : tensors) {
+    const at::Tensor plain = plain_cpu(*item);
+    copies.insert(item.key(), plain.storage().nbytes() > plain.nbytes() ? plain.clone() : plain);
+  }
+  const std::vector<char> bytes =
+      torch::jit::pickle_save(c10::ivalue::Tuple::create(dump_json(own), copies));
   return {bytes.begin(), bytes.end()};
 }
 
 Snapshot RunState::snapshot(int rank, const std::vector<std::string>& packed) const {
-  Snapshot snapshot{.state = {{"parts", Json::object()}, {"ranks", Json::array()}}, .files = {}};
-  NamedTensors& tensors = snapshot.files[kStateTensors];
+  // All collectives come before anything that can fail on rank 0 alone.
+  std::map<std::string, c10::IValue> states;
+  for (const auto& [name, part] : parts_)
+    states[name] = part.module ? c10::IValue(name + ".safetensors") : part.get();
+  if (rank > 0) return {};
+
+  const RunTensors run(parts_);
+  Snapshot snapshot{
+      .state = {{"parts", Json::object()}, {"groups", Json::object()}, {"tensors", Json::object()}},
+      .files = {}};
+  NamedTensors& tensors = snapshot.files[kTensorFile];
   for (const auto& [name, part] : parts_) {
-    const c10::IValue value = part.module ? c10::IValue(name + ".safetensors") : part.get();
-    if (rank > 0) continue;
-    snapshot.state["parts"][name] = encode_value(value, name, tensors);
-    if (part.module) snapshot.files[value.toStringRef()] = state_dict(*part.module);
+    snapshot.state["parts"][name] = encode_value(states[name], name, tensors);
+    if (part.optimizer != nullptr)
+      snapshot.state["groups"][name] = describe_groups(*part.optimizer, run);
+    if (!part.module) continue;
+    NamedTensors& file = snapshot.files[states[name].toStringRef()];
+    for (const auto& item : state_dict(*part.module)) {
+      if (item->layout() == at::kStrided) file.insert(item.key(), *item);
+    }
   }
-  for (size_t r = 0; rank == 0 && r < packed.size(); ++r) {
-    const c10::IValue value =
-        r == 0 ? own_state()
-               : torch::jit::pickle_load(std::vector(packed[r].begin(), packed[r].end()));
-    snapshot.state["ranks"].push_back(encode_value(value, concat("ranks.", r), tensors));
+  for (const auto& entry : run.entries()) {
+    if (entry->is_extra())
+      snapshot.state["tensors"][entry.key()] =
+          encode_value(entry->tensor.detach(), entry.key(), tensors);
+  }
+  snapshot.state["ranks"] = Json::array({own_state(0, run, tensors)});
+  for (size_t r = 1; r < packed.size(); ++r) {
+    const auto own =
+        torch::jit::pickle_load(std::vector(packed[r].begin(), packed[r].end())).toTuple();
+    snapshot.state["ranks"].push_back(Json::parse(own->elements()[0].toStringRef()));
+    for (const auto& entry : own->elements()[1].toGenericDict())
+      tensors.insert(entry.key().toStringRef(), entry.value().toTensor());
   }
   return snapshot;
-}
-
-void RunState::restore(const std::filesystem::path& checkpoint, int rank) const {
-  const Json state = read_json(InputFile(checkpoint / CheckpointFolder::kStateFile));
-  const NamedTensors tensors = load_tensors(checkpoint / kStateTensors);
-  for (const auto& entry : parts_) {
-    if (!state.at("parts").contains(entry.first)) {
-      fail_on(checkpoint, "it has no ", entry.first,
-              ". Give Checkpoints the parts that it was saved with.");
-    }
-  }
-  // A rank that is new to the job takes the values of rank 0, and keeps its own generators.
-  const bool is_new = std::cmp_greater_equal(rank, state.at("ranks").size());
-  const c10::IValue own = decode_value(state["ranks"].at(is_new ? 0 : rank), tensors);
-  for (const auto& [name, part] : parts_) {
-    if (part.module) {
-      load(*part.module, checkpoint / (name + ".safetensors"));
-    } else {
-      part.set(part.per_rank ? lookup(lookup(own, kPerRankParts), name)
-                             : decode_value(state["parts"][name], tensors));
-    }
-  }
-  const Dict tracked = lookup(own, "values").toGenericDict();
-  for (const auto& [name, value] : values_) {
-    if (!tracked.contains(name)) {
-      rank_zero_warn("The checkpoint has no value " + quote(name) + ", so it stays as it is.");
-      continue;
-    }
-    try {
-      const c10::IValue saved = tracked.at(name);
-      const c10::IValue on_device = lookup(own, "on_device");
-      const bool moves = !on_device.isNone() && !lookup(on_device, name).isNone();
-      value.set(moves ? saved.toTensor().to(own_accelerator()) : saved);
-    } catch (const c10::Error&) {
-      fail_on(checkpoint, "its value ", quote(name), " has another type than the tracked one.");
-    }
-  }
-  if (!is_new) set_random_state_value(lookup(own, "random"));
 }
 
 }  // namespace torchrig::detail

@@ -2,51 +2,167 @@
 
 #include <cmath>
 
+#include <ATen/ATen.h>
+
+#include "torchrig/core/sparse.h"
+#include "torchrig/core/tensors.h"
 #include "torchrig/core/values.h"
+#include "torchrig/io/checksum.h"
+#include "torchrig/io/stored_tensor.h"
 
 namespace torchrig::detail {
 namespace {
 
-Json encode_dict(const Dict& dict, const std::string& path, NamedTensors& tensors) {
-  const bool numbered = !dict.empty() && dict.begin()->key().isInt();
-  Json object = Json::object();
-  for (const auto& entry : dict) {
-    const c10::IValue& key = entry.key();
-    if (numbered ? !key.isInt() : !key.isString() || key.toStringRef().starts_with('$')) {
-      fail("The keys of ", quote(path),
-           " must all be numbers, or all be text that does not start with $.");
+// From this many numbers or bytes on, a list or a text goes into a tensor.
+constexpr size_t kLeastPackedNumbers = 64;
+constexpr size_t kLeastPackedText = 4096;
+
+constexpr std::array<std::pair<std::string_view, at::Layout>, 5> kSparseLayouts{
+    {{"coo", at::kSparse},
+     {"csr", at::kSparseCsr},
+     {"csc", at::kSparseCsc},
+     {"bsr", at::kSparseBsr},
+     {"bsc", at::kSparseBsc}}};
+
+// Undefined unless the items are many, and all of the kind of number that `is_one` asks for.
+template <typename Number>
+at::Tensor pack_numbers(c10::ArrayRef<c10::IValue> items, bool (c10::IValue::*is_one)() const) {
+  if (items.size() < kLeastPackedNumbers || !std::ranges::all_of(items, is_one)) return {};
+  at::Tensor packed = at::empty({std::ssize(items)}, c10::CppTypeToScalarType<Number>::value);
+  std::ranges::transform(items, packed.data_ptr<Number>(),
+                         [](const c10::IValue& item) { return item.to<Number>(); });
+  return packed;
+}
+
+template <typename Number>
+List unpack_numbers(const at::Tensor& packed) {
+  const List list = make_list();
+  list.reserve(packed.numel());
+  for (const Number number : std::span(packed.const_data_ptr<Number>(), packed.numel()))
+    list.push_back(number);
+  return list;
+}
+
+bool is_utf8(const std::string& text) {
+  const Json json = text;
+  return json.dump(-1, ' ', false, Json::error_handler_t::ignore) ==
+         json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+class Encoder {
+ public:
+  Encoder(NamedTensors& tensors, KeyOrder order) : tensors_(tensors), order_(order) {}
+
+  Json encode(const c10::IValue& value, const std::string& path) {
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return nullptr;
+    if (value.isBool()) return value.toBool();
+    if (value.isInt()) return value.toInt();
+    if (value.isString()) return encode_text(value.toStringRef(), path);
+    if (value.isDouble()) {
+      const double number = value.toDouble();
+      return std::isfinite(number) ? Json(number) : Json{{"$float", concat(number)}};
     }
-    const std::string name = numbered ? std::to_string(key.toInt()) : key.toStringRef();
-    object[name] = encode_value(entry.value(), concat(path, '.', name), tensors);
+    if (value.isTensor()) return encode_tensor(value.toTensor(), path);
+    if (value.isGenericDict()) return encode_dict(value.toGenericDict(), path);
+    if (value.isTuple()) return {{"$tuple", encode_list(value.toTupleRef().elements(), path)}};
+    if (!value.isList()) fail(quote(path), " is a ", value.tagKind(), ", which cannot be saved.");
+    return encode_list(value.toListRef(), path);
   }
-  return numbered ? Json{{"$numbered", object}} : object;
+
+ private:
+  std::string add(const at::Tensor& tensor, std::string name) {
+    require_saveable(tensor, quote(name));
+    while (tensors_.contains(name)) name += '_';
+    tensors_.insert(name, tensor);
+    return name;
+  }
+
+  Json encode_text(const std::string& text, const std::string& path) {
+    if (text.size() < kLeastPackedText && is_utf8(text)) return text;
+    const at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
+    std::ranges::copy(text, static_cast<char*>(bytes.data_ptr()));
+    return {{"$text", add(bytes, path)}};
+  }
+
+  Json encode_tensor(const at::Tensor& tensor, const std::string& path) {
+    if (!has_sparse_layout(tensor)) return {{"$tensor", add(tensor, path)}};
+    Json names = Json::array();
+    for (const at::Tensor& part : sparse_parts(tensor))
+      names.push_back(add(part, concat(path, '.', names.size())));
+    const auto* layout = std::ranges::find_if(
+        kSparseLayouts, [&](const auto& known) { return known.second == tensor.layout(); });
+    return {{"$sparse", names},
+            {"layout", layout->first},
+            {"shape", tensor.sizes().vec()},
+            {"coalesced", tensor.is_sparse() && tensor.is_coalesced()}};
+  }
+
+  Json encode_list(c10::ArrayRef<c10::IValue> items, const std::string& path) {
+    for (const at::Tensor& packed : {pack_numbers<double>(items, &c10::IValue::isDouble),
+                                     pack_numbers<int64_t>(items, &c10::IValue::isInt),
+                                     pack_numbers<bool>(items, &c10::IValue::isBool)}) {
+      if (packed.defined()) return {{"$list", add(packed, path)}};
+    }
+    Json array = Json::array();
+    for (const c10::IValue& item : items)
+      array.push_back(encode(item, concat(path, '.', array.size())));
+    return array;
+  }
+
+  Json encode_dict(const Dict& dict, const std::string& path) {
+    const bool numbered = !dict.empty() && dict.begin()->key().isInt();
+    Json object = Json::object();
+    std::vector<std::string> names;
+    for (const auto& entry : dict) {
+      const c10::IValue& key = entry.key();
+      if (numbered ? !key.isInt()
+                   : !key.isString() || key.toStringRef().starts_with('$') ||
+                         !is_utf8(key.toStringRef())) {
+        fail("The keys of ", quote(path),
+             " must all be numbers, or all be UTF-8 text that does not start with $.");
+      }
+      const std::string& name =
+          names.emplace_back(numbered ? std::to_string(key.toInt()) : key.toStringRef());
+      object[name] = encode(entry.value(), concat(path, '.', name));
+    }
+    if (order_ == KeyOrder::kKept && !std::ranges::is_sorted(names)) object["$order"] = names;
+    return numbered ? Json{{"$numbered", object}} : object;
+  }
+
+  NamedTensors& tensors_;
+  KeyOrder order_;
+};
+
+at::Tensor decode_sparse(const Json& json, const NamedTensors& tensors) {
+  std::vector<at::Tensor> parts;
+  for (const Json& name : json["$sparse"]) parts.push_back(tensors[name.get<std::string>()]);
+  for (const auto& [name, layout] : kSparseLayouts) {
+    if (json.at("layout").get<std::string>() == name)
+      return from_sparse_parts(parts, json.at("shape").get<std::vector<int64_t>>(), layout,
+                               json.at("coalesced").get<bool>());
+  }
+  fail("The sparse layout ", escape(json.at("layout").dump()), " is unknown. Upgrade torchrig.");
+}
+
+Dict decode_dict(const Json& object, bool numbered, const NamedTensors& tensors) {
+  const Dict dict = make_dict();
+  const auto add = [&](const std::string& key) {
+    dict.insert(numbered ? c10::IValue(int64_t{std::stoll(key)}) : c10::IValue(key),
+                decode_value(object.at(key), tensors));
+  };
+  if (object.contains("$order")) {
+    for (const Json& key : object["$order"]) add(key.get<std::string>());
+  } else {
+    for (const auto& entry : object.items()) add(entry.key());
+  }
+  return dict;
 }
 
 }  // namespace
 
-Json encode_value(const c10::IValue& value, const std::string& path, NamedTensors& tensors) {
-  if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return nullptr;
-  if (value.isBool()) return value.toBool();
-  if (value.isInt()) return value.toInt();
-  if (value.isString()) return value.toStringRef();
-  if (value.isDouble()) {
-    const double number = value.toDouble();
-    return std::isfinite(number) ? Json(number) : Json{{"$float", concat(number)}};
-  }
-  if (value.isTensor()) {
-    std::string name = path;
-    while (tensors.contains(name)) name += '_';
-    tensors.insert(name, value.toTensor());
-    return {{"$tensor", name}};
-  }
-  if (value.isGenericDict()) return encode_dict(value.toGenericDict(), path, tensors);
-  if (!value.isList() && !value.isTuple())
-    fail(quote(path), " is a ", value.tagKind(), ", which cannot be saved.");
-  Json array = Json::array();
-  for (const c10::IValue& item : items_of(value, path)) {
-    array.push_back(encode_value(item, concat(path, '.', array.size()), tensors));
-  }
-  return value.isTuple() ? Json{{"$tuple", array}} : array;
+Json encode_value(const c10::IValue& value, const std::string& path, NamedTensors& tensors,
+                  KeyOrder order) {
+  return Encoder(tensors, order).encode(value, path);
 }
 
 c10::IValue decode_value(const Json& json, const NamedTensors& tensors) {
@@ -60,17 +176,55 @@ c10::IValue decode_value(const Json& json, const NamedTensors& tensors) {
     for (const Json& item : json) list.push_back(decode_value(item, tensors));
     return list;
   }
-  if (json.contains("$tensor")) return tensors[json["$tensor"].get<std::string>()];
+  const auto tensor_at = [&](const char* key) { return tensors[json[key].get<std::string>()]; };
+  if (json.contains("$tensor")) return tensor_at("$tensor");
+  if (json.contains("$sparse")) return decode_sparse(json, tensors);
   if (json.contains("$float")) return std::stod(json["$float"].get<std::string>());
+  if (json.contains("$text")) {
+    const at::Tensor bytes = tensor_at("$text");
+    return std::string(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
+  }
+  if (json.contains("$list")) {
+    const at::Tensor packed = tensor_at("$list");
+    if (packed.is_floating_point()) return unpack_numbers<double>(packed);
+    return packed.dtype() == at::kBool ? unpack_numbers<bool>(packed)
+                                       : unpack_numbers<int64_t>(packed);
+  }
   if (json.contains("$tuple"))
     return c10::ivalue::Tuple::create(decode_value(json["$tuple"], tensors).toListRef().vec());
   const bool numbered = json.contains("$numbered");
-  const Dict dict = make_dict();
-  for (const auto& [key, item] : (numbered ? json["$numbered"] : json).items()) {
-    dict.insert(numbered ? c10::IValue(int64_t{std::stoll(key)}) : c10::IValue(key),
-                decode_value(item, tensors));
+  return decode_dict(numbered ? json["$numbered"] : json, numbered, tensors);
+}
+
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& replace) {
+  if (value.isTensor() || value.isNone()) {
+    const at::Tensor made = replace(value.isNone() ? at::Tensor() : value.toTensor());
+    return made.defined() ? made : value;
   }
-  return dict;
+  if (value.isGenericDict()) {
+    const Dict dict = value.toGenericDict().copy();
+    for (const auto& entry : dict) entry.setValue(map_tensors(entry.value(), replace));
+    return dict;
+  }
+  if (value.isTuple()) {
+    std::vector<c10::IValue> items = value.toTupleRef().elements().vec();
+    for (c10::IValue& item : items) item = map_tensors(item, replace);
+    return c10::ivalue::Tuple::create(std::move(items));
+  }
+  if (!value.isList() || std::ranges::all_of(value.toListRef(), &c10::IValue::isScalar))
+    return value;
+  const List list = value.toList().copy();
+  for (size_t i = 0; i < list.size(); ++i) list.set(i, map_tensors(list.get(i), replace));
+  return list;
+}
+
+std::string fingerprint(const c10::IValue& value, const std::string& path) {
+  NamedTensors tensors;
+  std::string text = dump_json(encode_value(value, path, tensors));
+  for (const auto& item : tensors)
+    text += concat(item->dtype(), item->sizes(), checksum(bytes_of(plain_cpu(*item))));
+  return checksum(std::as_bytes(std::span(text)));
 }
 
 }  // namespace torchrig::detail

@@ -1,17 +1,31 @@
 #pragma once
 
+#include <functional>
+
 #include <ATen/core/ivalue.h>
 
 #include "torchrig/io/json.h"
 #include "torchrig/io/tensor_file.h"
 
-// Nested values as JSON beside a file of tensors. What JSON lacks is an object with one key:
-// {"$tensor": name}, {"$tuple": [...]}, {"$float": "inf"} and {"$numbered": {"0": ...}}.
+// Nested values as JSON beside a file of tensors. What JSON lacks, or holds badly, is an object
+// with a key that starts with $. docs/checkpoints.md lists them.
 namespace torchrig::detail {
 
+/// Whether a dict's keys come back in their order, or sorted.
+enum class KeyOrder : uint8_t { kAny, kKept };
+
 /// Adds the value's tensors to `tensors`, named by their paths from `path` on.
-Json encode_value(const c10::IValue& value, const std::string& path, NamedTensors& tensors);
+Json encode_value(const c10::IValue& value, const std::string& path, NamedTensors& tensors,
+                  KeyOrder order = KeyOrder::kAny);
 
 c10::IValue decode_value(const Json& json, const NamedTensors& tensors);
+
+/// The value with each tensor in it replaced, first to last. None counts as an undefined tensor,
+/// as that is saved, and stays if the replacement is undefined too.
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& replace);
+
+/// A short text that is the same for values with the same bits.
+std::string fingerprint(const c10::IValue& value, const std::string& path);
 
 }  // namespace torchrig::detail

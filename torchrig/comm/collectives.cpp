@@ -1,9 +1,9 @@
 #include "torchrig/comm/collectives.h"
 
 #include <ATen/ATen.h>
-#include <ATen/SparseCsrTensorUtils.h>
 #include <c10/util/hash.h>
 
+#include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 
@@ -55,22 +55,11 @@ at::Tensor broadcast_with_shape(Team& team, const at::Tensor& own, int root) {
 
 void broadcast_sparse(Team& team, const at::Tensor& tensor, int root) {
   const at::NoGradGuard no_grad;
-  const auto of_root = [&](const at::Tensor& part) {
-    return broadcast_with_shape(team, part.variable_data(), root);
-  };
   const at::Tensor own = tensor.is_sparse() ? tensor.detach().coalesce() : tensor.detach();
-  const at::Tensor values = of_root(own.values());
-  if (own.is_sparse()) {
-    replace_data(tensor, at::_sparse_coo_tensor_unsafe(of_root(own.indices()), values, own.sizes(),
-                                                       own.options(), /*is_coalesced=*/true));
-    return;
-  }
-  const bool by_rows = own.layout() == at::kSparseCsr || own.layout() == at::kSparseBsr;
-  const at::Tensor starts = of_root(by_rows ? own.crow_indices() : own.ccol_indices());
-  const at::Tensor places = of_root(by_rows ? own.col_indices() : own.row_indices());
-  // A shallow copy leaves out the parts of these layouts.
-  at::sparse_csr::get_sparse_csr_impl(tensor)->set_member_tensors(starts, places, values,
-                                                                  own.sizes());
+  std::vector<at::Tensor> parts = sparse_parts(own);
+  for (at::Tensor& part : parts) part = broadcast_with_shape(team, part.variable_data(), root);
+  replace_sparse_data(tensor,
+                      from_sparse_parts(parts, own.sizes(), own.layout(), /*is_coalesced=*/true));
 }
 
 }  // namespace

@@ -7,6 +7,8 @@
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include "torchrig/core/text.h"
+#include "torchrig/core/warnings.h"
+#include "torchrig/module/unset_weights.h"
 
 namespace torchrig::detail {
 namespace {
@@ -158,7 +160,22 @@ class KeyMatcher {
 }  // namespace
 
 KeyMatch match_keys(const ModuleTree& tree, const Offer& offer, const LoadOptions& options) {
-  return KeyMatcher(tree, offer, options).match();
+  KeyMatch match = KeyMatcher(tree, offer, options).match();
+  for (const auto& pair : match.pairs) take_unset_mark(pair.slot->tensor);
+  std::vector<std::string> unset;
+  for (size_t i = 0; i < tree.slots.size(); ++i) {
+    const ModuleTree::Slot& slot = tree.slots[i];
+    if (take_unset_mark(slot.tensor) && slot.first == i && !slot.tensor.is_meta())
+      unset.push_back(quote(slot.name));
+  }
+  if (!unset.empty()) {
+    warn(concat(
+        offer.origin, " gives no values to ", comma_list(unset, 8),
+        ". These were built under SkipInit, so they hold whatever was in memory. Unless another "
+        "file has them, call reset_parameters() on their layers, or build them outside the "
+        "scope."));
+  }
+  return match;
 }
 
 std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> match_file(

@@ -259,6 +259,18 @@ c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer) {
   return s.state_dict(!s.reducer->is_sharded() || s.reducer->is_first_rank());
 }
 
+std::function<void()> detail::set_state_aside(Optimizer& optimizer) {
+  Optimizer::State& s = *optimizer.state_;
+  s.refresh();
+  s.skipped.settle(true);
+  return [&s, put_back = set_stock_state_aside(s.wrapped), unscaled = s.unscaled,
+          scaler = s.scaler ? std::optional(*s.scaler) : std::nullopt] {
+    put_back();
+    s.unscaled = unscaled;
+    if (scaler) *s.scaler = *scaler;
+  };
+}
+
 void Optimizer::load_state_dict(const c10::IValue& state) {
   State& s = *state_;
   s.refresh();

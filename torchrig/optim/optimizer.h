@@ -22,6 +22,8 @@ namespace detail {
 /// As state_dict(), but only rank 0 gets the whole of a sharded state. The others hold one whole
 /// tensor at a time, and their result is of no use.
 c10::IValue state_for_rank_zero(const Optimizer& optimizer);
+/// Call before load_state_dict(). Returns what takes that back.
+std::function<void()> set_state_aside(Optimizer& optimizer);
 }  // namespace detail
 
 /// As join(loop, step), for a loop that steps through `optimizer`, after any number of backward
@@ -107,6 +109,7 @@ class Optimizer : detail::Immovable {
 
  private:
   friend c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer);
+  friend std::function<void()> detail::set_state_aside(Optimizer& optimizer);
   friend void join(Optimizer& optimizer, const std::function<void()>& loop,
                    const std::function<void()>& step);
 

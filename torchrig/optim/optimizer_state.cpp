@@ -299,6 +299,42 @@ void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& sta
   }
 }
 
+std::function<void()> set_stock_state_aside(torch::optim::Optimizer& optimizer) {
+  if (!is_first_order(optimizer)) {
+    c10::IValue before;
+    try {
+      before = export_opaque(optimizer);
+    } catch (const std::exception&) {
+      // A class's save() may need a first step.
+      return [&optimizer] {
+        fail("The state of ", class_of(optimizer), " could not be read beforehand.");
+      };
+    }
+    return [&optimizer, before] {
+      optimizer.state().clear();
+      import_opaque(optimizer, before);
+    };
+  }
+  struct Aside {
+    std::remove_reference_t<decltype(optimizer.state())> states;
+    std::vector<std::unique_ptr<stock::OptimizerOptions>> options;
+    std::vector<std::optional<double>> initial_rates;
+  };
+  const auto aside = std::make_shared<Aside>();
+  for (const auto& group : optimizer.param_groups())
+    aside->options.push_back(group.options().clone());
+  if (const InitialRates* initial = recorded_initial_rates(optimizer))
+    aside->initial_rates = initial->rates;
+  aside->states.swap(optimizer.state());
+  return [&optimizer, aside] {
+    aside->states.swap(optimizer.state());
+    for (size_t g = 0; g < aside->options.size(); ++g)
+      optimizer.param_groups()[g].set_options(std::move(aside->options[g]));
+    if (InitialRates* initial = recorded_initial_rates(optimizer))
+      initial->rates = aside->initial_rates;
+  };
+}
+
 void change_state_tensors(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
                           const std::function<at::Tensor(const at::Tensor&)>& change) {
   const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());

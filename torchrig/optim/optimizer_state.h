@@ -19,6 +19,10 @@ Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map);
 void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state,
                       const StateMap& map);
 
+/// Call before import_optimizer(), since it may take the state away. Returns what takes
+/// both back. No tensor of a stock optimizer's is copied.
+std::function<void()> set_stock_state_aside(torch::optim::Optimizer& optimizer);
+
 /// Replaces each tensor of one parameter's state, in a stock optimizer other than LBFGS.
 void change_state_tensors(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
                           const std::function<at::Tensor(const at::Tensor&)>& change);

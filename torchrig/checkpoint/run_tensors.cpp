@@ -1,0 +1,63 @@
+#include "torchrig/checkpoint/run_tensors.h"
+
+#include <ATen/ATen.h>
+
+#include "torchrig/core/sparse.h"
+#include "torchrig/core/storage.h"
+#include "torchrig/core/tensors.h"
+#include "torchrig/core/text.h"
+#include "torchrig/module/tree.h"
+
+namespace torchrig::detail {
+
+RunTensors::RunTensors(const Parts& parts) {
+  for (const auto& [name, part] : parts) {
+    if (!part.module) continue;
+    for (const auto& slot : ModuleTree(*part.module).slots)
+      add(concat(name, '/', slot.name), {.tensor = slot.tensor, .is_buffer = !slot.is_parameter});
+  }
+  for (const auto& [name, part] : parts) {
+    if (part.optimizer == nullptr) continue;
+    int loose = 0;
+    for (const auto& group : part.optimizer->param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        if (name_of(parameter).empty())
+          add(concat(name, '/', loose++), {.tensor = parameter, .is_loose = true});
+      }
+    }
+  }
+}
+
+void RunTensors::add(const std::string& name, const Entry& entry) {
+  entries_.insert(name, entry);
+  names_.emplace(entry.tensor.unsafeGetTensorImpl(), name);
+}
+
+std::string RunTensors::name_of(const at::Tensor& tensor) const {
+  const auto found = names_.find(tensor.unsafeGetTensorImpl());
+  return found != names_.end() ? found->second : "";
+}
+
+void overwrite(const at::Tensor& tensor, const at::Tensor& saved) {
+  if (!has_sparse_layout(tensor) && tensor.sizes() == saved.sizes()) {
+    const c10::InferenceMode any_target;
+    tensor.copy_(saved);
+    return;
+  }
+  const c10::InferenceMode alike(tensor.is_inference());
+  if (has_sparse_layout(tensor)) {
+    replace_sparse_data(tensor,
+                        saved.to(tensor.device(), tensor.scalar_type(), false, /*copy=*/true));
+  } else {
+    replace_data(tensor,
+                 at::empty(saved.sizes(), saved.options().device(tensor.device())).copy_(saved));
+  }
+}
+
+std::function<void()> back_up(const at::Tensor& tensor) {
+  if (tensor.is_meta() || (tensor.has_storage() && is_absent(tensor.storage()))) return [] {};
+  return [tensor, values = tensor.detach().to(at::kCPU, tensor.scalar_type(), false,
+                                              /*copy=*/true)] { overwrite(tensor, values); };
+}
+
+}  // namespace torchrig::detail
