@@ -10,6 +10,7 @@ dependencies:
   - ninja
   - ccache
   - nlohmann_json
+  - rapidjson
   - cli11
   - xxhash
   - libhwy

@@ -36,6 +36,7 @@ endfunction()
 
 torchrig_header_library(torchrig_highway hwy/highway.h google/highway 1.3.0 .)
 torchrig_header_library(torchrig_json nlohmann/json.hpp nlohmann/json v3.12.0 include)
+torchrig_header_library(torchrig_rapidjson rapidjson/reader.h Tencent/rapidjson v1.1.0 include)
 torchrig_header_library(torchrig_xxhash xxhash.h Cyan4973/xxHash v0.8.3 .)
 if(TORCHRIG_BUILD_CLI OR TORCHRIG_BUILD_EXAMPLES)
   torchrig_header_library(torchrig_cli11 CLI/CLI.hpp CLIUtils/CLI11 v2.5.0 include)

@@ -19,6 +19,7 @@ requirements:
   host:
     - libtorch ==2.14.1 cpu_*
     - nlohmann_json
+    - rapidjson
     - cli11
     - xxhash
     - libhwy

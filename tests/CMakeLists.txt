@@ -18,6 +18,8 @@ torchrig_unit(unit_tests modules
   io/fuzz_test.cpp module/evaluation_test.cpp module/inspection_test.cpp module/recompute_test.cpp
   module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
   optim/schedules_test.cpp support/unit_main.cpp)
+torchrig_unit(unit_tests runs
+  checkpoint/format_test.cpp checkpoint/property_test.cpp optim/ema_test.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
   io/page_cache_test.cpp)
@@ -32,7 +34,8 @@ target_link_libraries(rank_suites PRIVATE torch torchrig_json GTest::gmock)
 target_include_directories(rank_suites PRIVATE $<TARGET_PROPERTY:torchrig,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_options(rank_suites PRIVATE -O0)
 torchrig_unit(rank_suites ranks
-  package/released_includes.cpp checkpoint/own_state_test.cpp comm/collectives_test.cpp comm/communicator_test.cpp optim/clipping_test.cpp
+  package/released_includes.cpp checkpoint/own_state_test.cpp checkpoint/shards_test.cpp
+  comm/collectives_test.cpp comm/communicator_test.cpp optim/clipping_test.cpp
   optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
   parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp
   support/ranks_main.cpp)

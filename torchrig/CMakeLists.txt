@@ -11,7 +11,7 @@ torchrig_unit(torchrig_objects cpu
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
 torchrig_unit(torchrig_objects io
   io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp io/pack_format.cpp
-  io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp io/tensor_file.cpp
+  io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp io/tensor_file.cpp io/tensor_writer.cpp
   io/torch_archive.cpp io/torch_contents.cpp io/torch_writer.cpp io/zip_archive.cpp)
 torchrig_unit(torchrig_objects module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
@@ -35,14 +35,17 @@ torchrig_unit(torchrig_objects parallel
   parallel/replica.cpp parallel/row_check_bypass.cpp parallel/same_model.cpp
   parallel/sharded_reducer.cpp parallel/square_sum.cpp parallel/sync_batch_norm.cpp)
 torchrig_unit(torchrig_objects optim
-  optim/autocast.cpp optim/clipping.cpp optim/fused_step.cpp optim/initial_rates.cpp
-  optim/loss_scaler.cpp optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp
+  optim/autocast.cpp optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp
+  optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp
   optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
 torchrig_unit(torchrig_objects run
   data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/seeds.cpp report/event_log.cpp
-  report/metrics.cpp report/progress.cpp checkpoint/checkpoint_folder.cpp
-  checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp checkpoint/restoration.cpp
-  checkpoint/run_state.cpp checkpoint/run_tensors.cpp checkpoint/tracked_value.cpp
+  report/metrics.cpp report/progress.cpp)
+torchrig_unit(torchrig_objects checkpoint
+  checkpoint/capture.cpp checkpoint/checkpoint_folder.cpp checkpoint/checkpoint_info.cpp
+  checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp checkpoint/joint_write.cpp checkpoint/manifest.cpp
+  checkpoint/restoration.cpp checkpoint/run.cpp checkpoint/run_tensors.cpp checkpoint/saved_checkpoint.cpp
+  checkpoint/shards.cpp checkpoint/shared_pieces.cpp checkpoint/snapshot.cpp checkpoint/tracked_value.cpp
   checkpoint/value_codec.cpp)
 torchrig_unit(torchrig_objects pool
   pool/arena.cpp pool/copy_route.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
@@ -72,7 +75,8 @@ target_compile_features(torchrig_objects PUBLIC cxx_std_20)
 target_include_directories(torchrig_objects PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(torchrig_objects PRIVATE TORCHRIG_VERSION="${PROJECT_VERSION}")
 target_compile_options(torchrig_objects PRIVATE -fopenmp-simd -fno-semantic-interposition)
-target_link_libraries(torchrig_objects PUBLIC torch PRIVATE torchrig_highway torchrig_json torchrig_xxhash Threads::Threads)
+target_link_libraries(torchrig_objects PUBLIC torch
+  PRIVATE torchrig_highway torchrig_json torchrig_rapidjson torchrig_xxhash Threads::Threads)
 if(OpenMP_CXX_FOUND)
   # at::parallel_for is inline, and runs on one thread without this.
   target_link_libraries(torchrig_objects PRIVATE OpenMP::OpenMP_CXX)

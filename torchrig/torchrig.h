@@ -21,6 +21,7 @@
 #include "torchrig/optim/accumulation.h"
 #include "torchrig/optim/autocast.h"
 #include "torchrig/optim/decay_groups.h"
+#include "torchrig/optim/ema.h"
 #include "torchrig/optim/optimizer.h"
 #include "torchrig/optim/schedules.h"
 #include "torchrig/parallel/ddp.h"

@@ -1,8 +1,8 @@
 """A job with dropout, augmentation and a scheduler resumes as if it had never stopped."""
 
 import functools
-import json
 import math
+import os
 import random
 import re
 import resource
@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+from checkpoint.saved import read_checkpoint, read_json
 from processes import (
     Process,
     finish_all,
@@ -97,10 +98,51 @@ def test_fifty_sigkills_change_no_bit(unbroken, tmp_path):
     assert result(tmp_path) == unbroken(epochs=epochs)
 
 
+def is_being_written(folder, rank):
+    try:
+        return any(folder.glob(f"checkpoints/.torchrig-staging/*/rank-{rank}.*"))
+    except FileNotFoundError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "way", [{}, {"background": 1}, {"share": 1}], ids=["whole", "background", "shared"]
+)
+def test_kills_while_the_ranks_write_their_shards_damage_nothing(way, unbroken, tmp_path):
+    size, options = 3, {"epochs": 30, "width": 2048, "sharded": 1, "ema": 1}
+    chance = random.Random(0)
+    first_steps = []
+    kills_during_a_save = 0
+    for life in range(12):
+        before = checkpoints(tmp_path)[-1:]
+        with start_ranks(size, job(tmp_path, **options, **way)) as ranks:
+            # A new checkpoint shows that what the last life left in staging has gone.
+            wait_until(lambda before=before: checkpoints(tmp_path)[-1:] != before, "a checkpoint")
+            writer = chance.randrange(size)
+            wait_until(functools.partial(is_being_written, tmp_path, writer), "a rank's file")
+            victim = ranks[life % size]
+            victim.send(signal.SIGKILL)
+            assert victim.finish().status == -signal.SIGKILL
+        assert "damaged" not in ranks[0].err
+        first_steps += starts(ranks[0])
+        kills_during_a_save += is_being_written(tmp_path, writer)
+    assert first_steps == sorted(set(first_steps))
+    assert kills_during_a_save > 0
+    last = run_job(tmp_path, size, every=NEVER, **options, **way)
+    assert "damaged" not in last.err
+    assert result(tmp_path) == unbroken(size=size, **options)
+
+
 @pytest.mark.parametrize(
     ("numerics", "others"),
-    [({}, {"background": 1, "workers": 3}), ({"sharded": 1}, {}), ({"precision": "fp16"}, {})],
-    ids=["background", "sharded", "fp16"],
+    [
+        ({}, {"background": 1, "workers": 3}),
+        ({"sharded": 1}, {}),
+        ({"precision": "fp16"}, {}),
+        ({"master": 1, "ema": 1}, {}),
+        ({"master": 1, "sharded": 1}, {"background": 1}),
+    ],
+    ids=["background", "sharded", "fp16", "master weights and average", "sharded master weights"],
 )
 def test_stopping_within_and_at_the_end_of_an_epoch_changes_no_bit(
     numerics, others, unbroken, tmp_path
@@ -132,6 +174,54 @@ def test_sharded_state_resumes_on_other_ranks_as_unsharded_state_does(tmp_path):
     # The bias before the BatchNorm follows rounding noise, and the running mean follows the bias.
     for name in weights[0].keys() - {"0.bias", "1.running_mean"}:
         torch.testing.assert_close(weights[1][name], weights[0][name], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"width": 19}, {"width": 19, "master": 1}, {"width": 4096, "share": 1}],
+    ids=["plain", "master weights", "shared"],
+)
+def test_shards_keep_every_bit_through_other_numbers_of_ranks(options, tmp_path):
+    options = options | {"ema": 1}
+    run_job(tmp_path, 3, stop_after=4, sharded=1, **options)
+    parts, ranks = read_checkpoint(checkpoints(tmp_path)[-1])
+    assert len(parts["optimizer"]["state"]["$numbered"]) == 6
+    for size, sharded in (4, 1), (2, 1), (2, 0), (3, 1), (1, 1):
+        run_job(tmp_path, size, resave=1, sharded=sharded, **options)
+        new_parts, new_ranks = read_checkpoint(checkpoints(tmp_path)[-1])
+        assert new_parts == parts
+        assert new_ranks[: len(ranks)] == ranks[:size]
+        assert all(own["values"] == ranks[0]["values"] for own in new_ranks[len(ranks) :])
+        assert len(ranks := new_ranks) == size
+
+
+@pytest.mark.parametrize("background", [0, 1])
+def test_a_sharded_save_adds_no_more_than_a_ranks_own_share_of_memory(background, tmp_path):
+    size, weights_mib, slack_mib = 4, 96, 8
+    command = scenario("save_memory", dir=tmp_path, mib=weights_mib, background=background)
+    out = run(torchrig_run(size, command)).out
+    added = {int(r): float(mib) for r, mib in re.findall(r"rank=(\d) added_mib=(\S+)", out)}
+    assert sorted(added) == list(range(size))
+    (checkpoint,) = tmp_path.glob("checkpoint-*")
+    shard_mib = 2 * weights_mib / size  # AdamW has two moments.
+    for rank, mib in added.items():
+        written = (checkpoint / f"rank-{rank}.safetensors").stat().st_size / 2**20
+        assert written == pytest.approx(shard_mib, abs=0.1)
+        # Only a background save needs a copy of what the rank writes.
+        copy = background * (shard_mib + (weights_mib if rank == 0 else 0))
+        assert copy - slack_mib <= mib <= copy + slack_mib, out
+
+
+def test_unchanged_tensors_are_stored_once_and_outlast_pruning(unbroken, tmp_path):
+    run_job(tmp_path, stop_after=1, share=1)
+    (first,) = tmp_path.glob("checkpoints/*/table.*.safetensors")
+    with first.open() as held:  # While it is open, no other file can take its number.
+        run_job(tmp_path, stop_after=5, share=1)
+        assert not first.exists()
+        numbers = [(kept / first.name).stat().st_ino for kept in checkpoints(tmp_path)]
+        assert numbers == [os.fstat(held.fileno()).st_ino] * 2
+    assert starts(run_job(tmp_path, share=1)) == [5]
+    assert result(tmp_path) == unbroken()
 
 
 @pytest.mark.parametrize("target", ["the launcher", "one rank"])
@@ -171,7 +261,7 @@ def test_damaged_checkpoints_are_passed_over_with_a_warning(unbroken, tmp_path):
     run_job(tmp_path, stop_after=9, keep=5)
     flipped, truncated, incomplete, unlisted = checkpoints(tmp_path)[1:]
     flip_last_byte(flipped / "model.safetensors")
-    (truncated / "state.safetensors").write_bytes(b"")
+    (truncated / "rank-1.safetensors").write_bytes(b"")
     (incomplete / "model.safetensors").unlink()
     (unlisted / "manifest.json").write_text("{")
     resumed = run_job(tmp_path)
@@ -228,16 +318,19 @@ def test_a_full_disk_fails_all_ranks_and_spares_the_last_checkpoint(background, 
 def test_python_opens_a_checkpoint(tmp_path):
     run_job(tmp_path)
     newest = checkpoints(tmp_path)[-1]
-    manifest = json.loads((newest / "manifest.json").read_text())
-    assert (manifest["format"], manifest["version"]) == ("torchrig.checkpoint", 1)
+    manifest = read_json(newest, "manifest")
+    assert (manifest["format"], manifest["version"]) == ("torchrig.checkpoint", 2)
+    assert manifest["parts"] == {
+        kind: kind for kind in ("model", "optimizer", "scheduler", "loader")
+    }
+    assert list(manifest["metrics"]) == ["loss"]
     sizes = {path.name: path.stat().st_size for path in newest.iterdir()}
     del sizes["manifest.json"]
     assert {name: entry["bytes"] for name, entry in manifest["files"].items()} == sizes
 
-    state = json.loads((newest / "state.json").read_text())
-    assert set(state["parts"]) == {"model", "optimizer", "scheduler", "loader"}
-    assert [rank["values"]["step"] for rank in state["ranks"]] == [2 * STEPS_PER_EPOCH] * 2
-    assert any("exp_avg_sq" in name for name in load_file(newest / "state.safetensors"))
+    parts, ranks = read_checkpoint(newest)
+    assert [own["values"]["step"] for own in ranks] == [2 * STEPS_PER_EPOCH] * 2
+    assert "exp_avg_sq" in parts["optimizer"]["state"]["$numbered"]["0"]
     final = load_file(tmp_path / "out.safetensors")
     del final["loss_sums"]
-    torch.testing.assert_close(load_file(newest / state["parts"]["model"]), final, rtol=0, atol=0)
+    torch.testing.assert_close(load_file(newest / "model.safetensors"), final, rtol=0, atol=0)

@@ -83,6 +83,92 @@ TEST(Docs, OptimizerStateGoesThroughAFile) {
   }
 }
 
+TEST(Docs, MasterWeightsAddUpSmallSteps) {
+  const nn::Linear net(8, 2);
+  net->bias.detach().fill_(1);
+  rig::move_to(net, torch::kBFloat16);
+  torch::optim::AdamW adamw(net->parameters(), 1e-3);
+  rig::Optimizer optimizer(adamw, {.master_weights = true});
+  for (int step = 0; step < 10; ++step) {
+    optimizer.zero_grad();
+    net->bias.sum().backward();
+    optimizer.step();
+  }
+  // Below 1, bfloat16 has a number every 1 / 256.
+  EXPECT_EQ(net->bias[0].item<double>(), 1 - 3.0 / 256);
+}
+
+TEST(Docs, AModuleHasItsAveragesForAScope) {
+  const TempFolder folder;
+  auto net = make_mlp(0);
+  torch::optim::SGD optimizer(net->parameters(), 0.1);
+  net->forward(torch::ones({1, 8})).sum().backward();
+  rig::Ema ema(net, 0.999);
+
+  optimizer.step();
+  ema.update();
+
+  {
+    const auto scope = ema.apply();  // The module has the averages until the scope ends.
+    rig::save(net, folder / "averaged.safetensors");
+  }
+  const auto loaded = make_mlp(1);
+  rig::load(loaded, folder / "averaged.safetensors");
+  EXPECT_TRUE(same_state(loaded, ema.averages()));
+  EXPECT_FALSE(same_state(loaded, net));
+}
+
+TEST(Docs, NamedPartsResumeInAnyOrder) {
+  const TempFolder folder;
+  const auto actor = make_mlp(0);
+  const auto critic = make_mlp(1);
+  {
+    rig::Checkpoints checkpoints(folder / "run");
+    checkpoints.add("actor", actor);
+    checkpoints.add("critic", critic);
+    checkpoints.resume();
+    checkpoints.save();
+  }
+  const auto resumed = make_mlp(2);
+  rig::Checkpoints checkpoints(folder / "run");
+  checkpoints.add("critic", resumed);
+  EXPECT_TRUE(checkpoints.resume());
+  EXPECT_TRUE(same_state(resumed, critic));
+}
+
+TEST(Docs, TheBestCheckpointStays) {
+  const TempFolder folder;
+  const nn::Linear net(8, 2);
+  rig::Checkpoints checkpoints(folder / "run", {.keep = 1, .best = {.metric = "loss"}}, net);
+  for (const double loss : {0.75, 0.25, 0.5}) {
+    net->bias.detach().fill_(loss);
+    checkpoints.save({{"loss", loss}});
+  }
+  if (const auto best = checkpoints.best()) checkpoints.load_weights(best->path);
+  EXPECT_EQ(net->bias[0].item<double>(), 0.25);
+
+  const std::vector<rig::CheckpointInfo> all = rig::list_checkpoints(folder / "run");
+  checkpoints.resume_from(all.back().path);
+  EXPECT_EQ(all.size(), 2U);
+  EXPECT_EQ(net->bias[0].item<double>(), 0.5);
+}
+
+TEST(Docs, AnAdapterIsSavedWithoutItsBase) {
+  const TempFolder folder;
+  const auto net = make_mlp(0, 4096);
+  net->parameters()[0].requires_grad_(false);
+  rig::Checkpoints checkpoints(folder / "run", {.share_unchanged = true}, net);
+  checkpoints.save();
+  checkpoints.save();
+  EXPECT_TRUE(
+      std::ranges::any_of(std::filesystem::directory_iterator(folder / "run/checkpoint-000002"),
+                          [](const auto& file) { return file.hard_link_count() == 2; }));
+
+  rig::save(net, folder / "adapter.safetensors", {.only = rig::Only::Trainable});
+  rig::load(net, folder / "adapter.safetensors", {.only = rig::Only::Trainable});
+  EXPECT_EQ(rig::load_tensors(folder / "adapter.safetensors").size(), 3U);
+}
+
 TEST(Docs, EachTeamTrainsItsOwnModel) {
   const rig::World world({.device_type = torch::kCPU});
   const auto net = make_mlp(0);

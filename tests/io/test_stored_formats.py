@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpoint.saved import read_checkpoint, read_json
 from files import call, scenario
+from processes import run, torchrig_run
+from processes import scenario as command_of
 
 V1 = Path(__file__).parent / "stored" / "v1"
+V2 = V1.with_name("v2")
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "weights.pack"])
@@ -25,7 +29,50 @@ def test_a_version_1_plan_orders_a_pack(tmp_path):
     assert pack.read_bytes() == (V1 / "weights.pack").read_bytes()
 
 
-def test_a_version_1_checkpoint_resumes(tmp_path):
+def run_version_1_job(folder, **options):
+    return scenario("job", dir=folder, width=4, precision="fp16", keep=0, **options)
+
+
+def newest(folder):
+    return max(folder.glob("checkpoint-*"))
+
+
+def test_a_version_1_checkpoint_restores_every_bit(tmp_path):
     folder = shutil.copytree(V1 / "run", tmp_path / "run")
-    job = scenario("job", dir=folder, width=4, precision="fp16", stop_after=4)
-    assert "started step=3" in job.out
+    assert "started step=3" in run_version_1_job(folder, resave=1).out
+    assert read_json(newest(folder), "manifest")["version"] == 2
+    assert read_checkpoint(newest(folder)) == read_checkpoint(newest(V1 / "run"))
+
+
+def test_version_1_restores_every_bit_beside_version_2(tmp_path):
+    folder = shutil.copytree(V1 / "run", tmp_path / "run")
+    old = newest(folder)
+    run_version_1_job(folder, stop_after=5)
+    assert "started step=5" in run_version_1_job(folder, resave=1).out
+
+    assert "started step=3" in run_version_1_job(folder, resave=1, from_=old).out
+    assert read_checkpoint(newest(folder)) == read_checkpoint(old)
+
+    for checkpoint in set(folder.glob("checkpoint-*")) - {old}:
+        (checkpoint / "rank-0.json").unlink()
+    assert run_version_1_job(folder, resave=1).err.count("Passing over a damaged") == 4
+    assert newest(folder).name == "checkpoint-000008"
+    assert read_checkpoint(newest(folder)) == read_checkpoint(old)
+
+
+def test_version_1_is_pruned_like_version_2(tmp_path):
+    folder = shutil.copytree(V1 / "run", tmp_path / "run")
+    scenario("job", dir=folder, width=4, precision="fp16", keep=1, stop_after=4)
+    assert list(folder.glob("checkpoint-*")) == [folder / "checkpoint-000004"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_version_2_checkpoint_of_two_ranks_restores_every_bit(size, tmp_path):
+    folder = shutil.copytree(V2 / "run", tmp_path / "run")
+    job = command_of("job", dir=folder, width=4, sharded=1, master=1, ema=1, share=1, resave=1)
+    assert "started step=3" in run(torchrig_run(size, job)).out
+    assert newest(folder).name == "checkpoint-000004"
+    parts, ranks = read_checkpoint(newest(folder))
+    stored_parts, stored_ranks = read_checkpoint(newest(V2 / "run"))
+    assert parts == stored_parts
+    assert ranks[:2] == stored_ranks[:size]

@@ -69,14 +69,6 @@ TEST(ShardedStep, KeepsOnlyItsShardOfTheState) {
   EXPECT_EQ(world.all_reduce(here::tensor(kept)).item<int64_t>(), rig::count_parameters(run.net));
 }
 
-TEST(ShardedStep, ACheckpointLeavesTheWholeStateToRankZero) {
-  Training run(std::type_identity<optim::AdamW>(), optim::AdamWOptions(), {.sharded = true});
-  run.step(0, false);
-  const auto states = rig::detail::checkpoint_part(run.optimizer).get().toGenericDict().at("state");
-  const Tensor moment = states.toGenericDict().at(0).toGenericDict().at("exp_avg").toTensor();
-  EXPECT_EQ(moment.numel() == run.net->parameters()[0].numel(), rig::World().rank() == 0);
-}
-
 TEST(ShardedStep, EqualsTheUnshardedWhateverComesBetweenSteps) {
   const double off_centre = rig::World().rank() - ((rig::World().size() - 1) / 2.0);
   // b: backward, n: the same with NaN, c: clip, s: step, z and Z: the stock zero_grad() that keeps

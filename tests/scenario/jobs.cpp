@@ -4,6 +4,7 @@
 #include <iostream>
 #include <thread>
 
+#include "benchmarks/measure.h"
 #include "tests/scenario/scenario.h"
 
 namespace {
@@ -65,35 +66,51 @@ void fault(const Args& job_args) {
 // out=FILE. Rank 0 prints "started step=S" and "finished step=S", or "terminated step=S" after a
 // SIGTERM. With verbose=1 each rank prints "seen epoch=E samples=I J ...". It exits after
 // stop_after=S steps. Unless the job was restarted, its last rank dies at crash_at=S, or calls a
-// barrier of its own at stray_at=S.
-// Other options: background, sharded, precision, keep, workers, delay_ms, width.
+// barrier of its own at stray_at=S. With from=CHECKPOINT it resumes from that one, and with
+// resave=1 it saves what it resumed and exits. ema=1 adds the part "average", share=1 shares
+// unchanged tensors and adds the constant part "table", and master=1 trains in bfloat16 with master
+// weights. Other options: background, sharded, precision, keep, workers, delay_ms, width.
 void resumable_job(const Args& args) {
   const rig::World world({.device_type = torch::kCPU});
   rig::improve_reproducibility(7, {.per_rank = true});
   const int64_t width = args.integer("width", 32);
   nn::Sequential net(nn::Linear(6, width), nn::BatchNorm1d(width), nn::ReLU(), nn::Dropout(0.2),
                      nn::Linear(width, 1));
+  const auto dtype = args.flag("master") ? torch::kBFloat16 : torch::kFloat;
+  rig::move_to(net, dtype);
   const auto model = rig::make_ddp(net);
   torch::optim::AdamW adamw(net->parameters(), 0.01);
   rig::Optimizer optimizer(adamw,
                            {.precision = rig::parse_precision(args.text("precision", "fp32")),
                             .loss_scale = {.growth_interval = 5},
-                            .sharded = args.flag("sharded")});
+                            .sharded = args.flag("sharded"),
+                            .master_weights = args.flag("master")});
   torch::optim::StepLR schedule(adamw, 7, 0.97);
   auto loader = rig::make_loader(
       NoisyPoints(),
       {.batch_size = 4, .shuffle = true, .workers = static_cast<int>(args.integer("workers", 1))});
+  rig::Ema ema(net, 0.9);
+  nn::Module table;
+  table.register_buffer("values", torch::arange(20000.0));
   rig::Checkpoints checkpoints(args.text("dir"),
                                {.keep = static_cast<int>(args.integer("keep", 2)),
                                 .background = args.flag("background"),
-                                .save_on_sigterm = true},
+                                .save_on_sigterm = true,
+                                .share_unchanged = args.flag("share")},
                                net, optimizer, schedule, loader);
+  if (args.flag("ema")) checkpoints.add("average", ema);
+  if (args.flag("share")) checkpoints.add("table", table);
   int64_t step = 0;
   double loss_sum = 0;
   checkpoints.track("step", step);
   checkpoints.track("loss_sum", loss_sum);
-  checkpoints.resume();
+  if (args.text("from").empty()) {
+    checkpoints.resume();
+  } else {
+    checkpoints.resume_from(args.text("from"));
+  }
   rig::rank_zero_print("started step=", step);
+  if (args.flag("resave")) return checkpoints.save();
   const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
   const bool may_crash =
       world.rank() + 1 == world.size() && (restarts == nullptr || restarts == std::string("0"));
@@ -104,12 +121,14 @@ void resumable_job(const Args& args) {
       torch::Tensor loss;
       {
         const auto scope = optimizer.autocast();
-        loss = torch::mse_loss(model(batch.data).squeeze(1), batch.target.select(1, 0));
+        loss = torch::mse_loss(model(batch.data.to(dtype)).squeeze(1),
+                               batch.target.select(1, 0).to(dtype));
       }
       optimizer.scale_loss(loss).backward();
       optimizer.clip_grad_norm(1);
       optimizer.step();
       schedule.step();
+      ema.update();
       loss_sum +=
           loss.item<double>() + (std::rand() % 3) + static_cast<double>(rig::random_engine()() % 3);
       if (args.flag("verbose")) {
@@ -123,14 +142,39 @@ void resumable_job(const Args& args) {
         rig::rank_zero_print("terminated step=", step);
         return;
       }
-      if (step % args.integer("every", 1) == 0) checkpoints.save();
+      if (step % args.integer("every", 1) == 0) checkpoints.save({{"loss", loss.item<double>()}});
       if (step == args.integer("stop_after")) return;
       std::this_thread::sleep_for(std::chrono::milliseconds(args.integer("delay_ms")));
     }
   }
   checkpoints.wait();
   auto result = rig::state_dict(net);
+  if (args.flag("ema")) {
+    for (const auto& item : rig::state_dict(ema.averages()))
+      result.insert("average." + item.key(), *item);
+  }
   result.insert("loss_sums", world.concatenate(torch::tensor(loss_sum, torch::kDouble)));
   if (world.rank() == 0) rig::save_tensors(result, args.text("out"));
   rig::rank_zero_print("finished step=", step);
+}
+
+// Takes a sharded AdamW step on weights of mib=N MiB, and saves into dir=FOLDER. Each rank prints
+// "rank=R added_mib=M", which is how far the save raised its memory at most. Option: background.
+void save_memory(const Args& args) {
+  // A cache of freed blocks would hide what the save allocates.
+  const rig::World world({.device_type = torch::kCPU, .keep_freed_memory = false});
+  nn::Module net;
+  for (const char* name : {"a", "b"})
+    net.register_parameter(name, torch::ones({args.integer("mib"), 1 << 17}));
+  torch::optim::AdamW adamw(net.parameters());
+  rig::Optimizer optimizer(adamw, {.sharded = true});
+  for (const auto& parameter : net.parameters()) parameter.sum().backward();
+  optimizer.step();
+  rig::Checkpoints checkpoints(args.text("dir"), {.background = args.flag("background")}, net,
+                               optimizer);
+  reset_peak_memory();
+  const double before = memory_mib("VmRSS");
+  checkpoints.save();
+  checkpoints.wait();
+  std::cout << c10::str("rank=", world.rank(), " added_mib=", memory_mib("VmHWM") - before, '\n');
 }

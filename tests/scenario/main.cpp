@@ -63,9 +63,11 @@ int main(int argc, char** argv) try {
                                                                {"train_script", train_script},
                                                                {"recomputed", recomputed},
                                                                {"scheduled", scheduled},
+                                                               {"averaged", averaged},
                                                                {"optimize", optimize},
                                                                {"fault", fault},
-                                                               {"job", resumable_job}};
+                                                               {"job", resumable_job},
+                                                               {"save_memory", save_memory}};
   Args args;
   for (int i = 2; i < argc; ++i) {
     const std::string word = argv[i];

@@ -44,6 +44,31 @@ void scheduled(const Args& args) {
   rig::save_object(std::tuple(rates, optimizer.state_dict()), args.text("out"));
 }
 
+// Gives a model with a tied head the weights under the keys "0" to steps=N of in=FILE in turn, and
+// averages them with decay=D. Saves averages.pt, applied.pt and after.pt in dir=FOLDER: the
+// averages, and the model in and after the scope of apply(). Option: bf16.
+void averaged(const Args& args) {
+  torch::nn::Module net;
+  net.register_module("embed", torch::nn::Embedding(67, 9));
+  net.register_module("norm", torch::nn::BatchNorm1d(9));
+  net.register_module("head", torch::nn::Linear(9, 67));
+  rig::tie(net, "head.weight", "embed.weight");
+  if (args.flag("bf16")) rig::move_to(net, torch::kBFloat16);
+  rig::load(net, args.text("in"), {.key = "0"});
+  rig::Ema ema(net, args.real("decay"));
+  for (int64_t step = 1; step <= args.integer("steps"); ++step) {
+    rig::load(net, args.text("in"), {.key = std::to_string(step)});
+    ema.update();
+  }
+  const std::filesystem::path folder = args.text("dir");
+  rig::save(ema.averages(), folder / "averages.pt");
+  {
+    const auto scope = ema.apply();
+    rig::save(net, folder / "applied.pt");
+  }
+  rig::save(net, folder / "after.pt");
+}
+
 // As train(), for the TorchScript module in script=FILE, into which it loads model=FILE.
 void train_script(const Args& args) {
   const rig::World world({.device_type = torch::kCPU});

@@ -42,6 +42,8 @@ void train(const Args& job_args);
 void train_script(const Args& args);
 void recomputed(const Args& args);
 void scheduled(const Args& args);
+void averaged(const Args& args);
 void optimize(const Args& args);
 void fault(const Args& job_args);
 void resumable_job(const Args& args);
+void save_memory(const Args& args);

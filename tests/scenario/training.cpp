@@ -34,7 +34,8 @@ c10::IValue optimize_case(const c10::IValue& test) {
       {.precision = rig::parse_precision(precision.isNone() ? "fp32" : precision.toStringRef()),
        .loss_scale = {.initial = number_or(test, "init_scale", 65536),
                       .growth_interval = std::llround(number_or(test, "growth_interval", 2000))},
-       .fused = number_or(test, "fused", 1) != 0});
+       .fused = number_or(test, "fused", 1) != 0,
+       .master_weights = number_or(test, "master_weights", 0) != 0});
   if (const auto state = lookup(test, "state"); !state.isNone()) optimizer.load_state_dict(state);
   const torch::Tensor x = lookup(test, "x").toTensor();
   const torch::Tensor y = lookup(test, "y").toTensor();
@@ -72,8 +73,9 @@ c10::IValue optimize_case(const c10::IValue& test) {
 // in=FILE is a list of cases from torch.save, and out=FILE gets a result for each. A case has
 // "optimizer", "params" (w1, b1, w2, b2 of a tanh MLP), and "x" and "y" as [step, part, row, ...],
 // where the gradients of a step's parts add up. It may have "state" (Python's state_dict(), which
-// also sets the options), "fused", "precision", "init_scale", "growth_interval", "clip_norm" and
-// "clip_value". A result has "params", "state", and each step's "scales" and "skipped".
+// also sets the options), "fused", "master_weights", "precision", "init_scale", "growth_interval",
+// "clip_norm" and "clip_value". A result has "params", "state", and each step's "scales" and
+// "skipped".
 void optimize(const Args& args) {
   const auto results = rig::detail::make_list();
   const c10::IValue cases = rig::load_object(args.text("in"));

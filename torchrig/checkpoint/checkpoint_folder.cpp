@@ -2,14 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
-#include <charconv>
-#include <iomanip>
+#include <cmath>
+#include <random>
 #include <ranges>
 #include <thread>
 
 #include "torchrig/core/warnings.h"
-#include "torchrig/io/checksum.h"
 #include "torchrig/io/file.h"
 
 namespace torchrig::detail {
@@ -17,68 +17,21 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kCheckpointVersion = 1;
-constexpr const char* kCheckpointFormat = "torchrig.checkpoint";
-constexpr const char* kManifestFile = "manifest.json";
-constexpr std::string_view kNamePrefix = "checkpoint-";
+constexpr const char* kStagingFolder = ".torchrig-staging";
 
-// Not damage: passing over it would silently lose the newer run's work.
-struct NewerFormat : Error {
-  using Error::Error;
-};
-
-Json describe_file(const fs::path& path) {
-  const InputFile file(path);
-  return {{"bytes", file.size()}, {"xxh3", checksum(file, 0, file.size())}};
-}
-
-// The manifest's list of files.
-Json read_manifest(const fs::path& checkpoint) {
-  const fs::path path = checkpoint / kManifestFile;
-  Json manifest = read_json(InputFile(path));
-  if (!manifest.is_object() || manifest["format"] != kCheckpointFormat ||
-      !manifest["version"].is_number()) {
-    fail_on(path, "not a checkpoint's manifest.");
-  }
-  if (manifest["version"] > kCheckpointVersion) {
-    throw NewerFormat(escape(path.string()) +
-                      ": a newer torchrig wrote this checkpoint. Upgrade torchrig to resume it.");
-  }
-  const Json& files = manifest["files"];
-  if (!files.is_object() || !files.contains(CheckpointFolder::kStateFile))
-    fail_on(path, "it lists no state.");
-  for (const auto& entry : files.items()) {
-    if (fs::path(entry.key()).filename() != entry.key())
-      fail_on(path, "it lists a file outside its folder.");
-  }
-  return files;
-}
-
-void verify_checkpoint(const fs::path& checkpoint) {
-  const Json files = read_manifest(checkpoint);
-  for (const auto& [name, expected] : files.items()) {
-    if (describe_file(checkpoint / name) != expected)
-      fail_on(checkpoint / name, "its size or checksum is wrong.");
-  }
-}
-
-// Readers have limits that writers lack.
-void require_readable(const fs::path& checkpoint, const Snapshot& snapshot) {
-  try {
-    read_json(InputFile(checkpoint / CheckpointFolder::kStateFile));
-    for (const auto& file : snapshot.files) static_cast<void>(TensorFile(checkpoint / file.first));
-  } catch (const Error& error) {
-    fail(
-        "This checkpoint could not be resumed, so it is not kept. Track very many or deeply nested "
-        "values "
-        "as a few tensors. ",
-        error.what());
-  }
+// Only what the manifest lists, and the manifest last, so that a removal which is cut short is
+// finished by the next one. Other files, and the folders that hold them, stay.
+void remove_checkpoint(const fs::path& checkpoint, const Manifest& manifest) {
+  if (fs::is_symlink(checkpoint)) return;
+  for (const auto& file : manifest.files) ::unlink((checkpoint / file.first).c_str());
+  ::unlink((checkpoint / kManifestFile).c_str());
+  ::rmdir(checkpoint.c_str());
 }
 
 }  // namespace
 
-CheckpointFolder::CheckpointFolder(fs::path path, int keep) : path_(std::move(path)), keep_(keep) {
+CheckpointFolder::CheckpointFolder(fs::path path, const CheckpointOptions& options)
+    : path_(std::move(path)), options_(options) {
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) fail_on(path_, "cannot make the folder: ", error.message(), '.');
@@ -97,96 +50,119 @@ CheckpointFolder::CheckpointFolder(fs::path path, int keep) : path_(std::move(pa
   }
 }
 
-std::map<int64_t, fs::path> CheckpointFolder::list() const {
-  std::map<int64_t, fs::path> found;
-  std::error_code error;
-  for (const auto& entry : fs::directory_iterator(path_, error)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with(kNamePrefix) || name.size() < kNamePrefix.size() + 6) continue;
-    int64_t number = 0;
-    const auto [end, problem] =
-        std::from_chars(name.data() + kNamePrefix.size(), name.data() + name.size(), number);
-    if (problem == std::errc() && *end == '\0' && number < INT64_MAX)
-      found.emplace(number, entry.path());
+std::string CheckpointFolder::why_not_whole(int64_t number, const fs::path& checkpoint) {
+  try {
+    Manifest::read(checkpoint).verify(checkpoint, Manifest::Depth::kChecksums);
+    whole_.insert(number);
+    return {};
+  } catch (const NewerFormat&) {
+    throw;
+  } catch (const Error& error) {
+    damaged_.insert(number);
+    warn(concat("Passing over a damaged checkpoint. ", error.what()));
+    return error.what();
   }
-  if (error) fail_on(path_, "cannot list the folder: ", error.message(), '.');
-  return found;
 }
 
 std::string CheckpointFolder::find_newest() {
-  const auto all = list();
+  const auto all = numbered_folders(path_);
   std::string problems;
   for (const auto& [number, checkpoint] : all | std::views::reverse) {
-    if (!fs::exists(checkpoint / kManifestFile) && !fs::exists(checkpoint / kStateFile)) continue;
-    try {
-      verify_checkpoint(checkpoint);
-      return checkpoint.filename();
-    } catch (const NewerFormat&) {
-      throw;
-    } catch (const Error& error) {
-      damaged_.insert(number);
-      problems += concat("\n  ", error.what());
-      warn(concat("Passing over a damaged checkpoint. ", error.what()));
-    }
+    if (!holds_checkpoint(checkpoint)) continue;
+    const std::string problem = why_not_whole(number, checkpoint);
+    if (problem.empty()) return checkpoint.filename();
+    problems += "\n  " + problem;
   }
   if (problems.empty()) return {};
   fail_on(path_, "all checkpoints are damaged. Restore one, or move them away to start afresh.",
           problems);
 }
 
-void CheckpointFolder::write(const Snapshot& snapshot) {
-  const fs::path staging = path_ / ".torchrig-staging";
-  const auto clear = [&] {
-    std::error_code ignored;
-    fs::remove_all(staging, ignored);
-  };
-  clear();
-  const AtExit tidy(clear);
-  write_json(snapshot.state, staging / kStateFile);
-  Json files = {{kStateFile, describe_file(staging / kStateFile)}};
-  for (const auto& [name, tensors] : snapshot.files) {
-    save_tensors(tensors, staging / name);
-    files[name] = describe_file(staging / name);
+int64_t CheckpointFolder::find_best() {
+  for (const int64_t number : ranking(readable_manifests())) {
+    if (why_not_whole(number, path_ / checkpoint_name(number)).empty()) return number;
   }
-  require_readable(staging, snapshot);
-  write_json({{"format", kCheckpointFormat}, {"version", kCheckpointVersion}, {"files", files}},
-             staging / kManifestFile);
-
-  const auto name_next = [&] {
-    return path_ / concat(kNamePrefix, std::setw(6), std::setfill('0'), last_number_ + 1);
-  };
-  // Listing takes longer with each checkpoint, and only a person can have added one.
-  if (last_number_ == 0 || keep_ > 0 || fs::exists(name_next())) {
-    const auto all = list();
-    last_number_ = all.empty() ? 0 : all.rbegin()->first;
-  }
-  const fs::path target = name_next();
-  if (::rename(staging.c_str(), target.c_str()) != 0)
-    fail_on(target, "cannot create it: ", errno_text(), '.');
-  ++last_number_;
-  sync_folder(path_);
-  if (keep_ > 0) prune();
+  return 0;
 }
 
-// Removes only what a manifest lists, and the manifest last, so that a removal which is cut short
-// is finished by the next one. Other files, and the folders that hold them, stay.
-void CheckpointFolder::prune() {
-  const auto all = list();
-  int kept = 0;
-  for (const auto& [number, checkpoint] : all | std::views::reverse) {
-    Json files;
+CheckpointFolder::Manifests CheckpointFolder::readable_manifests() const {
+  Manifests manifests;
+  for (const auto& [number, checkpoint] : numbered_folders(path_)) {
     try {
-      files = read_manifest(checkpoint);
+      if (checkpoint.filename() == checkpoint_name(number))
+        manifests.emplace(number, Manifest::read(checkpoint));
     } catch (const Error&) {
       continue;
     }
-    if (kept < keep_ || fs::is_symlink(checkpoint)) {
-      if (!damaged_.contains(number)) ++kept;
-      continue;
+  }
+  return manifests;
+}
+
+std::vector<int64_t> CheckpointFolder::ranking(const Manifests& manifests) const {
+  std::set<std::pair<double, int64_t>> ranked;
+  for (const auto& [number, manifest] : manifests) {
+    const auto found = manifest.metrics.find(options_.best.metric);
+    if (found != manifest.metrics.end() && !std::isnan(found->second) && !damaged_.contains(number))
+      ranked.emplace(options_.best.higher_is_better ? -found->second : found->second, number);
+  }
+  const auto numbers = ranked | std::views::values;
+  return {numbers.begin(), numbers.end()};
+}
+
+CheckpointFolder::Stamp CheckpointFolder::stamp() const {
+  struct stat info{};
+  ::stat(path_.c_str(), &info);
+  return {info.st_mtim.tv_sec, info.st_mtim.tv_nsec, info.st_nlink};
+}
+
+std::string CheckpointFolder::begin() {
+  // Listing takes longer with each checkpoint, and only a person can have added one.
+  if (stamp() != after_last_save_ || fs::exists(path_ / checkpoint_name(last_number_ + 1))) {
+    std::error_code error;
+    fs::create_directories(path_, error);
+    const auto all = numbered_folders(path_);
+    last_number_ = all.empty() ? 0 : all.rbegin()->first;
+  }
+  end();
+  const std::string staging = concat(kStagingFolder, '/', ::getpid(), '-', std::random_device()());
+  std::error_code error;
+  fs::create_directories(path_ / staging, error);
+  if (error) fail_on(path_, "cannot write in the folder: ", error.message(), '.');
+  return staging;
+}
+
+void CheckpointFolder::commit(const std::string& staging, const Manifest& manifest) {
+  manifest.write(path_ / staging);
+  const fs::path target = path_ / checkpoint_name(last_number_ + 1);
+  if (::rename((path_ / staging).c_str(), target.c_str()) != 0)
+    fail_on(target, "cannot create it: ", errno_text(), '.');
+  whole_.insert(++last_number_);
+  sync_folder(path_);
+  if (options_.keep > 0) prune();
+}
+
+void CheckpointFolder::end() {
+  std::error_code ignored;
+  fs::remove_all(path_ / kStagingFolder, ignored);
+  after_last_save_ = stamp();
+}
+
+void CheckpointFolder::prune() {
+  const Manifests manifests = readable_manifests();
+  std::set<int64_t> best;
+  for (const int64_t number : ranking(manifests)) {
+    if (std::ssize(best) >= options_.best.keep) break;
+    // One that is damaged must not push a whole one out.
+    if (whole_.contains(number) || why_not_whole(number, path_ / checkpoint_name(number)).empty())
+      best.insert(number);
+  }
+  int newest = 0;
+  for (const auto& [number, manifest] : manifests | std::views::reverse) {
+    if (newest < options_.keep) {
+      if (!damaged_.contains(number)) ++newest;
+    } else if (!best.contains(number)) {
+      remove_checkpoint(path_ / checkpoint_name(number), manifest);
     }
-    for (const auto& entry : files.items()) ::unlink((checkpoint / entry.key()).c_str());
-    ::unlink((checkpoint / kManifestFile).c_str());
-    ::rmdir(checkpoint.c_str());
   }
 }
 

@@ -3,7 +3,8 @@
 #include "torchrig/core/private_access.h"
 #include "torchrig/core/random.h"
 #include "torchrig/core/values.h"
-#include "torchrig/optim/optimizer_state.h"
+#include "torchrig/core/warnings.h"
+#include "torchrig/optim/master_weights.h"
 
 namespace torchrig::detail {
 
@@ -39,11 +40,14 @@ CheckpointPart checkpoint_part(const ModuleView& module) {
   return {.kind = "model", .module = module};
 }
 
+CheckpointPart checkpoint_part(const Ema& ema) {
+  return {.kind = "ema", .module = ema.averages(), .ema = ema};
+}
+
 CheckpointPart checkpoint_part(Optimizer& optimizer) {
   return {.kind = "optimizer",
-          .get = [&optimizer] { return state_for_rank_zero(optimizer); },
-          .set = [&optimizer](const c10::IValue& state) { optimizer.load_state_dict(state); },
           .optimizer = &*optimizer,
+          .wrapper = &optimizer,
           .set_aside = [&optimizer] { return set_state_aside(optimizer); }};
 }
 
@@ -51,12 +55,20 @@ CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
   const auto as_is = [](const at::Tensor& parameter, const at::Tensor& state) {
     if (state.sizes() != parameter.sizes())
       fail("This optimizer is sharded. Give Checkpoints its wrapper instead.");
+    if (state.element_size() > parameter.element_size() && MasterWeights::is_narrow(parameter)) {
+      rank_zero_warn_once(
+          "The optimizer's state is wider than its parameters, and a resume will round it. If it "
+          "has master weights, give Checkpoints its wrapper instead.");
+    }
     return state;
+  };
+  const auto copy = [](const at::Tensor& parameter, const at::Tensor& saved) {
+    return copy_laid_out_like(parameter, saved, parameter.scalar_type());
   };
   return {.kind = "optimizer",
           .get = [&optimizer, as_is] { return export_optimizer(optimizer, as_is); },
           .set = [&optimizer,
-                  as_is](const c10::IValue& state) { import_optimizer(optimizer, state, as_is); },
+                  copy](const c10::IValue& state) { import_optimizer(optimizer, state, copy); },
           .optimizer = &optimizer,
           .set_aside = [&optimizer] { return set_stock_state_aside(optimizer); }};
 }

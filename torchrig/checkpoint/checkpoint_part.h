@@ -10,6 +10,7 @@
 
 #include "torchrig/data/loader_core.h"
 #include "torchrig/module/module_view.h"
+#include "torchrig/optim/ema.h"
 #include "torchrig/optim/optimizer.h"
 
 #pragma GCC visibility push(default)
@@ -26,11 +27,18 @@ struct CheckpointPart {
   bool per_rank = false;
   /// Set if the part is an optimizer.
   torch::optim::Optimizer* optimizer = nullptr;
+  /// Set if that is wrapped. Its state may be in shards, so it has neither `get` nor `set`.
+  Optimizer* wrapper = nullptr;
+  /// Set if `module` has an Ema's averages.
+  std::optional<Ema> ema = {};
+  /// Whether a checkpoint may lack it.
+  bool may_be_new = false;
   /// Called before `set`, if it is there. It returns the way back, and spares a call of `get`.
   std::function<std::function<void()>()> set_aside = {};
 };
 
 CheckpointPart checkpoint_part(const ModuleView& module);
+CheckpointPart checkpoint_part(const Ema& ema);
 CheckpointPart checkpoint_part(Optimizer& optimizer);
 CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer);
 CheckpointPart checkpoint_part(LoaderCore& loader);

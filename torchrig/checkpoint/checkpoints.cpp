@@ -4,49 +4,32 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/checkpoint/capture.h"
+#include "torchrig/checkpoint/joint_write.h"
 #include "torchrig/checkpoint/restoration.h"
 #include "torchrig/checkpoint/sigterm_flag.h"
+#include "torchrig/checkpoint/together.h"
 #include "torchrig/comm/current.h"
 #include "torchrig/core/debug.h"
-#include "torchrig/core/tensors.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/io/file.h"
 #include "torchrig/parallel/registry.h"
 
 namespace torchrig {
-namespace {
 
-// Replaces the tensors with copies on the CPU. Memory is reused from `previous`, since touching
-// fresh pages would cost more than the copy.
-void copy_aside(NamedTensors& tensors, const NamedTensors& previous) {
-  const at::NoGradGuard no_grad;
-  const std::vector<size_t> first = detail::first_of_same(tensors.values());
-  std::unordered_set<const void*> reused;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    at::Tensor& tensor = tensors[i].value();
-    const at::Tensor* old = previous.find(tensors[i].key());
-    if (first[i] != i) {
-      tensor = tensors[first[i]].value();
-    } else if (old != nullptr && old->sizes() == tensor.sizes() && old->dtype() == tensor.dtype() &&
-               reused.insert(old->unsafeGetTensorImpl()).second) {
-      tensor = old->copy_(tensor);
-    } else {
-      const c10::InferenceMode reusable(false);
-      tensor = at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
-    }
-  }
-}
-
-}  // namespace
+using detail::gather_results;
+using detail::together;
 
 // All ranks have one, and only rank 0 has a `folder`. While `writing` is valid, the background
-// thread owns `folder` and `copy`.
+// thread owns `folder`, `copy` and `writers`.
 struct Checkpoints::State {
   std::filesystem::path path;
   CheckpointOptions options;
-  detail::RunState run;
+  detail::Run run;
   std::shared_ptr<detail::Team> team = detail::team_or_world(options.communicator, "Checkpoints");
-  std::optional<detail::CheckpointFolder> folder = {};  // On rank 0.
+  // The same ranks, for calls that are not in step with the program's.
+  std::shared_ptr<detail::Team> writers = nullptr;
+  std::unique_ptr<detail::CheckpointFolder> folder = nullptr;
   std::unique_ptr<detail::SigtermFlag> sigterm = nullptr;
   bool has_looked = false;
   detail::Snapshot copy = {};
@@ -54,29 +37,11 @@ struct Checkpoints::State {
 
   int rank() const { return team ? team->rank() : 0; }
 
-  // Runs `work` on every rank, and returns each rank's result. If it throws on any, all throw.
-  std::vector<std::string> together(const char* what,
-                                    const std::function<std::string()>& work) const {
-    if (!team) return {work()};
-    std::string own;
-    try {
-      own = '+' + work();
-    } catch (const std::exception& error) {
-      own = '-' + detail::reason(error);
-    }
-    std::vector<std::string> results = team->gather_text(what, own);
-    for (std::string& result : results) {
-      if (result[0] == '-') throw Error(result.substr(1));
-      result.erase(0, 1);
-    }
-    return results;
-  }
-
   // All ranks are restored from rank 0's weights, which would mix up the models of several teams.
-  void require_one_model() const {
+  void require_one_model(const detail::RunTensors& tensors) const {
     const auto ranks = options.communicator ? options.communicator->detail_team() : team;
     if (!ranks) return;
-    detail::require_replicated_on(*ranks, run.parameters(),
+    detail::require_replicated_on(*ranks, tensors.parameters(),
                                   "Give Checkpoints the model's communicator, in "
                                   "CheckpointOptions, and a folder of its own.");
   }
@@ -85,31 +50,76 @@ struct Checkpoints::State {
     if (writing.valid()) writing.get();
   }
 
-  // Each rank's own state, but that of rank 0.
-  std::vector<std::string> collect_own_states() {
-    const std::string of_rank_zero = together("Checkpoints::save", [&] {
-      finish_writing();
-      require_one_model();
-      return team && rank() == 0 ? run.fingerprints() : std::string();
-    })[0];
-    return together("Checkpoints::save", [&] {
-      return rank() == 0 ? std::string() : run.pack_own_state(rank(), of_rank_zero);
-    });
-  }
-
-  void write(detail::Snapshot snapshot, detail::CheckpointFolder& target) {
-    if (!std::exchange(has_looked, true) && target.has_checkpoints()) {
+  void warn_before_saving(const std::map<std::string, double>& metrics) {
+    if (!std::exchange(has_looked, true) && folder->has_checkpoints()) {
       warn(detail::escape(path.string()) +
            " has checkpoints of an earlier run, and resume() was not called. New ones will "
            "displace them.");
     }
-    if (!options.background || debug_mode()) {
-      target.write(snapshot);
-      return;
+    const std::string& metric = options.best.metric;
+    if (!metric.empty() && !metrics.empty() && !metrics.contains(metric)) {
+      detail::warn_once("save() was given metrics, but not " + detail::quote(metric) +
+                        ", so this checkpoint cannot be kept as the best.");
     }
-    for (auto& [name, tensors] : snapshot.files) copy_aside(tensors, copy.files[name]);
+  }
+
+  void write(detail::Snapshot snapshot, const std::map<std::string, double>& metrics,
+             bool in_background) {
+    detail::Manifest manifest{.metrics = metrics};
+    for (const auto& [name, part] : run.parts()) manifest.kinds[name] = part.kind;
+    const detail::JointWrite joint{(in_background ? writers : team).get(), folder.get(), path,
+                                   options.share_unchanged};
+    if (!in_background) return joint(snapshot, manifest);
     copy = std::move(snapshot);
-    writing = std::async(std::launch::async, [this, &target] { target.write(copy); });
+    writing = std::async(std::launch::async, [this, joint, manifest] { joint(copy, manifest); });
+  }
+
+  // `choose` runs on rank 0, and returns what `locate` turns into a whole checkpoint, or nothing.
+  bool restore(detail::Restoration::Extent extent, const std::function<std::string()>& choose,
+               const std::function<std::filesystem::path(const std::string&)>& locate) {
+    constexpr const char* kCall = "Checkpoints::resume";
+    const std::string chosen = gather_results(team.get(), kCall, [&] {
+      if (extent == detail::Restoration::Extent::kAll) {
+        has_looked = true;
+        run.note_start_of_values();
+      }
+      finish_writing();
+      run.require_ready();
+      require_one_model(detail::RunTensors(run.parts()));
+      return folder ? choose() : "";
+    })[0];
+    if (chosen.empty()) return false;
+    const std::filesystem::path checkpoint = locate(chosen);
+    detail::Undo undo;
+    std::optional<detail::Restoration> restoration;
+    try {
+      together(team.get(), kCall, [&] {
+        if (!std::filesystem::exists(checkpoint)) {
+          detail::fail_on(checkpoint, "rank 0 sees it, but rank ", rank(),
+                          " does not. Use a file system that all hosts share.");
+        }
+        restoration.emplace(run, checkpoint, rank(), extent, undo).check_and_set_parts();
+      });
+      together(team.get(), kCall, [&] {
+        if (restoration) restoration->set_tensors_and_values();
+      });
+    } catch (...) {
+      undo.run();
+      throw;
+    }
+    return true;
+  }
+
+  void restore_chosen(detail::Restoration::Extent extent, const std::filesystem::path& checkpoint) {
+    const auto verify = [&] {
+      if (!detail::holds_checkpoint(checkpoint)) {
+        detail::fail_on(checkpoint, "not a checkpoint. Name one of the folders that ",
+                        "list_checkpoints() or `torchrig inspect` finds in a run's folder.");
+      }
+      detail::Manifest::read(checkpoint).verify(checkpoint, detail::Manifest::Depth::kChecksums);
+      return checkpoint.string();
+    };
+    restore(extent, verify, [&](const std::string& /*of_rank_zero*/) { return checkpoint; });
   }
 };
 
@@ -118,12 +128,16 @@ std::shared_ptr<Checkpoints::State> Checkpoints::open(const std::filesystem::pat
                                                       std::vector<detail::CheckpointPart> parts) {
   if (options.keep < 0)
     detail::fail("CheckpointOptions::keep is ", options.keep, ". Use 1 or more, or 0 to keep all.");
-  auto state = std::make_shared<State>(State{folder, options, detail::RunState(std::move(parts))});
-  if (options.save_on_sigterm) state->sigterm = std::make_unique<detail::SigtermFlag>();
-  state->together("Checkpoints", [&] {
-    if (state->rank() == 0) state->folder.emplace(folder, options.keep);
-    return std::string();
+  if (options.best.keep < 1)
+    detail::fail("KeepBest::keep is ", options.best.keep, ". Use 1 or more.");
+  auto state = std::make_shared<State>(State{folder, options, detail::Run(std::move(parts))});
+  State& s = *state;
+  if (options.save_on_sigterm) s.sigterm = std::make_unique<detail::SigtermFlag>();
+  together(s.team.get(), "Checkpoints", [&] {
+    if (s.rank() == 0) s.folder = std::make_unique<detail::CheckpointFolder>(folder, s.options);
   });
+  if (s.team && options.background)
+    s.writers = s.team->split(0, detail::Team::Transports::kOnlyGloo);
   return state;
 }
 
@@ -131,8 +145,12 @@ Checkpoints::~Checkpoints() {
   try {
     state_->finish_writing();
   } catch (const std::exception& error) {
-    warn("The last checkpoint was not saved. " + detail::reason(error));
+    if (state_->rank() == 0) warn("The last checkpoint was not saved. " + detail::reason(error));
   }
+}
+
+void Checkpoints::add_part(const std::string& name, detail::CheckpointPart part) {
+  state_->run.add(name, std::move(part));
 }
 
 void Checkpoints::track(const std::string& name, std::function<c10::IValue()> get,
@@ -147,50 +165,60 @@ void Checkpoints::track_variable(const std::string& name, std::function<c10::IVa
 
 bool Checkpoints::resume() {
   State& s = *state_;
-  if (!std::exchange(s.has_looked, true)) s.run.note_start_of_values();
-  const std::string newest = s.together("Checkpoints::resume", [&] {
-    s.finish_writing();
-    s.require_one_model();
-    return s.folder ? s.folder->find_newest() : "";
-  })[0];
-  if (newest.empty()) return false;
-  detail::Undo undo;
-  std::optional<detail::Restoration> restoration;
-  try {
-    s.together("Checkpoints::resume", [&] {
-      if (!std::filesystem::exists(s.path / newest)) {
-        detail::fail_on(s.path / newest, "rank 0 sees it, but rank ", s.rank(),
-                        " does not. Use a file system that all hosts share.");
-      }
-      restoration.emplace(s.run, s.path / newest, s.rank(), undo).check_and_set_parts();
-      return std::string();
-    });
-    s.together("Checkpoints::resume", [&] {
-      if (restoration) restoration->set_tensors_and_values();
-      return std::string();
-    });
-  } catch (...) {
-    undo.run();
-    throw;
-  }
-  return true;
+  return s.restore(
+      detail::Restoration::Extent::kAll, [&] { return s.folder->find_newest(); },
+      [&](const std::string& name) { return s.path / name; });
+}
+
+void Checkpoints::resume_from(const std::filesystem::path& checkpoint) {
+  state_->restore_chosen(detail::Restoration::Extent::kAll, checkpoint);
+}
+
+void Checkpoints::load_weights(const std::filesystem::path& checkpoint) {
+  state_->restore_chosen(detail::Restoration::Extent::kWeights, checkpoint);
 }
 
 void Checkpoints::save() {
+  save({});
+}
+
+void Checkpoints::save(const std::map<std::string, double>& metrics) {
+  constexpr const char* kCall = "Checkpoints::save";
   State& s = *state_;
-  const std::vector<std::string> packed = s.collect_own_states();
-  s.together("Checkpoints::save", [&] {
-    detail::Snapshot snapshot = s.run.snapshot(s.rank(), packed);
-    if (s.folder) s.write(std::move(snapshot), *s.folder);
-    return std::string();
+  std::optional<detail::Capture> capture;
+  // Debug mode may be on for some ranks only, and all must write on the same team.
+  const std::vector<std::string> replies = gather_results(s.team.get(), kCall, [&] {
+    s.finish_writing();
+    s.run.require_ready();
+    const auto& made = capture.emplace(s.run, s.rank(), s.team ? s.team->size() : 1);
+    s.require_one_model(made.tensors());
+    if (s.folder) s.warn_before_saving(metrics);
+    return (debug_mode() ? 'd' : ' ') + (s.team && s.folder ? made.fingerprints() : "");
   });
+  const bool in_background =
+      s.options.background && std::ranges::none_of(replies, [](auto& r) { return r[0] == 'd'; });
+  detail::Snapshot snapshot;
+  together(s.team.get(), kCall, [&] {
+    if (capture) snapshot = capture->snapshot(replies[0].substr(1));
+    if (in_background) snapshot.copy_aside(s.copy);
+  });
+  s.write(std::move(snapshot), metrics, in_background);
+}
+
+std::optional<CheckpointInfo> Checkpoints::best() {
+  State& s = *state_;
+  if (s.options.best.metric.empty())
+    detail::fail("best() needs a metric in CheckpointOptions::best.");
+  const int64_t number = std::stoll(gather_results(s.team.get(), "Checkpoints::best", [&] {
+    s.finish_writing();
+    return std::to_string(s.folder ? s.folder->find_best() : 0);
+  })[0]);
+  if (number == 0) return std::nullopt;
+  return detail::describe_checkpoint(s.path / detail::checkpoint_name(number), number);
 }
 
 void Checkpoints::wait() {
-  state_->together("Checkpoints::wait", [&] {
-    state_->finish_writing();
-    return std::string();
-  });
+  together(state_->team.get(), "Checkpoints::wait", [&] { state_->finish_writing(); });
 }
 
 bool Checkpoints::save_if_terminated() {

@@ -7,14 +7,23 @@
 #include <string>
 #include <vector>
 
+#include "torchrig/checkpoint/checkpoint_info.h"
 #include "torchrig/checkpoint/checkpoint_part.h"
 #include "torchrig/core/scope.h"
 
 #pragma GCC visibility push(default)
 namespace torchrig {
 
+/// Which checkpoints stay beside the newest.
+struct KeepBest {
+  /// A name among the metrics that save() is given. If it is empty, none is the best.
+  std::string metric = {};
+  bool higher_is_better = false;
+  int keep = 1;
+};
+
 struct CheckpointOptions {
-  /// How many checkpoints stay; 0 keeps all.
+  /// How many of the newest checkpoints stay; 0 keeps all.
   int keep = 3;
   /// Whether save() returns after a copy in memory, which is kept for the next save.
   bool background = false;
@@ -22,15 +31,20 @@ struct CheckpointOptions {
   bool save_on_sigterm = false;
   /// The ranks that save together, into a folder of their own. By default the world.
   std::optional<Communicator> communicator = {};
+  KeepBest best = {};
+  /// Whether tensors that have the same contents as in the previous checkpoint share its files,
+  /// through hard links. A module is then in several files, under model.safetensors.index.json.
+  bool share_unchanged = false;
 };
 
-/// Saves and restores a run, so that it goes on bit for bit. All ranks make the same calls. Rank 0
-/// writes; all ranks read, so several hosts need a shared file system. Gradients are not saved:
-/// save after step().
+/// Saves and restores a run, so that it goes on bit for bit. All ranks make the same calls. Each
+/// reads the folder, so several hosts need a shared file system. Gradients are not saved: save
+/// after step().
 class Checkpoints : detail::Immovable {
  public:
-  /// The parts are any number of modules, optimizers, loaders and schedulers, which must outlive
-  /// this. The generators of every rank are always saved.
+  /// The parts are any number of modules, optimizers, loaders, schedulers and Emas, which must
+  /// outlive this. They are named by their kinds and their order: "model", "model2", "optimizer".
+  /// The generators of every rank are always saved.
   template <typename... Parts>
   explicit Checkpoints(const std::filesystem::path& folder, Parts&... parts)
     requires(requires { detail::checkpoint_part(parts); } && ...)
@@ -43,6 +57,13 @@ class Checkpoints : detail::Immovable {
 
   /// Waits for a background save, and warns if it failed.
   ~Checkpoints();
+
+  /// Adds a part under a name. If the checkpoint to resume is from before it was added, it stays as
+  /// it is, with a warning; an Ema then starts from the resumed weights.
+  template <typename Part>
+  void add(const std::string& name, Part& part) {
+    add_part(name, detail::checkpoint_part(part));
+  }
 
   /// Adds a value of your own, which each rank saves for itself: a number, a bool, a string, a
   /// tensor or a vector of these. It must outlive this.
@@ -59,8 +80,19 @@ class Checkpoints : detail::Immovable {
   /// which it does on all ranks, the run is as it was.
   bool resume();
 
+  /// The same from that checkpoint, which may be another run's. Later saves are the newest.
+  void resume_from(const std::filesystem::path& checkpoint);
+  /// Restores only the modules and the Emas.
+  void load_weights(const std::filesystem::path& checkpoint);
+
   /// Writes a checkpoint atomically. Throws on all ranks if it fails, or an earlier one did.
   void save();
+  /// The same, with rank 0's `metrics` in the manifest.
+  void save(const std::map<std::string, double>& metrics);
+
+  /// The best whole checkpoint by CheckpointOptions::best, if any has that metric. Of equal ones it
+  /// is the oldest. It first waits for a background save.
+  std::optional<CheckpointInfo> best();
 
   /// Waits for a background save, and throws on all ranks if it failed.
   void wait();
@@ -106,6 +138,7 @@ class Checkpoints : detail::Immovable {
     }
   }
 
+  void add_part(const std::string& name, detail::CheckpointPart part);
   /// `set` only assigns, so it can be tried out.
   void track_variable(const std::string& name, std::function<c10::IValue()> get,
                       std::function<void(const c10::IValue&)> set);

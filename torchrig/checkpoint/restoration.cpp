@@ -2,81 +2,91 @@
 
 #include "torchrig/checkpoint/value_codec.h"
 #include "torchrig/core/storage.h"
-#include "torchrig/core/values.h"
 #include "torchrig/io/file.h"
-#include "torchrig/module/key_matching.h"
 
 namespace torchrig::detail {
-namespace {
 
-// Null if there is none, as in a checkpoint from before that key.
-const Json& member(const Json& object, std::string_view key) {
-  static const Json none;
-  return object.contains(key) ? object[key] : none;
-}
-
-}  // namespace
-
-Restoration::Restoration(const RunState& run, std::filesystem::path checkpoint, int rank,
-                         Undo& undo)
+Restoration::Restoration(const Run& run, const std::filesystem::path& checkpoint, int rank,
+                         Extent extent, Undo& undo)
     : run_(run),
-      checkpoint_(std::move(checkpoint)),
-      rank_(rank),
+      extent_(extent),
       undo_(undo),
-      state_(read_json(InputFile(checkpoint_ / CheckpointFolder::kStateFile))),
-      tensors_(load_tensors(checkpoint_ / RunState::kTensorFile)) {}
+      saved_(checkpoint, rank),
+      parts_(choose_parts()),
+      tensors_(parts_) {}
 
-// A rank that is new to the job takes the state of rank 0, but keeps its own generators.
-const Json& Restoration::own() const {
-  const Json& ranks = state_.at("ranks");
-  return ranks.at(std::cmp_less(rank_, ranks.size()) ? rank_ : 0);
-}
-
-at::Tensor Restoration::saved_apart(const std::string& name) const {
-  for (const Json* state : {&own(), &state_}) {
-    if (const Json& saved = member(member(*state, "tensors"), name); !saved.is_null())
-      return decode_value(saved, tensors_).toTensor();
+Parts Restoration::choose_parts() {
+  const auto& kinds = saved_.manifest().kinds;
+  Parts chosen;
+  for (const auto& [name, part] : run_.parts()) {
+    if (extent_ == Extent::kWeights && !part.module) continue;
+    if (const auto saved = kinds.find(name); saved != kinds.end()) {
+      if (saved->second != part.kind) {
+        fail_on(saved_.path(), "its part ", quote(name), " is of the kind ", quote(saved->second),
+                ", but this run's is of the kind ", part.kind, ". Give that one another name.");
+      }
+      chosen.emplace(name, part);
+      continue;
+    }
+    // Starting a renamed part afresh would lose its training.
+    for (const auto& [other, kind] : kinds) {
+      if (kind != part.kind || run_.parts().contains(other)) continue;
+      fail_on(saved_.path(), "it has no ", name, ", but has ", quote(other),
+              ", which this run lacks. If they are one, add() it under that name.");
+    }
+    if (!part.may_be_new && !(part.ema && extent_ == Extent::kWeights)) {
+      fail_on(saved_.path(), "it has no ", name,
+              ". Give Checkpoints the parts that it was saved with, and add() new ones by name.");
+    }
+    rank_zero_warn(concat("The checkpoint has no part ", quote(name), ", so it ",
+                          part.ema ? "starts from the module's weights." : "stays as it is."));
+    if (part.ema) new_emas_.push_back(*part.ema);
   }
-  return {};
-}
-
-std::filesystem::path Restoration::file_of(const std::string& part) const {
-  return checkpoint_ / (part + ".safetensors");
-}
-
-// They leave out what the module's file cannot hold.
-LoadOptions Restoration::load_options(const std::string& part, const RunTensors& run) const {
-  LoadOptions options;
-  for (const auto& entry : run.entries()) {
-    if (entry->is_extra() && entry.key().starts_with(part + '/'))
-      options.skip.push_back(entry.key().substr(part.size() + 1));
+  for (const auto& [name, kind] : kinds) {
+    if (extent_ == Extent::kAll && !chosen.contains(name))
+      rank_zero_warn(concat("The checkpoint has a part ", quote(name),
+                            " that this run lacks, so later checkpoints will not have it."));
   }
-  return options;
+  return chosen;
 }
 
-void Restoration::shape_buffers(const std::string& part, const RunTensors& run) {
-  for (const TensorInfo& saved : TensorFile(file_of(part)).tensors()) {
-    const auto* entry = run.entries().find(concat(part, '/', saved.name));
+void Restoration::shape_buffers(const std::string& part, const TensorFile& file) {
+  for (const TensorInfo& saved : file.tensors()) {
+    const auto* entry = tensors_.entries().find(concat(part, '/', saved.name));
     if (entry == nullptr || !entry->is_buffer || entry->is_extra() ||
         entry->tensor.sizes() == at::IntArrayRef(saved.shape))
       continue;
     const at::Tensor& buffer = entry->tensor;
     const c10::InferenceMode alike(buffer.is_inference());
-    undo_.add([buffer, before = buffer.variable_data()] { replace_data(buffer, before); });
-    replace_data(buffer, at::empty(saved.shape, buffer.options().dtype(saved.dtype)));
+    undo_.add(
+        replace_data_undoably(buffer, at::empty(saved.shape, buffer.options().dtype(saved.dtype))));
   }
 }
 
-void Restoration::add_groups(const std::string& part, torch::optim::Optimizer& optimizer,
-                             const RunTensors& run) {
-  const Json& groups = member(member(state_, "groups"), part);
+void Restoration::match_module(const std::string& part, const ModuleView& module) {
+  const TensorFile file(saved_.module_file(part));
+  shape_buffers(part, file);
+  Load& load = loads_.emplace_back(Load{ModuleTree(module), {}});
+  std::unordered_set<std::string> apart;
+  for (const auto& slot : load.tree.slots) {
+    require_unpooled(slot.tensor, slot.name);
+    const at::Tensor saved = saved_.tensor_apart(concat(part, '/', slot.name));
+    if (slot.tensor.layout() != at::kStrided || (saved.defined() && saved.is_meta()))
+      apart.insert(slot.name);
+  }
+  LoadReport report;
+  load.match = match_file(load.tree, file, {}, report, apart);
+}
+
+void Restoration::add_groups(const std::string& part, torch::optim::Optimizer& optimizer) {
+  const Json& groups = saved_.groups(part);
   for (size_t g = optimizer.param_groups().size(); g < groups.size(); ++g) {
     std::vector<at::Tensor> parameters;
     for (const Json& saved : groups[g]) {
       const auto name = saved.at(0).get<std::string>();
-      const auto* entry = run.entries().find(name);
+      const auto* entry = tensors_.entries().find(name);
       if (entry == nullptr || entry->is_loose) {
-        fail_on(checkpoint_, "group ", g, " of its ", part, " has ", quote(name),
+        fail_on(saved_.path(), "group ", g, " of its ", part, " has ", quote(name),
                 ", which is in no module here. Add that group before resume().");
       }
       const at::Tensor& parameter = parameters.emplace_back(entry->tensor);
@@ -91,19 +101,19 @@ void Restoration::add_groups(const std::string& part, torch::optim::Optimizer& o
   }
 }
 
-void Restoration::check_tensors(const RunTensors& run) const {
-  for (const auto& entry : run.entries()) {
-    const at::Tensor saved = saved_apart(entry.key());
+void Restoration::check_tensors() {
+  for (const auto& entry : tensors_.entries()) {
+    const at::Tensor saved = saved_.tensor_apart(entry.key());
     const at::Tensor& tensor = entry->tensor;
     if (saved.defined() && (saved.layout() != tensor.layout() ||
                             (!entry->is_buffer && saved.sizes() != tensor.sizes()))) {
-      fail_on(checkpoint_, "its ", quote(entry.key()), " is a ", saved.toString(), saved.sizes(),
+      fail_on(saved_.path(), "its ", quote(entry.key()), " is a ", saved.toString(), saved.sizes(),
               ", but this run's is a ", tensor.toString(), tensor.sizes(),
               ". Build the model as it was saved.");
     }
     if (saved.defined() || !entry->is_extra()) continue;
     if (!entry->is_loose)
-      fail_on(checkpoint_, "it has no sparse ", quote(entry.key()),
+      fail_on(saved_.path(), "it has no sparse ", quote(entry.key()),
               ". Build the model as it was saved.");
     if (std::ranges::none_of(run_.values(),
                              [&](const auto& value) { return value.second.may_cover(tensor); })) {
@@ -115,74 +125,76 @@ void Restoration::check_tensors(const RunTensors& run) const {
 
 void Restoration::read_values() {
   for (const auto& [name, tracked] : run_.values()) {
-    if (!own().at("values").contains(name)) {
+    const std::optional<c10::IValue> saved = saved_.value(name);
+    if (!saved) {
       rank_zero_warn("The checkpoint has no value " + quote(name) + ", so it stays as it is.");
       continue;
     }
-    values_[name] = decode_value(own()["values"][name], tensors_);
+    values_[name] = *saved;
     if (!tracked.is_plain()) ways_back_.push_back(tracked.way_back());
     try {
-      tracked.require_type_of(values_[name]);
+      tracked.require_type_of(*saved);
     } catch (const c10::Error&) {
-      fail_on(checkpoint_, "its value ", quote(name), " has another type than the tracked one.");
+      fail_on(saved_.path(), "its value ", quote(name), " has another type than the tracked one.");
     }
+  }
+}
+
+void Restoration::set_part(const std::string& name, const CheckpointPart& part) {
+  undo_.add(part.set_aside ? part.set_aside() : [&part, before = part.get()] { part.set(before); });
+  SavedShards& shards = saved_.shards();
+  if (part.wrapper != nullptr) {
+    load_state_in_shards(*part.wrapper, saved_.part(name),
+                         std::bind_front(&SavedShards::read, &shards));
+  } else {
+    part.set(map_tensors(saved_.part(name), std::bind_front(&SavedShards::whole, &shards)));
   }
 }
 
 void Restoration::check_and_set_parts() {
-  read_values();
-  const RunTensors run(run_.parts());
-  for (const auto& [name, part] : run_.parts()) {
-    if (!state_.at("parts").contains(name))
-      fail_on(checkpoint_, "it has no ", name,
-              ". Give Checkpoints the parts that it was saved with.");
-    if (part.optimizer != nullptr) add_groups(name, *part.optimizer, run);
-    if (!part.module) continue;
-    shape_buffers(name, run);
-    LoadReport report;
-    const ModuleTree tree(*part.module);
-    for (const auto& pair : match_file(tree, file_of(name), load_options(name, run), report))
-      require_unpooled(pair.first->tensor, pair.first->name);
+  if (extent_ == Extent::kAll) read_values();
+  for (const auto& [name, part] : parts_) {
+    if (part.optimizer != nullptr) add_groups(name, *part.optimizer);
+    if (part.module) match_module(name, *part.module);
   }
-  check_tensors(run);
-  for (const auto& [name, part] : run_.parts()) {
-    if (part.module) continue;
-    const Json& of_rank = member(own().at(RunState::kOwnParts), name);
-    undo_.add(part.set_aside ? part.set_aside()
-                             : [&part, before = part.get()] { part.set(before); });
-    part.set(decode_value(of_rank.is_null() ? state_["parts"][name] : of_rank, tensors_));
+  check_tensors();
+  for (const auto& [name, part] : parts_) {
+    if (!part.module) set_part(name, part);
   }
 }
 
-void Restoration::set_tensors_and_values() {
-  const bool may_fail = !ways_back_.empty();
-  for (auto& way_back : ways_back_) undo_.add(std::move(way_back));
-  const RunTensors run(run_.parts());
-  for (const auto& entry : run.entries()) {
-    if (may_fail) undo_.add(back_up(entry->tensor));
-  }
-  for (const auto& [name, part] : run_.parts()) {
-    if (part.module) load(*part.module, file_of(name), load_options(name, run));
-  }
-  for (const auto& entry : run.entries()) {
-    if (const at::Tensor saved = saved_apart(entry.key()); saved.defined())
-      overwrite(entry->tensor, saved);
-  }
-  Owners owners(run);
+void Restoration::set_values(Undo* undo) {
+  Owners owners(tensors_);
   for (const auto& [name, tracked] : run_.values())
-    tracked.add_kept(&member(member(own(), "bindings"), name), owners);
+    tracked.add_kept(&saved_.bindings(name), owners);
   for (const auto& [name, saved] : values_) {
     try {
-      run_.values().at(name).restore(saved, member(member(own(), "bindings"), name), owners,
-                                     may_fail ? &undo_ : nullptr);
+      run_.values().at(name).restore(saved, saved_.bindings(name), owners, undo);
     } catch (const c10::Error& error) {
-      fail_on(checkpoint_, "its value ", quote(name), " has another type than the tracked one. (",
+      fail_on(saved_.path(), "its value ", quote(name), " has another type than the tracked one. (",
               reason(error), ')');
     }
   }
-  if (std::cmp_greater_equal(rank_, state_["ranks"].size())) return;
+  const c10::IValue generators = saved_.generators();
+  if (generators.isNone()) return;
   undo_.add([before = random_state_value()] { set_random_state_value(before); });
-  set_random_state_value(decode_value(own().at("random"), tensors_));
+  set_random_state_value(generators);
+}
+
+void Restoration::set_tensors_and_values() {
+  const bool may_fail = !ways_back_.empty() || !new_emas_.empty();
+  for (auto& way_back : ways_back_) undo_.add(std::move(way_back));
+  if (may_fail) {
+    const RunTensors all(run_.parts());
+    for (const auto& entry : all.entries()) undo_.add(back_up(entry->tensor));
+  }
+  for (const Load& load : loads_) read_into_module(load.tree, load.match);
+  for (const auto& entry : tensors_.entries()) {
+    if (const at::Tensor saved = saved_.tensor_apart(entry.key()); saved.defined())
+      overwrite(entry->tensor, saved_.shards().whole(saved));
+  }
+  for (Ema& ema : new_emas_) ema.reset();
+  if (extent_ == Extent::kAll) set_values(may_fail ? &undo_ : nullptr);
 }
 
 }  // namespace torchrig::detail

@@ -1,7 +1,10 @@
 #pragma once
 
-#include "torchrig/checkpoint/run_state.h"
-#include "torchrig/module/state_dict.h"
+#include <list>
+
+#include "torchrig/checkpoint/run.h"
+#include "torchrig/checkpoint/saved_checkpoint.h"
+#include "torchrig/module/key_matching.h"
 
 namespace torchrig::detail {
 
@@ -13,30 +16,39 @@ namespace torchrig::detail {
 /// fail in the second, since they may read the weights. Copies are made only if there are any.
 class Restoration {
  public:
-  Restoration(const RunState& run, std::filesystem::path checkpoint, int rank, Undo& undo);
+  enum class Extent : uint8_t { kAll, kWeights };
+
+  Restoration(const Run& run, const std::filesystem::path& checkpoint, int rank, Extent extent,
+              Undo& undo);
 
   void check_and_set_parts();
   void set_tensors_and_values();
 
  private:
-  const Json& own() const;
-  /// As this rank saved it, if that differed, or else from state.json. Undefined if in neither.
-  at::Tensor saved_apart(const std::string& name) const;
-  std::filesystem::path file_of(const std::string& part) const;
-  LoadOptions load_options(const std::string& part, const RunTensors& run) const;
+  /// A module, and what its file has for it.
+  struct Load {
+    ModuleTree tree;
+    FileMatch match;
+  };
 
-  void shape_buffers(const std::string& part, const RunTensors& run);
-  void add_groups(const std::string& part, torch::optim::Optimizer& optimizer,
-                  const RunTensors& run);
-  void check_tensors(const RunTensors& run) const;
+  /// The parts that are to be restored.
+  Parts choose_parts();
+  void shape_buffers(const std::string& part, const TensorFile& file);
+  void match_module(const std::string& part, const ModuleView& module);
+  void add_groups(const std::string& part, torch::optim::Optimizer& optimizer);
+  void check_tensors();
   void read_values();
+  void set_part(const std::string& name, const CheckpointPart& part);
+  void set_values(Undo* undo);
 
-  const RunState& run_;
-  std::filesystem::path checkpoint_;
-  int rank_;
+  const Run& run_;
+  Extent extent_;
   Undo& undo_;
-  Json state_;
-  NamedTensors tensors_;
+  SavedCheckpoint saved_;
+  std::vector<Ema> new_emas_;
+  Parts parts_;
+  RunTensors tensors_;
+  std::list<Load> loads_;
   std::map<std::string, c10::IValue> values_;
   /// For the values with functions of the program's, from before any change.
   std::vector<std::function<void()>> ways_back_;

@@ -33,6 +33,14 @@ void RunTensors::add(const std::string& name, const Entry& entry) {
   names_.emplace(entry.tensor.unsafeGetTensorImpl(), name);
 }
 
+std::vector<at::Tensor> RunTensors::parameters() const {
+  std::vector<at::Tensor> all;
+  for (const auto& entry : entries_) {
+    if (!entry->is_buffer) all.push_back(entry->tensor);
+  }
+  return all;
+}
+
 std::string RunTensors::name_of(const at::Tensor& tensor) const {
   const auto found = names_.find(tensor.unsafeGetTensorImpl());
   return found != names_.end() ? found->second : "";
@@ -52,6 +60,12 @@ void overwrite(const at::Tensor& tensor, const at::Tensor& saved) {
     replace_data(tensor,
                  at::empty(saved.sizes(), saved.options().device(tensor.device())).copy_(saved));
   }
+}
+
+std::function<void()> replace_data_undoably(const at::Tensor& tensor, const at::Tensor& data) {
+  auto way_back = [tensor, before = tensor.variable_data()] { replace_data(tensor, before); };
+  replace_data(tensor, data);
+  return way_back;
 }
 
 std::function<void()> back_up(const at::Tensor& tensor) {

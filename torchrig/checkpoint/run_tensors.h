@@ -26,6 +26,7 @@ class RunTensors {
   explicit RunTensors(const Parts& parts);
 
   const torch::OrderedDict<std::string, Entry>& entries() const { return entries_; }
+  std::vector<at::Tensor> parameters() const;
   /// Of the first entry that is this tensor, or else empty.
   std::string name_of(const at::Tensor& tensor) const;
 
@@ -39,6 +40,9 @@ class RunTensors {
 /// Gives all handles of `tensor` the values of `saved`: in place, or if the shape or a sparse
 /// layout forbids that, in new memory.
 void overwrite(const at::Tensor& tensor, const at::Tensor& saved);
+
+/// As replace_data(), and returns the way back.
+std::function<void()> replace_data_undoably(const at::Tensor& tensor, const at::Tensor& data);
 
 /// Returns the way back from any number of calls of overwrite(). It holds a copy of the values.
 std::function<void()> back_up(const at::Tensor& tensor);

@@ -160,14 +160,8 @@ std::function<void()> TrackedValue::way_back() const {
 
 void TrackedValue::require_type_of(const c10::IValue& saved) const {
   if (!is_plain_) return;
-  const c10::IValue before = get();
-  try {
-    access_.set(saved);
-  } catch (...) {
-    access_.set(before);
-    throw;
-  }
-  access_.set(before);
+  const AtExit put_back([this, before = get()] { access_.set(before); });
+  access_.set(saved);
 }
 
 at::Tensor TrackedValue::bind(const at::Tensor& saved, const Json& binding,
@@ -211,9 +205,8 @@ at::Tensor TrackedValue::bind(const at::Tensor& saved, const Json& binding,
   const c10::InferenceMode alike(keeps_handle && present.is_inference());
   made = saved.to(device, saved.scalar_type(), false, /*copy=*/true);
   if (!keeps_handle) return made.requires_grad_(binding.value("requires_grad", false));
-  if (undo != nullptr)
-    undo->add([present, before = present.variable_data()] { replace_data(present, before); });
-  replace_data(present, made);
+  auto way_back = replace_data_undoably(present, made);
+  if (undo != nullptr) undo->add(std::move(way_back));
   return present;
 }
 

@@ -51,17 +51,15 @@ bool is_utf8(const std::string& text) {
 
 class Encoder {
  public:
-  Encoder(NamedTensors& tensors, KeyOrder order) : tensors_(tensors), order_(order) {}
+  Encoder(NamedTensors& tensors, KeyOrder order, OwnShards* shards)
+      : tensors_(tensors), order_(order), shards_(shards) {}
 
   Json encode(const c10::IValue& value, const std::string& path) {
     if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return nullptr;
     if (value.isBool()) return value.toBool();
     if (value.isInt()) return value.toInt();
     if (value.isString()) return encode_text(value.toStringRef(), path);
-    if (value.isDouble()) {
-      const double number = value.toDouble();
-      return std::isfinite(number) ? Json(number) : Json{{"$float", concat(number)}};
-    }
+    if (value.isDouble()) return encode_number(value.toDouble());
     if (value.isTensor()) return encode_tensor(value.toTensor(), path);
     if (value.isGenericDict()) return encode_dict(value.toGenericDict(), path);
     if (value.isTuple()) return {{"$tuple", encode_list(value.toTupleRef().elements(), path)}};
@@ -85,6 +83,9 @@ class Encoder {
   }
 
   Json encode_tensor(const at::Tensor& tensor, const std::string& path) {
+    if (Json sharded = shards_ != nullptr ? shards_->encode(tensor, path) : Json();
+        !sharded.is_null())
+      return sharded;
     if (!has_sparse_layout(tensor)) return {{"$tensor", add(tensor, path)}};
     Json names = Json::array();
     for (const at::Tensor& part : sparse_parts(tensor))
@@ -131,6 +132,7 @@ class Encoder {
 
   NamedTensors& tensors_;
   KeyOrder order_;
+  OwnShards* shards_;
 };
 
 at::Tensor decode_sparse(const Json& json, const NamedTensors& tensors) {
@@ -144,11 +146,12 @@ at::Tensor decode_sparse(const Json& json, const NamedTensors& tensors) {
   fail("The sparse layout ", escape(json.at("layout").dump()), " is unknown. Upgrade torchrig.");
 }
 
-Dict decode_dict(const Json& object, bool numbered, const NamedTensors& tensors) {
+Dict decode_dict(const Json& object, bool numbered, const NamedTensors& tensors,
+                 SavedShards* shards) {
   const Dict dict = make_dict();
   const auto add = [&](const std::string& key) {
     dict.insert(numbered ? c10::IValue(int64_t{std::stoll(key)}) : c10::IValue(key),
-                decode_value(object.at(key), tensors));
+                decode_value(object.at(key), tensors, shards));
   };
   if (object.contains("$order")) {
     for (const Json& key : object["$order"]) add(key.get<std::string>());
@@ -160,26 +163,35 @@ Dict decode_dict(const Json& object, bool numbered, const NamedTensors& tensors)
 
 }  // namespace
 
-Json encode_value(const c10::IValue& value, const std::string& path, NamedTensors& tensors,
-                  KeyOrder order) {
-  return Encoder(tensors, order).encode(value, path);
+Json encode_number(double number) {
+  return std::isfinite(number) ? Json(number) : Json{{"$float", concat(number)}};
 }
 
-c10::IValue decode_value(const Json& json, const NamedTensors& tensors) {
+double decode_number(const Json& json) {
+  return json.is_number() ? json.get<double>()
+                          : std::strtod(json.at("$float").get<std::string>().c_str(), nullptr);
+}
+
+Json encode_value(const c10::IValue& value, const std::string& path, NamedTensors& tensors,
+                  KeyOrder order, OwnShards* shards) {
+  return Encoder(tensors, order, shards).encode(value, path);
+}
+
+c10::IValue decode_value(const Json& json, const NamedTensors& tensors, SavedShards* shards) {
   if (json.is_null()) return {};
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number_integer()) return json.get<int64_t>();
-  if (json.is_number()) return json.get<double>();
+  if (json.is_number() || json.contains("$float")) return decode_number(json);
   if (json.is_string()) return json.get<std::string>();
   if (json.is_array()) {
     const List list = make_list();
-    for (const Json& item : json) list.push_back(decode_value(item, tensors));
+    for (const Json& item : json) list.push_back(decode_value(item, tensors, shards));
     return list;
   }
   const auto tensor_at = [&](const char* key) { return tensors[json[key].get<std::string>()]; };
   if (json.contains("$tensor")) return tensor_at("$tensor");
   if (json.contains("$sparse")) return decode_sparse(json, tensors);
-  if (json.contains("$float")) return std::stod(json["$float"].get<std::string>());
+  if (shards != nullptr && json.contains("$shards")) return shards->stand_in(json);
   if (json.contains("$text")) {
     const at::Tensor bytes = tensor_at("$text");
     return std::string(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
@@ -191,9 +203,10 @@ c10::IValue decode_value(const Json& json, const NamedTensors& tensors) {
                                        : unpack_numbers<int64_t>(packed);
   }
   if (json.contains("$tuple"))
-    return c10::ivalue::Tuple::create(decode_value(json["$tuple"], tensors).toListRef().vec());
+    return c10::ivalue::Tuple::create(
+        decode_value(json["$tuple"], tensors, shards).toListRef().vec());
   const bool numbered = json.contains("$numbered");
-  return decode_dict(numbered ? json["$numbered"] : json, numbered, tensors);
+  return decode_dict(numbered ? json["$numbered"] : json, numbered, tensors, shards);
 }
 
 c10::IValue map_tensors(const c10::IValue& value,

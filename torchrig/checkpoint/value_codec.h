@@ -4,8 +4,7 @@
 
 #include <ATen/core/ivalue.h>
 
-#include "torchrig/io/json.h"
-#include "torchrig/io/tensor_file.h"
+#include "torchrig/checkpoint/shards.h"
 
 // Nested values as JSON beside a file of tensors. What JSON lacks, or holds badly, is an object
 // with a key that starts with $. docs/checkpoints.md lists them.
@@ -14,11 +13,15 @@ namespace torchrig::detail {
 /// Whether a dict's keys come back in their order, or sorted.
 enum class KeyOrder : uint8_t { kAny, kKept };
 
+Json encode_number(double number);
+double decode_number(const Json& json);
+
 /// Adds the value's tensors to `tensors`, named by their paths from `path` on.
 Json encode_value(const c10::IValue& value, const std::string& path, NamedTensors& tensors,
-                  KeyOrder order = KeyOrder::kAny);
+                  KeyOrder order = KeyOrder::kAny, OwnShards* shards = nullptr);
 
-c10::IValue decode_value(const Json& json, const NamedTensors& tensors);
+c10::IValue decode_value(const Json& json, const NamedTensors& tensors,
+                         SavedShards* shards = nullptr);
 
 /// The value with each tensor in it replaced, first to last. None counts as an undefined tensor,
 /// as that is saved, and stays if the replacement is undefined too.

@@ -16,16 +16,17 @@
 
 namespace torchrig::detail {
 
-Team::Team(std::shared_ptr<const Job> job, Meeting meeting, std::shared_ptr<Team> parent)
+Team::Team(std::shared_ptr<const Job> job, Meeting meeting, std::shared_ptr<Team> parent,
+           Transports transports)
     : parent_(std::move(parent)), job_(std::move(job)), meeting_(std::move(meeting)) {
-  if (size() > 1) connect();
+  if (size() > 1) connect(transports);
 }
 
 Team::~Team() {
   if (background_) background_->waitWorkComplete();
 }
 
-void Team::connect() {
+void Team::connect(Transports transports) {
   watch_ = std::make_unique<Watch>(meeting_, job_->timeout);
   const NoInterception hidden;
   Watch::Wait wait(*watch_, Call(parent_ ? "split" : "the start of the job"));
@@ -45,14 +46,16 @@ void Team::connect() {
          ". Give all ranks the same WorldOptions, TORCHRIG_TRANSPORT, TORCHRIG_KERNELS and kind of "
          "device.");
   }
-  if (job_->shared_memory) host_aware_ = make_host_aware_transport(*gloo_, meeting_.hosts, wait);
-  if (!job_->device.is_cpu())
+  const bool has_all = transports == Transports::kAll;
+  if (has_all && job_->shared_memory)
+    host_aware_ = make_host_aware_transport(*gloo_, meeting_.hosts, wait);
+  if (has_all && !job_->device.is_cpu())
     on_device_ = std::make_unique<DeviceTransport>(gloo_->next_spec(), job_->device, *watch_, wait);
   // The first rank, and so the store, must stay up until all are connected.
   gloo_->agree(wait);
 }
 
-std::shared_ptr<Team> Team::split(int64_t color) {
+std::shared_ptr<Team> Team::split(int64_t color, Transports transports) {
   Meeting meeting{0, world_ranks()};
   if (size() > 1) {
     const auto colors = gather_text("split", std::to_string(color));
@@ -67,7 +70,7 @@ std::shared_ptr<Team> Team::split(int64_t color) {
     }
     meeting.point = open_meeting_point(members);
   }
-  return std::make_shared<Team>(job_, std::move(meeting), shared_from_this());
+  return std::make_shared<Team>(job_, std::move(meeting), shared_from_this(), transports);
 }
 
 // All ranks of this team call it, each with the members of its own new team.

@@ -21,12 +21,16 @@ namespace torchrig::detail {
 /// collectives.
 class Team : public std::enable_shared_from_this<Team>, Immovable {
  public:
+  /// A team that only talks needs neither shared memory nor the device's backend.
+  enum class Transports : uint8_t { kAll, kOnlyGloo };
+
   /// Connects. Collective. A team keeps its parent alive, and through it the world.
-  Team(std::shared_ptr<const Job> job, Meeting meeting, std::shared_ptr<Team> parent);
+  Team(std::shared_ptr<const Job> job, Meeting meeting, std::shared_ptr<Team> parent,
+       Transports transports = Transports::kAll);
   ~Team();
 
   /// Collective. The new team has a store of its own, so it needs no rank outside it.
-  std::shared_ptr<Team> split(int64_t color);
+  std::shared_ptr<Team> split(int64_t color, Transports transports = Transports::kAll);
 
   int rank() const { return meeting_.rank; }
   int size() const { return static_cast<int>(meeting_.world_ranks.size()); }
@@ -58,7 +62,7 @@ class Team : public std::enable_shared_from_this<Team>, Immovable {
   std::vector<std::string> gather_text(std::string_view what, const std::string& text);
 
  private:
-  void connect();
+  void connect(Transports transports);
   MeetingPoint open_meeting_point(const std::vector<int>& members);
 
   std::shared_ptr<Team> parent_;

@@ -2,6 +2,7 @@
 
 #include "torchrig/io/pack_format.h"
 #include "torchrig/io/safetensors.h"
+#include "torchrig/io/shards.h"
 #include "torchrig/io/torch_archive.h"
 
 namespace torchrig::detail {

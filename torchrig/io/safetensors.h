@@ -9,10 +9,6 @@ namespace torchrig::detail {
 
 Contents read_safetensors(const std::shared_ptr<const InputFile>& file);
 
-/// Reads the shards that a `*.index.json` lists, each with `read_shard`.
-Contents read_shards(const InputFile& index,
-                     const std::function<Contents(const std::filesystem::path&)>& read_shard);
-
 /// The start of a file whose tensors follow in the given order, padded to a multiple of
 /// `alignment`.
 std::string safetensors_header(const std::vector<TensorInfo>& tensors, const Metadata& metadata,

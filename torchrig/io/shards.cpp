@@ -1,8 +1,11 @@
+#include "torchrig/io/shards.h"
+
+#include <fnmatch.h>
+
 #include <set>
 #include <unordered_set>
 
 #include "torchrig/io/json.h"
-#include "torchrig/io/safetensors.h"
 
 namespace torchrig::detail {
 namespace {
@@ -19,6 +22,19 @@ std::filesystem::path shard_path(const InputFile& index, const std::string& name
 }
 
 }  // namespace
+
+std::optional<ShardName> parse_shard_name(const std::string& name) {
+  constexpr size_t kDigits = 5;
+  const size_t of = name.rfind("-of-");
+  if (of == std::string::npos || of <= kDigits) return std::nullopt;
+  const size_t start = of - kDigits - 1;
+  if (::fnmatch("-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].*", name.c_str() + start,
+                0) != 0)
+    return std::nullopt;
+  const size_t count = name.find('.', of) - kDigits;
+  return ShardName{.whole = name.substr(0, start) + name.substr(count + kDigits),
+                   .count = std::stoul(name.substr(count, kDigits))};
+}
 
 Contents read_shards(const InputFile& index,
                      const std::function<Contents(const std::filesystem::path&)>& read_shard) {

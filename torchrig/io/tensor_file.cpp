@@ -47,14 +47,6 @@ std::string default_section(const TensorFile& file) {
                   '.');
 }
 
-bool is_torch_extension(const std::filesystem::path& path) {
-  const std::string extension = detail::lower_case(path.extension());
-  if (extension == ".safetensors") return false;
-  if (std::set<std::string>{".pt", ".pth", ".bin", ".ckpt"}.contains(extension)) return true;
-  detail::fail_on(path,
-                  "its extension names no format. Use .safetensors, .pt, .pth, .bin or .ckpt.");
-}
-
 }  // namespace
 
 int64_t TensorInfo::numel() const {
@@ -162,21 +154,6 @@ NamedTensors load_tensors(const std::filesystem::path& path, const std::string& 
   return TensorFile(path).select(key).read_all();
 }
 
-void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
-                  const Metadata& metadata) {
-  for (const auto& item : tensors) detail::require_saveable(*item, detail::quote(item.key()));
-  if (is_torch_extension(path)) {
-    if (!metadata.empty()) detail::fail_on(path, "this format has no metadata. Use .safetensors.");
-    c10::Dict<std::string, at::Tensor> dict;
-    for (const auto& item : tensors) dict.insert(item.key(), *item);
-    save_object(dict, path);
-    return;
-  }
-  detail::AtomicFile file(path);
-  detail::write_safetensors(tensors, metadata, file);
-  file.commit();
-}
-
 c10::IValue load_object(const std::filesystem::path& path) {
   const auto file = std::make_shared<const detail::InputFile>(path);
   const detail::Format format = detail::sniff(*file);
@@ -185,24 +162,6 @@ c10::IValue load_object(const std::filesystem::path& path) {
   }
   detail::TorchArchive archive(file, format == detail::Format::Zip);
   return detail::read_object(archive);
-}
-
-void save_object(const c10::IValue& value, const std::filesystem::path& path) {
-  if (detail::lower_case(path.extension()) == ".safetensors") {
-    detail::fail_on(path, "safetensors holds only named tensors. Use .pt, or save_tensors().");
-  }
-  detail::AtomicFile file(path);
-  detail::write_torch_archive(value, file);
-  file.commit();
-}
-
-void detail::require_saveable(const at::Tensor& tensor, const std::string& what) {
-  if (!tensor.defined() || tensor.is_meta()) {
-    fail(what, " has no values to save: it is undefined or on the meta device.");
-  }
-  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
-    fail(what, " is sparse, quantized or nested. Convert it to a plain dense tensor to save it.");
-  }
 }
 
 }  // namespace torchrig

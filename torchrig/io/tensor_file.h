@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,8 +33,9 @@ struct TensorInfo {
 };
 
 /// An open file of tensors, whose data is read on demand. The format is told by content:
-/// safetensors, torch.save, TorchScript, torch::save, a pack, an index of shards, or a model's
-/// folder. Nothing in a file is executed. In a nested checkpoint, names are paths with dots.
+/// safetensors, torch.save, TorchScript, torch::save, a pack, an index of shards, a model's folder,
+/// or a folder from torch.distributed.checkpoint. Nothing in a file is executed. In a nested
+/// checkpoint, names are paths with dots. Weights that cannot be read are an error, never left out.
 class TensorFile {
  public:
   explicit TensorFile(const std::filesystem::path& path);
@@ -68,13 +70,25 @@ class TensorFile {
 /// TensorFile(path).select(key).read_all()
 NamedTensors load_tensors(const std::filesystem::path& path, const std::string& key = "");
 
+struct WriteOptions {
+  /// What floating tensors are cast to. A finite value that would not stay so is an error.
+  std::optional<at::ScalarType> dtype = {};
+  /// If the tensors have more bytes than this, "NAME.EXT" becomes "NAME-00001-of-00002.EXT" and so
+  /// on, under "NAME.EXT.index.json". 0 is no limit.
+  int64_t max_shard_bytes = 0;
+};
+
 /// Writes a file atomically, in the format that its extension names: .safetensors, or .pt, .pth,
-/// .bin or .ckpt for torch.save's. Tied tensors are stored once. Only safetensors has metadata.
+/// .pth.tar, .bin or .ckpt for torch.save's. Tied tensors are stored once. Only safetensors has
+/// metadata.
 void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
                   const Metadata& metadata = {});
+void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
+                  const Metadata& metadata, const WriteOptions& options);
 
 /// Python's torch.load and torch.save, for nests of dicts, lists, tuples, tensors, numbers and
-/// text. Other Python objects are read as None, with a warning.
+/// text. Sizes, sets, bytes, dtypes and NumPy's values are read as the nearest of these, and other
+/// Python objects as None, with a warning.
 c10::IValue load_object(const std::filesystem::path& path);
 void save_object(const c10::IValue& value, const std::filesystem::path& path);
 

@@ -38,7 +38,11 @@ const std::string* near_match(const std::string& name, const std::vector<std::st
 class KeyMatcher {
  public:
   KeyMatcher(const ModuleTree& tree, const Offer& offer, const LoadOptions& options)
-      : tree_(tree), offer_(offer), options_(options), source_of_(tree.slots.size()) {
+      : tree_(tree),
+        offer_(offer),
+        options_(options),
+        chosen_(tree.chosen(options.only)),
+        source_of_(tree.slots.size()) {
     for (const auto& slot : tree.slots) slots_.emplace(slot.name, &slot);
     for (const TensorInfo& tensor : offer.tensors) names_.push_back(tensor.name);
   }
@@ -81,10 +85,13 @@ class KeyMatcher {
     return options_.rename ? options_.rename(name) : name;
   }
 
+  bool is_skipped(const std::string& name) const {
+    return offer_.left_out.contains(name) || is_listed(options_.skip, name);
+  }
+
   void place(size_t source) {
     const std::string name = renamed(names_[source]);
-    if ((name.empty() && options_.rename) || is_listed(options_.skip, name) ||
-        is_listed(options_.skip, names_[source])) {
+    if ((name.empty() && options_.rename) || is_skipped(name) || is_skipped(names_[source])) {
       return;
     }
     const auto found = slots_.find(name);
@@ -93,6 +100,7 @@ class KeyMatcher {
       return;
     }
     const ModuleTree::Slot& slot = *found->second;
+    if (!chosen_[&slot - tree_.slots.data()]) return;
     const TensorInfo& tensor = offer_.tensors[source];
     const bool transposed = tensor.shape.size() == 2 && is_listed(options_.transpose, name);
     const auto shape = transposed ? std::vector{tensor.shape[1], tensor.shape[0]} : tensor.shape;
@@ -117,7 +125,7 @@ class KeyMatcher {
   void find_missing() {
     std::unordered_set<size_t> skipped;
     for (const auto& slot : tree_.slots) {
-      if (is_listed(options_.skip, slot.name)) skipped.insert(slot.first);
+      if (is_skipped(slot.name) || !chosen_[&slot - tree_.slots.data()]) skipped.insert(slot.first);
     }
     for (const auto& slot : tree_.slots) {
       if (source_of_[slot.first] || misshapen_.contains(slot.first) ||
@@ -149,6 +157,7 @@ class KeyMatcher {
   const ModuleTree& tree_;
   const Offer& offer_;
   const LoadOptions& options_;
+  std::vector<bool> chosen_;
   std::unordered_map<std::string, const ModuleTree::Slot*> slots_;
   std::vector<std::string> names_;
   std::vector<std::optional<size_t>> source_of_;
@@ -178,23 +187,24 @@ KeyMatch match_keys(const ModuleTree& tree, const Offer& offer, const LoadOption
   return match;
 }
 
-std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> match_file(
-    const ModuleTree& tree, const std::filesystem::path& path, const LoadOptions& options,
-    LoadReport& report) {
-  const TensorFile file = TensorFile(path).select(options.key);
+FileMatch match_file(const ModuleTree& tree, const TensorFile& whole_file,
+                     const LoadOptions& options, LoadReport& report,
+                     const std::unordered_set<std::string>& left_out) {
+  const TensorFile file = whole_file.select(options.key);
   const Contents& contents = contents_of(file);
   const auto& stored = contents.tensors;
   KeyMatch match = match_keys(
       tree,
-      {.origin = escape(path.string()),
+      {.origin = escape(file.path().string()),
        .tensors = file.tensors(),
        .same_values = [&](size_t a, size_t b) { return same_values(stored[a], stored[b]); },
        .sections = contents.sections,
-       .notes = contents.notes},
+       .notes = contents.notes,
+       .left_out = left_out},
       options);
   report = std::move(match.report);
 
-  std::vector<std::pair<const ModuleTree::Slot*, StoredTensor>> result;
+  FileMatch result;
   for (const auto& pair : match.pairs) {
     StoredTensor& values = result.emplace_back(pair.slot, stored[pair.source]).second;
     if (pair.transposed) {

@@ -72,14 +72,10 @@ LoadReport load_state_dict(const ModuleView& module, const NamedTensors& tensors
   return std::move(match.report);
 }
 
-LoadReport load(const ModuleView& module, const std::filesystem::path& path,
-                const LoadOptions& options) {
-  const detail::ModuleTree tree(module);
-  LoadReport report;
-  const auto matched = detail::match_file(tree, path, options, report);
-  std::vector<const detail::ModuleTree::Slot*> targets;
-  std::vector<std::pair<const detail::StoredTensor*, at::Tensor>> jobs;
-  for (const auto& [slot, stored] : matched) {
+void detail::read_into_module(const ModuleTree& tree, const FileMatch& match) {
+  std::vector<const ModuleTree::Slot*> targets;
+  std::vector<std::pair<const StoredTensor*, at::Tensor>> jobs;
+  for (const auto& [slot, stored] : match) {
     stored.verify();
     targets.push_back(slot);
     jobs.emplace_back(&stored, slot->tensor);
@@ -88,22 +84,37 @@ LoadReport load(const ModuleView& module, const std::filesystem::path& path,
   for (const auto* slot : targets) {
     if (!slot->tensor.is_inference()) slot->tensor.unsafeGetTensorImpl()->bump_version();
   }
-  detail::read_all_into(jobs);
+  read_all_into(jobs);
+}
+
+LoadReport load(const ModuleView& module, const std::filesystem::path& path,
+                const LoadOptions& options) {
+  const detail::ModuleTree tree(module);
+  LoadReport report;
+  detail::read_into_module(tree, detail::match_file(tree, TensorFile(path), options, report));
   return report;
 }
 
 void save(const ModuleView& module, const std::filesystem::path& path, const SaveOptions& options) {
   NamedTensors tensors("Tensor");
-  for (const auto& item : state_dict(module)) {
-    std::string name = options.rename ? options.rename(item.key()) : item.key();
+  const detail::ModuleTree tree(module);
+  const std::vector<bool> chosen = tree.chosen(options.only);
+  for (size_t i = 0; i < tree.slots.size(); ++i) {
+    const auto& slot = tree.slots[i];
+    if (!chosen[i]) continue;
+    std::string name = options.rename ? options.rename(slot.name) : slot.name;
     if (name.empty()) continue;
     if (tensors.contains(name)) {
       detail::fail("SaveOptions::rename gives two tensors the name ", detail::quote(name), '.');
     }
-    const bool transposed = item->dim() == 2 && detail::is_listed(options.transpose, item.key());
-    tensors.insert(std::move(name), transposed ? item->t() : *item);
+    const at::Tensor tensor = slot.tensor.detach();
+    const bool transposed = tensor.dim() == 2 && detail::is_listed(options.transpose, slot.name);
+    tensors.insert(std::move(name), transposed ? tensor.t() : tensor);
   }
-  save_tensors(tensors, path, options.metadata);
+  if (tensors.is_empty() && options.only == Only::Trainable)
+    detail::fail("The module has no trainable parameter, so there is nothing to save.");
+  save_tensors(tensors, path, options.metadata,
+               {.dtype = options.dtype, .max_shard_bytes = options.max_shard_bytes});
 }
 
 }  // namespace torchrig

@@ -8,7 +8,7 @@
 
 #include "torchrig/core/scope.h"
 #include "torchrig/io/tensor_file.h"
-#include "torchrig/module/module_view.h"
+#include "torchrig/module/parameters.h"
 
 #pragma GCC visibility push(default)
 namespace torchrig {
@@ -24,6 +24,8 @@ struct LoadOptions {
   std::function<std::string(const std::string&)> rename = {};
   /// Names, given like `skip`, of matrices that the file stores transposed.
   std::vector<std::string> transpose = {};
+  /// Which of the module's tensors to load. Buffers are neither trainable nor frozen.
+  Only only = Only::All;
 };
 
 struct LoadReport {
@@ -52,6 +54,12 @@ struct SaveOptions {
   std::function<std::string(const std::string&)> rename = {};
   /// Names in the module, given like LoadOptions::skip, of matrices to store transposed.
   std::vector<std::string> transpose = {};
+  /// Which of the module's tensors to save. Buffers are neither trainable nor frozen.
+  Only only = Only::All;
+  /// What floating tensors are cast to.
+  std::optional<at::ScalarType> dtype = {};
+  /// If the tensors have more bytes than this, they go into shards under an index. 0 is no limit.
+  int64_t max_shard_bytes = 0;
 };
 
 /// Writes the state dict as save_tensors() does.

@@ -88,6 +88,21 @@ std::vector<const ModuleTree::Slot*> ModuleTree::handles() const {
   return result;
 }
 
+std::vector<bool> ModuleTree::chosen(Only only) const {
+  std::vector<bool> trainable(slots.size());
+  for (const Slot& slot : slots) {
+    if (slot.is_parameter && slot.tensor.requires_grad()) trainable[slot.first] = true;
+  }
+  std::vector<bool> result;
+  result.reserve(slots.size());
+  for (const Slot& slot : slots) {
+    result.push_back(only == Only::All ||
+                     (only == Only::Trainable ? trainable[slot.first]
+                                              : slot.is_parameter && !trainable[slot.first]));
+  }
+  return result;
+}
+
 std::vector<std::vector<const ModuleTree::Slot*>> ModuleTree::ties() const {
   std::map<size_t, std::vector<const Slot*>> by_first;
   for (size_t i = 0; i < slots.size(); ++i) {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "torchrig/module/module_view.h"
+#include "torchrig/module/parameters.h"
 
 namespace torchrig::detail {
 
@@ -36,6 +36,10 @@ struct ModuleTree {
 
   /// The slots that have the same elements, for each set of two or more.
   std::vector<std::vector<const Slot*>> ties() const;
+
+  /// For each slot, whether it is among those. A tie is trainable if any of its names is, and a
+  /// buffer is among all, but neither trainable nor frozen.
+  std::vector<bool> chosen(Only only) const;
 
   std::vector<Node> nodes;
   std::vector<Slot> slots;

@@ -20,7 +20,9 @@ constexpr int64_t kSkipsToWarnOf = 32;
 // `reducer`. One thread uses it at a time.
 struct Optimizer::State {
   State(torch::optim::Optimizer& optimizer, const OptimizerOptions& options)
-      : wrapped(optimizer), precision(options.precision), stepper(optimizer, options.fused) {}
+      : wrapped(optimizer),
+        precision(options.precision),
+        stepper(optimizer, options.fused, options.master_weights) {}
 
   torch::optim::Optimizer& wrapped;
   Precision precision;
@@ -96,18 +98,58 @@ struct Optimizer::State {
         "lower LossScaleOptions::minimum."));
   }
 
-  c10::IValue state_dict(bool keep_whole) {
+  // Without `note`, sharded tensors are gathered.
+  c10::IValue state_dict(const detail::NoteShard& note) {
     const at::NoGradGuard no_grad;
     refresh();
     skipped.settle(true);
-    const detail::Dict dict =
-        detail::export_optimizer(wrapped, [&](const at::Tensor& p, const at::Tensor& state) {
-          if (state.is_sparse()) return state.to_dense();
-          const at::Tensor whole = reducer->whole_state(p, state);
-          return keep_whole ? whole : state;
-        });
+    const auto map = [&](const at::Tensor& parameter, const at::Tensor& state) {
+      if (state.is_sparse()) return state.to_dense();
+      return note && reducer->is_sharded() ? note(parameter, state)
+                                           : reducer->whole_state(parameter, state);
+    };
+    const detail::Dict dict = detail::export_optimizer(wrapped, map);
     if (scaler) dict.insert("loss_scaler", scaler->state());
+    if (stepper.masters() != nullptr)
+      dict.insert("master_weights", stepper.masters()->state(wrapped, map));
     return dict;
+  }
+
+  // What this rank keeps of a saved tensor of state.
+  at::Tensor kept_part(const at::Tensor& parameter, at::Tensor saved,
+                       const detail::ReadShard& read) const {
+    const at::ScalarType dtype = stepper.state_dtype(parameter);
+    if (saved.is_meta() && read) {
+      if (reducer->is_sharded() && detail::same_dense_layout(saved, parameter)) {
+        const detail::Range own = reducer->kept_range(saved.numel());
+        return read(saved, own.begin, own.end).to(parameter.device(), dtype);
+      }
+      saved = read(saved, 0, saved.numel()).as_strided(saved.sizes(), saved.strides());
+    }
+    return reducer->kept_state(detail::copy_laid_out_like(parameter, saved, dtype));
+  }
+
+  void load(const c10::IValue& state, const detail::ReadShard& read) {
+    const at::NoGradGuard no_grad;
+    refresh();
+    skipped.settle(true);
+    const auto map = [&](const at::Tensor& parameter, const at::Tensor& saved) {
+      return kept_part(parameter, saved, read);
+    };
+    const c10::IValue saved_masters = detail::lookup(state, "master_weights");
+    detail::MasterWeights masters;
+    if (stepper.masters() != nullptr) {
+      masters = detail::MasterWeights::from_state(wrapped, saved_masters, map);
+    } else if (!saved_masters.isNone()) {
+      rank_zero_warn(
+          "The optimizer's state was saved with master weights, whose precision is lost without "
+          "OptimizerOptions::master_weights.");
+    }
+    detail::import_optimizer(wrapped, state, map);
+    if (stepper.masters() != nullptr) *stepper.masters() = std::move(masters);
+    if (const auto saved = detail::lookup(state, "loss_scaler"); scaler && !saved.isNone())
+      scaler->load(saved);
+    unscaled = false;
   }
 
   at::Tensor evaluate_until_finite(const Closure& closure) {
@@ -133,6 +175,17 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
     detail::fail(
         "OptimizerOptions::sharded needs a fused step, which SGD, Adam, AdamW and Adagrad have.");
   }
+  if (options.master_weights && !detail::is_first_order(optimizer)) {
+    detail::fail("OptimizerOptions::master_weights needs SGD, Adam, AdamW, Adagrad or RMSprop.");
+  }
+  if (options.share_scale_with != nullptr)
+    s.precision = options.share_scale_with->state_->precision;
+  if (options.master_weights && s.precision == Precision::Float16) {
+    detail::fail(
+        "OptimizerOptions::master_weights cannot go with loss scaling, since 16-bit gradients "
+        "would "
+        "vanish as they are unscaled. Use a bfloat16 module, or a float32 one with Float16.");
+  }
   std::vector<at::Tensor> parameters;
   std::ranges::copy(s.parameters.all(), std::back_inserter(parameters));
   s.reducer = detail::Reducer::make(s.stepper, parameters, options.sharded, options.communicator);
@@ -144,7 +197,6 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
     load_state_dict(detail::export_optimizer(optimizer, as_is));
   }
   if (options.share_scale_with != nullptr) {
-    s.precision = options.share_scale_with->state_->precision;
     s.scaler = options.share_scale_with->state_->scaler;
   } else if (options.precision == Precision::Float16) {
     s.scaler = std::make_shared<detail::LossScaler>(options.loss_scale);
@@ -251,12 +303,16 @@ std::vector<torch::optim::OptimizerParamGroup>& Optimizer::param_groups() const 
 }
 
 c10::IValue Optimizer::state_dict() const {
-  return state_->state_dict(true);
+  return state_->state_dict({});
 }
 
-c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer) {
-  Optimizer::State& s = *optimizer.state_;
-  return s.state_dict(!s.reducer->is_sharded() || s.reducer->is_first_rank());
+c10::IValue detail::state_in_shards(const Optimizer& optimizer, const NoteShard& note) {
+  return optimizer.state_->state_dict(note);
+}
+
+void detail::load_state_in_shards(Optimizer& optimizer, const c10::IValue& state,
+                                  const ReadShard& read) {
+  optimizer.state_->load(state, read);
 }
 
 std::function<void()> detail::set_state_aside(Optimizer& optimizer) {
@@ -264,24 +320,17 @@ std::function<void()> detail::set_state_aside(Optimizer& optimizer) {
   s.refresh();
   s.skipped.settle(true);
   return [&s, put_back = set_stock_state_aside(s.wrapped), unscaled = s.unscaled,
-          scaler = s.scaler ? std::optional(*s.scaler) : std::nullopt] {
+          scaler = s.scaler ? std::optional(*s.scaler) : std::nullopt,
+          masters = s.stepper.masters() != nullptr ? *s.stepper.masters() : MasterWeights()] {
     put_back();
+    if (s.stepper.masters() != nullptr) *s.stepper.masters() = masters;
     s.unscaled = unscaled;
     if (scaler) *s.scaler = *scaler;
   };
 }
 
 void Optimizer::load_state_dict(const c10::IValue& state) {
-  State& s = *state_;
-  s.refresh();
-  s.skipped.settle(true);
-  detail::import_optimizer(s.wrapped, state,
-                           [&](const at::Tensor& /*parameter*/, const at::Tensor& whole) {
-                             return s.reducer->kept_state(whole);
-                           });
-  if (const auto saved = detail::lookup(state, "loss_scaler"); s.scaler && !saved.isNone())
-    s.scaler->load(saved);
-  s.unscaled = false;
+  state_->load(state, {});
 }
 
 torch::optim::Optimizer& Optimizer::operator*() const {
@@ -301,6 +350,7 @@ std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer) {
       << kPrecisions[static_cast<size_t>(s.precision)];
   if (s.scaler) out << ", loss scale " << s.scaler->scale();
   return out << (s.stepper.is_fused() ? ", fused" : "")
+             << (s.stepper.masters() != nullptr ? ", master weights" : "")
              << (s.reducer->is_sharded() ? ", sharded" : "");
 }
 

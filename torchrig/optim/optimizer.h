@@ -19,9 +19,15 @@ namespace torchrig {
 class Optimizer;
 
 namespace detail {
-/// As state_dict(), but only rank 0 gets the whole of a sharded state. The others hold one whole
-/// tensor at a time, and their result is of no use.
-c10::IValue state_for_rank_zero(const Optimizer& optimizer);
+/// Is given a parameter and this rank's shard of a tensor of its state, and returns its stand-in.
+using NoteShard = std::function<at::Tensor(const at::Tensor& parameter, const at::Tensor& shard)>;
+/// Returns some of the elements that a stand-in stands for, in its memory order.
+using ReadShard = std::function<at::Tensor(const at::Tensor& stand_in, int64_t begin, int64_t end)>;
+
+/// As state_dict() and load_state_dict(), but with a stand-in on the meta device for each sharded
+/// tensor, so that no rank holds a whole one.
+c10::IValue state_in_shards(const Optimizer& optimizer, const NoteShard& note);
+void load_state_in_shards(Optimizer& optimizer, const c10::IValue& state, const ReadShard& read);
 /// Call before load_state_dict(). Returns what takes that back.
 std::function<void()> set_state_aside(Optimizer& optimizer);
 }  // namespace detail
@@ -56,6 +62,9 @@ struct OptimizerOptions {
   bool sharded = false;
   /// The ranks to shard among. By default those of the model's wrapper, or else the world.
   std::optional<Communicator> communicator = {};
+  /// Whether 16-bit parameters are stepped through float32 copies, with float32 state, so that
+  /// updates below their precision add up. For stock optimizers but LBFGS, without loss scaling.
+  bool master_weights = false;
 };
 
 /// Wraps any torch::optim::Optimizer, which must outlive it and keeps the options and the state.
@@ -97,8 +106,9 @@ class Optimizer : detail::Immovable {
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
   std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
 
-  /// In the layout of Python's optimizer.state_dict(), with the loss scale. Its tensors are the
-  /// optimizer's own, not copies. When sharded it is collective, and holds the whole state.
+  /// In the layout of Python's optimizer.state_dict(), with the loss scale and any master weights.
+  /// Its tensors are the optimizer's own, not copies. When sharded it is collective, and holds the
+  /// whole state.
   c10::IValue state_dict() const;
   void load_state_dict(const c10::IValue& state);
 
@@ -108,7 +118,10 @@ class Optimizer : detail::Immovable {
   friend std::ostream& operator<<(std::ostream& out, const Optimizer& optimizer);
 
  private:
-  friend c10::IValue detail::state_for_rank_zero(const Optimizer& optimizer);
+  friend c10::IValue detail::state_in_shards(const Optimizer& optimizer,
+                                             const detail::NoteShard& note);
+  friend void detail::load_state_in_shards(Optimizer& optimizer, const c10::IValue& state,
+                                           const detail::ReadShard& read);
   friend std::function<void()> detail::set_state_aside(Optimizer& optimizer);
   friend void join(Optimizer& optimizer, const std::function<void()>& loop,
                    const std::function<void()>& step);

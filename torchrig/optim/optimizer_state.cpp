@@ -39,6 +39,11 @@ void for_each_field(Holder& holder, const Visit& visit) {
 #undef TORCHRIG_FIELD
 }
 
+bool came_later(std::string_view option) {
+  return option == "amsgrad" || option == "nesterov" || option == "centered" ||
+         option == "initial_accumulator_value";
+}
+
 template <typename Options, typename State>
 struct StockKind {
   using ParameterState = State;
@@ -69,7 +74,9 @@ struct StockKind {
     auto options = std::make_unique<Options>(static_cast<const Options&>(group.options()));
     for_each_field(*options, [&]<typename Field>(const char* name, Field& value) {
       if constexpr (std::is_arithmetic_v<Field>) {
-        value = static_cast<Field>(number_at(saved, name));
+        // As in Python, an option that is newer than the state is off.
+        const bool is_newer = lookup(saved, name).isNone() && came_later(name);
+        value = is_newer ? Field() : static_cast<Field>(number_at(saved, name));
       } else {
         const auto pair = items_of(lookup(saved, name), name);
         if (pair.size() != 2) fail("The saved state's ", quote(name), " is not a pair.");
@@ -97,13 +104,7 @@ struct StockKind {
       if constexpr (!std::is_same_v<Field, at::Tensor>) {
         value = std::llround(number_at(saved, name));
       } else if (const c10::IValue entry = lookup(saved, name); entry.isTensor()) {
-        const at::Tensor tensor =
-            entry.toTensor().is_sparse() ? entry.toTensor().to_dense() : entry.toTensor();
-        if (tensor.sizes() != parameter.sizes()) {
-          fail("A saved ", quote(name), " has shape ", tensor.sizes(), ", but its parameter's is ",
-               parameter.sizes(), ". Give the optimizer the same parameters, in the same order.");
-        }
-        value = map(parameter, at::empty_like(parameter).detach().copy_(tensor));
+        value = map(parameter, saved_for(parameter, entry.toTensor(), name));
         has_tensor = true;
       }
     });
@@ -258,6 +259,19 @@ void import_stock(stock::Optimizer& optimizer, const c10::IValue& state, const S
 }
 
 }  // namespace
+
+at::Tensor saved_for(const at::Tensor& parameter, const at::Tensor& saved, const char* name) {
+  if (saved.sizes() != parameter.sizes()) {
+    fail("A saved ", quote(name), " has shape ", saved.sizes(), ", but its parameter's is ",
+         parameter.sizes(), ". Give the optimizer the same parameters, in the same order.");
+  }
+  return saved.is_sparse() ? saved.to_dense() : saved;
+}
+
+at::Tensor copy_laid_out_like(const at::Tensor& parameter, const at::Tensor& saved,
+                              at::ScalarType dtype) {
+  return at::empty_like(parameter, dtype).detach().copy_(saved);
+}
 
 Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map) {
   const Dict states = make_dict();

@@ -15,7 +15,13 @@ using StateMap = std::function<at::Tensor(const at::Tensor& parameter, const at:
 
 Dict export_optimizer(torch::optim::Optimizer& optimizer, const StateMap& map);
 
-/// If it throws about the contents of `state`, the optimizer is unchanged.
+/// A saved tensor of that parameter's state, as a dense one. Throws if its shape is another.
+at::Tensor saved_for(const at::Tensor& parameter, const at::Tensor& saved, const char* name);
+at::Tensor copy_laid_out_like(const at::Tensor& parameter, const at::Tensor& saved,
+                              at::ScalarType dtype);
+
+/// `map` is given the saved tensors, and must copy them. If this throws about the contents of
+/// `state`, the optimizer is unchanged.
 void import_optimizer(torch::optim::Optimizer& optimizer, const c10::IValue& state,
                       const StateMap& map);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torchrig/optim/fused_step.h"
+#include "torchrig/optim/master_weights.h"
 #include "torchrig/parallel/reducer.h"
 
 namespace torchrig::detail {
@@ -9,12 +10,20 @@ namespace torchrig::detail {
 /// otherwise by its own step(), which cannot take shards. The optimizer's thread calls it.
 class StockStepper : public Stepper {
  public:
-  StockStepper(torch::optim::Optimizer& optimizer, bool may_fuse)
-      : optimizer_(optimizer), fused_(may_fuse ? FusedStep::for_optimizer(optimizer) : nullptr) {}
+  StockStepper(torch::optim::Optimizer& optimizer, bool may_fuse, bool keeps_masters)
+      : optimizer_(optimizer),
+        fused_(may_fuse ? FusedStep::for_optimizer(optimizer) : nullptr),
+        masters_(keeps_masters ? std::make_unique<MasterWeights>() : nullptr) {}
 
   bool is_fused() const { return fused_ != nullptr; }
   /// Null unless is_fused().
   FusedStep* fused() const { return fused_.get(); }
+  /// Null unless it keeps them.
+  MasterWeights* masters() const { return masters_.get(); }
+  /// That of the parameter's state.
+  at::ScalarType state_dtype(const at::Tensor& parameter) const {
+    return has_master(parameter) ? at::kFloat : parameter.scalar_type();
+  }
 
   void step_whole() override;
   bool can_shard(const at::Tensor& parameter) const override {
@@ -25,8 +34,13 @@ class StockStepper : public Stepper {
   void change_state(const at::Tensor& parameter, const StateChange& change) override;
 
  private:
+  bool has_master(const at::Tensor& parameter) const {
+    return masters_ && MasterWeights::is_narrow(parameter);
+  }
+
   torch::optim::Optimizer& optimizer_;
   std::unique_ptr<FusedStep> fused_;
+  std::unique_ptr<MasterWeights> masters_;
 };
 
 }  // namespace torchrig::detail

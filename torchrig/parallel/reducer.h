@@ -78,6 +78,8 @@ class Reducer : Immovable {
   virtual at::Tensor whole_state(const at::Tensor& /*parameter*/, const at::Tensor& kept) const {
     return kept;
   }
+  /// The elements, in memory order, that kept_state() keeps.
+  virtual Range kept_range(int64_t numel) const { return {0, numel}; }
   virtual bool is_sharded() const { return false; }
 
   /// That of the first parameter.

@@ -36,9 +36,10 @@ void ShardedReducer::claim(std::vector<at::Tensor> parameters) {
     if (!old.defined() || old.sizes() != parameter.sizes() || same_dense_layout(old, parameter))
       continue;
     stepper_.change_state(parameter, [&](const at::Tensor& kept) {
-      const at::Tensor whole =
-          gather_into(at::empty_strided(old.sizes(), old.strides(), parameter.options()), kept);
-      return kept_state(at::empty_like(parameter).copy_(whole));
+      const at::Tensor whole = gather_into(
+          at::empty_strided(old.sizes(), old.strides(), parameter.options().dtype(kept.dtype())),
+          kept);
+      return kept_state(at::empty_like(parameter, kept.scalar_type()).copy_(whole));
     });
   }
   layouts_ = std::move(layouts);
@@ -94,7 +95,7 @@ void ShardedReducer::back_to_terms() {
   for (const size_t i : active_) {
     const at::Tensor& gradient = parameters_[i].grad();
     if (!gradient.defined() || !reduced_[i].gradient.is(gradient)) continue;
-    const Range own = shard_of(gradient.numel(), team_->rank(), team_->size());
+    const Range own = kept_range(gradient.numel());
     scale_gradients(own_view(gradient).mul_(team_->size()), factor_);
     flat_view(gradient).slice(0, 0, own.begin).zero_();
     flat_view(gradient).slice(0, own.end).zero_();
@@ -138,7 +139,7 @@ Reduction ShardedReducer::reduction() const {
 }
 
 at::Tensor ShardedReducer::own_view(const at::Tensor& dense) const {
-  const Range own = shard_of(dense.numel(), team_->rank(), team_->size());
+  const Range own = kept_range(dense.numel());
   return flat_view(dense).slice(0, own.begin, own.end);
 }
 
@@ -203,7 +204,7 @@ void ShardedReducer::step() {
   stepper_.step_shards(shards, [&](const ChunkVisitor& step_chunks) {
     const ChunkVisitor scale_and_step = [&](std::vector<Chunk> chunks) {
       for (auto& [index, range] : chunks) {
-        const int64_t start = shard_of(values[index].numel(), team_->rank(), team_->size()).begin;
+        const int64_t start = kept_range(values[index].numel()).begin;
         range = {range.begin - start, range.end - start};
         if (factor.defined()) shards[index].gradient.slice(0, range.begin, range.end).mul_(factor);
       }
@@ -234,7 +235,7 @@ at::Tensor ShardedReducer::gather_into(const at::Tensor& whole, const at::Tensor
 }
 
 at::Tensor ShardedReducer::whole_state(const at::Tensor& parameter, const at::Tensor& kept) const {
-  return gather_into(at::empty_like(parameter).detach(), kept);
+  return gather_into(at::empty_like(parameter, kept.scalar_type()).detach(), kept);
 }
 
 }  // namespace torchrig::detail

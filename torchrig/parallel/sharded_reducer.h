@@ -31,6 +31,9 @@ class ShardedReducer : public Reducer, public std::enable_shared_from_this<Shard
   void step() override;
   at::Tensor kept_state(const at::Tensor& whole) const override;
   at::Tensor whole_state(const at::Tensor& parameter, const at::Tensor& kept) const override;
+  Range kept_range(int64_t numel) const override {
+    return shard_of(numel, team_->rank(), team_->size());
+  }
   bool is_sharded() const override { return true; }
 
  private:

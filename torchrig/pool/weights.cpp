@@ -108,7 +108,7 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
                              "or on a thread of its own, set ",
                              "ModelOptions::pipelined to false.")) {
   LoadReport report;
-  const Match match = has_file() ? match_file(tree_, path_, options_, report) : Match();
+  const Match match = has_file() ? match_file(tree_, TensorFile(path_), options_, report) : Match();
   std::vector<bool> has_source(tree_.slots.size());
   for (const auto& entry : match) has_source[entry.first->first] = true;
   for (const auto& slot : tree_.slots) {
@@ -227,7 +227,7 @@ bool Weights::source_has_changed() const {
 
 void Weights::reopen() {
   LoadReport report;
-  if (has_file()) use_sources(match_file(tree_, path_, options_, report));
+  if (has_file()) use_sources(match_file(tree_, TensorFile(path_), options_, report));
 }
 
 std::byte* Weights::mapping_of(const Region& region) {

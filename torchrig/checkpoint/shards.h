@@ -1,0 +1,57 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "torchrig/io/json.h"
+#include "torchrig/io/tensor_file.h"
+
+// Note [Stand-ins]
+// A tensor of which each rank has a shard appears in a value as a stand-in: a tensor on the meta
+// device with the shape and the layout of the whole. In JSON it is an object with the key $shards,
+// and each rank's file has its elements.
+namespace torchrig::detail {
+
+/// This rank's shards, for one save.
+class OwnShards {
+ public:
+  explicit OwnShards(int ranks) : ranks_(ranks) {}
+
+  /// `shard` has this rank's elements, in memory order, of a tensor that is laid out as `like`.
+  at::Tensor stand_in(const at::Tensor& like, const at::Tensor& shard);
+  /// Null if it is no stand-in. Otherwise its shard is among named() from then on.
+  Json encode(const at::Tensor& tensor, const std::string& path);
+  const NamedTensors& named() const { return named_; }
+
+ private:
+  int ranks_;
+  /// Each stand-in, with its shard.
+  std::unordered_map<const void*, std::pair<at::Tensor, at::Tensor>> shards_;
+  NamedTensors named_;
+};
+
+/// The shards in a checkpoint, from any number of ranks. A rank's file is opened when it is needed.
+class SavedShards {
+ public:
+  explicit SavedShards(std::filesystem::path checkpoint) : checkpoint_(std::move(checkpoint)) {}
+
+  at::Tensor stand_in(const Json& json);
+  /// A copy of some of a stand-in's elements, in memory order.
+  at::Tensor read(const at::Tensor& stand_in, int64_t begin, int64_t end);
+  /// The values of a stand-in. Any other tensor stays as it is.
+  at::Tensor whole(const at::Tensor& tensor);
+
+  const NamedTensors& tensors_of(int rank);
+
+ private:
+  struct Saved {
+    at::Tensor stand_in;
+    std::string name;
+    int64_t shard_size;
+  };
+
+  std::filesystem::path checkpoint_;
+  std::unordered_map<const void*, Saved> saved_;
+  std::unordered_map<int, NamedTensors> files_;
+};
+
+}  // namespace torchrig::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "torchrig/checkpoint/manifest.h"
+#include "torchrig/io/tensor_file.h"
+
+namespace torchrig::detail {
+
+/// The tensors of one file, or of one index and its pieces.
+struct TensorSet {
+  NamedTensors tensors;
+  /// The names of frozen parameters, which are likely to be the same in the next checkpoint.
+  std::unordered_set<std::string> frozen = {};
+};
+
+/// All that one rank writes into a checkpoint, by the stems of its files.
+struct Snapshot {
+  std::map<std::string, Json> documents = {};
+  std::map<std::string, TensorSet> sets = {};
+
+  /// Replaces the tensors with copies on the CPU. Memory is reused from `previous`, since touching
+  /// fresh pages would cost more than the copy.
+  void copy_aside(const Snapshot& previous);
+
+  /// Throws if a reader would refuse any file. With `previous`, which may name no checkpoint, the
+  /// sets are written in pieces that later checkpoints can share.
+  FileRecords write(const std::filesystem::path& folder,
+                    const std::optional<std::filesystem::path>& previous) const;
+};
+
+/// The file in a checkpoint, or the index, that has the set with this stem.
+std::filesystem::path path_of_set(const std::filesystem::path& checkpoint, const std::string& stem);
+
+}  // namespace torchrig::detail

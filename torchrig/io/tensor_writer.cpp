@@ -1,0 +1,224 @@
+#include <deque>
+#include <iomanip>
+
+#include <ATen/ATen.h>
+
+#include "torchrig/core/sparse.h"
+#include "torchrig/core/tensors.h"
+#include "torchrig/io/json.h"
+#include "torchrig/io/safetensors.h"
+#include "torchrig/io/shards.h"
+#include "torchrig/io/tensor_file.h"
+#include "torchrig/io/torch_archive.h"
+
+namespace torchrig::detail {
+namespace {
+
+// Each is held open until all are written.
+constexpr size_t kMaxShards = 999;
+
+// The end of the name that gives the format, such as ".pth.tar".
+std::string format_ending(const std::filesystem::path& path) {
+  const std::string name = path.filename();
+  for (const std::string_view ending :
+       {".safetensors", ".pt", ".pth", ".pth.tar", ".pt.tar", ".bin", ".ckpt"}) {
+    if (lower_case(name).ends_with(ending)) return name.substr(name.size() - ending.size());
+  }
+  fail_on(path,
+          "its extension names no format. Use .safetensors, .pt, .pth, .pth.tar, .bin or .ckpt.");
+}
+
+at::ScalarType dtype_in_file(const at::Tensor& tensor, const WriteOptions& options) {
+  const bool casts = tensor.is_floating_point() && tensor.scalar_type() != at::kFloat4_e2m1fn_x2;
+  return casts ? options.dtype.value_or(tensor.scalar_type()) : tensor.scalar_type();
+}
+
+int64_t bytes_in_file(const at::Tensor& tensor, const WriteOptions& options) {
+  int64_t bytes = 0;
+  for (const at::Tensor& part :
+       has_sparse_layout(tensor) ? sparse_parts(tensor) : std::vector{tensor})
+    bytes += part.numel() * static_cast<int64_t>(at::elementSize(dtype_in_file(part, options)));
+  return bytes;
+}
+
+at::Tensor cast_for_file(const std::string& name, const at::Tensor& tensor, at::ScalarType dtype) {
+  if (tensor.scalar_type() == dtype) return tensor;
+  const at::Tensor cast = tensor.detach().to(dtype);
+  const auto finite = [](const at::Tensor& t) {
+    return (has_sparse_layout(t) ? sparse_parts(t).back() : t).isfinite();
+  };
+  // Every type that is cast to holds all 8-bit floats but those of e8m0, which has no isfinite().
+  const at::Tensor source = tensor.element_size() == 1 ? tensor.to(at::kFloat) : tensor;
+  if (!at::equal(finite(source), finite(cast))) {
+    fail(quote(name), " has values that are too large for ", dtype_name(dtype),
+         ", and would become infinite. Use a type with more range, such as bfloat16 or float32.");
+  }
+  return cast;
+}
+
+// One call of save_tensors(). No file has its name before all of them are written.
+class TensorWriter {
+ public:
+  TensorWriter(const NamedTensors& tensors, const std::filesystem::path& path,
+               const Metadata& metadata, const WriteOptions& options)
+      : tensors_(tensors),
+        path_(path),
+        metadata_(metadata),
+        options_(options),
+        ending_(format_ending(path)),
+        index_(concat(path.string(), ".index.json")),
+        first_(first_of_same(tensors.values())) {}
+
+  void write() {
+    if (!is_safetensors() && !metadata_.empty())
+      fail_on(path_, "this format has no metadata. Use .safetensors.");
+    const std::vector<std::vector<size_t>> shards = divide();
+    std::deque<AtomicFile> files;
+    for (const auto& shard : shards) {
+      files.emplace_back(shards.size() == 1 ? path_ : shard_path(files.size() + 1, shards.size()));
+      write_file(shard, files.back());
+    }
+    if (options_.max_shard_bytes == 0) {
+      files[0].commit();
+      return;
+    }
+    // Without its index, a mix of old and new shards cannot pass for a model.
+    if (shards.size() > 1) remove(index_);
+    for (AtomicFile& file : files) file.commit();
+    if (shards.size() > 1) write_index(shards, files);
+    remove(shards.size() > 1 ? path_ : index_);
+    remove_other_shards(shards.size());
+  }
+
+ private:
+  bool is_safetensors() const { return lower_case(ending_) == ".safetensors"; }
+
+  std::filesystem::path shard_path(size_t number, size_t count) const {
+    const std::string whole = path_;
+    return concat(whole.substr(0, whole.size() - ending_.size()), '-', std::setfill('0'),
+                  std::setw(5), number, "-of-", std::setw(5), count, ending_);
+  }
+
+  // A tie is in the shard of its first name.
+  std::vector<std::vector<size_t>> divide() const {
+    std::vector<std::vector<size_t>> shards(1);
+    std::vector<size_t> shard_of(tensors_.size());
+    int64_t filled = 0;
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      const int64_t bytes = first_[i] == i ? bytes_in_file(*tensors_[i], options_) : 0;
+      if (options_.max_shard_bytes > 0 && filled > 0 && bytes > 0 &&
+          filled + bytes > options_.max_shard_bytes) {
+        shards.emplace_back();
+        filled = 0;
+      }
+      filled += bytes;
+      shard_of[i] = first_[i] == i ? shards.size() - 1 : shard_of[first_[i]];
+      shards[shard_of[i]].push_back(i);
+    }
+    if (shards.size() > kMaxShards) {
+      fail_on(path_, "it would have ", shards.size(), " shards, past the limit of ", kMaxShards,
+              ". Allow larger ones.");
+    }
+    return shards;
+  }
+
+  void write_file(const std::vector<size_t>& chosen, AtomicFile& file) const {
+    NamedTensors tensors("Tensor");
+    for (const size_t i : chosen) {
+      const auto& [name, tensor] = tensors_[i].pair();
+      tensors.insert(name, first_[i] == i
+                               ? cast_for_file(name, tensor, dtype_in_file(tensor, options_))
+                               : at::Tensor(tensors[tensors_[first_[i]].key()]));
+    }
+    if (is_safetensors()) {
+      write_safetensors(tensors, metadata_, file);
+      return;
+    }
+    c10::Dict<std::string, at::Tensor> dict;
+    for (const auto& item : tensors) dict.insert(item.key(), *item);
+    write_torch_archive(dict, file);
+  }
+
+  void write_index(const std::vector<std::vector<size_t>>& shards,
+                   const std::deque<AtomicFile>& files) const {
+    Json map = Json::object();
+    int64_t total = 0;
+    for (size_t s = 0; s < shards.size(); ++s) {
+      for (const size_t i : shards[s]) {
+        if (first_[i] == i) total += bytes_in_file(*tensors_[i], options_);
+        // Other readers of safetensors do not see the later names of a tie.
+        if (first_[i] == i || !is_safetensors())
+          map[tensors_[i].key()] = files[s].path().filename();
+      }
+    }
+    write_json({{"metadata", {{"total_size", total}}}, {"weight_map", std::move(map)}}, index_);
+  }
+
+  static void remove(const std::filesystem::path& old) {
+    std::error_code error;
+    std::filesystem::remove(old, error);
+    if (error) fail_on(old, "cannot remove this earlier version: ", error.message(), '.');
+  }
+
+  void remove_other_shards(size_t count) const {
+    std::vector<std::filesystem::path> stale;
+    for (const auto& entry : std::filesystem::directory_iterator(absolute(path_).parent_path())) {
+      const std::string name = entry.path().filename();
+      const std::optional<ShardName> shard = parse_shard_name(name);
+      if (shard && shard->whole == path_.filename() && (count == 1 || shard->count != count))
+        stale.push_back(entry.path());
+    }
+    for (const auto& old : stale) remove(old);
+  }
+
+  const NamedTensors& tensors_;
+  const std::filesystem::path& path_;
+  const Metadata& metadata_;
+  const WriteOptions& options_;
+  std::string ending_;
+  std::filesystem::path index_;
+  std::vector<size_t> first_;
+};
+
+}  // namespace
+
+void require_saveable(const at::Tensor& tensor, const std::string& what) {
+  if (!tensor.defined() || tensor.is_meta()) {
+    fail(what, " has no values to save: it is undefined or on the meta device.");
+  }
+  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
+    fail(what, " is sparse, quantized or nested. Convert it to a plain dense tensor to save it.");
+  }
+}
+
+}  // namespace torchrig::detail
+
+namespace torchrig {
+
+void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
+                  const Metadata& metadata) {
+  save_tensors(tensors, path, metadata, {});
+}
+
+void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
+                  const Metadata& metadata, const WriteOptions& options) {
+  if (options.max_shard_bytes < 0) detail::fail("max_shard_bytes must be 0 or more.");
+  if (options.dtype &&
+      (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2)) {
+    detail::fail("Tensors cannot be cast to ", detail::dtype_name(*options.dtype),
+                 ". Use float16, bfloat16, float32 or float64.");
+  }
+  for (const auto& item : tensors) detail::require_saveable(*item, detail::quote(item.key()));
+  detail::TensorWriter(tensors, path, metadata, options).write();
+}
+
+void save_object(const c10::IValue& value, const std::filesystem::path& path) {
+  if (detail::lower_case(path.extension()) == ".safetensors") {
+    detail::fail_on(path, "safetensors holds only named tensors. Use .pt, or save_tensors().");
+  }
+  detail::AtomicFile file(path);
+  detail::write_torch_archive(value, file);
+  file.commit();
+}
+
+}  // namespace torchrig

@@ -1,0 +1,180 @@
+#include "torchrig/optim/ema.h"
+
+#include <ATen/ATen.h>
+
+#include "torchrig/core/intercept.h"
+#include "torchrig/core/storage.h"
+#include "torchrig/core/tensors.h"
+#include "torchrig/core/text.h"
+#include "torchrig/core/warnings.h"
+#include "torchrig/module/tree.h"
+
+namespace torchrig {
+namespace {
+
+bool is_averaged(const at::Tensor& tensor) {
+  return tensor.is_floating_point() || tensor.is_complex();
+}
+
+at::Tensor first_average(const at::Tensor& weight) {
+  const c10::InferenceMode lasting(false);
+  const at::ScalarType dtype = weight.scalar_type();
+  return weight.detach().to(weight.is_floating_point() && dtype != at::kDouble ? at::kFloat : dtype,
+                            false, /*copy=*/true);
+}
+
+}  // namespace
+
+// `entries` has one for each slot of the module's tree. Tied slots have one average, and the first
+// of them stands for all.
+struct Ema::State {
+  struct Entry {
+    std::string name;
+    size_t first;
+    at::Tensor average;  // Undefined for what is left out.
+  };
+  struct Pair {
+    at::Tensor weight;
+    at::Tensor average;
+    bool is_buffer;
+  };
+
+  ModuleView module;
+  double decay = 0;
+  std::shared_ptr<torch::nn::Module> mirror = std::make_shared<torch::nn::Module>();
+  std::vector<Entry> entries = {};
+  // In a Scope, each weight with a copy of its own values.
+  std::optional<std::vector<std::pair<at::Tensor, at::Tensor>>> aside = {};
+
+  // An average follows its weight to another device, and starts anew if that takes another shape.
+  std::vector<Pair> pairs(const char* caller) const {
+    if (aside) {
+      detail::fail("Ema::", caller,
+                   "() was called while the module has the averages. End the scope of apply().");
+    }
+    const detail::ModuleTree tree(module);
+    if (!std::ranges::equal(tree.slots, entries, [](const auto& slot, const Entry& entry) {
+          return slot.name == entry.name && slot.first == entry.first;
+        })) {
+      detail::fail(
+          "The module's names or ties have changed since its Ema was made. Make it afterwards.");
+    }
+    std::vector<Pair> all;
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const at::Tensor& average = entries[i].average;
+      const at::Tensor& weight = tree.slots[i].tensor;
+      if (entries[i].first != i || !average.defined()) continue;
+      detail::require_unpooled(weight, entries[i].name);
+      const c10::InferenceMode lasting(false);
+      if (average.sizes() != weight.sizes()) detail::replace_data(average, first_average(weight));
+      if (average.device() != weight.device())
+        detail::replace_data(average, average.to(weight.device()));
+      all.push_back({weight, average, !tree.slots[i].is_parameter});
+    }
+    return all;
+  }
+};
+
+Ema::Ema(const ModuleView& module, double decay, Only only)
+    : state_(std::make_shared<State>(State{module})) {
+  set_decay(decay);
+  const detail::ModuleTree tree(module);
+  std::vector<std::shared_ptr<torch::nn::Module>> mirrors{state_->mirror};
+  for (size_t n = 1; n < tree.nodes.size(); ++n) {
+    mirrors.push_back(mirrors[tree.nodes[n].parent]->register_module(
+        tree.nodes[n].key, std::make_shared<torch::nn::Module>()));
+  }
+  const std::vector<bool> chosen = tree.chosen(only);
+  auto& entries = state_->entries;
+  for (const auto& slot : tree.slots) {
+    at::Tensor average = slot.first < entries.size() ? entries[slot.first].average : at::Tensor();
+    if (slot.first == entries.size() && chosen[slot.first] &&
+        slot.tensor.layout() == at::kStrided) {
+      if (slot.tensor.is_meta())
+        detail::fail(detail::quote(slot.name), " has no values yet. Make the Ema after load().");
+      average = first_average(slot.tensor);
+    }
+    if (average.defined()) mirrors[slot.node]->register_buffer(slot.key, average);
+    entries.push_back({slot.name, slot.first, average});
+  }
+}
+
+void Ema::set_decay(double decay) {
+  if (!(decay >= 0 && decay <= 1))
+    detail::fail("An Ema's decay is ", decay, ". Use one from 0 to 1, such as 0.999.");
+  state_->decay = decay;
+}
+
+void Ema::update() {
+  const detail::NoInterception hidden;
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> averages;
+  std::vector<at::Tensor> weights;
+  const double share = 1 - state_->decay;
+  for (const auto& [weight, average, is_buffer] : state_->pairs("update")) {
+    if (!is_averaged(weight)) {
+      average.copy_(weight);
+    } else if (is_buffer) {
+      // A mask has infinities, whose average would be NaN.
+      const at::Tensor wide = weight.to(average.scalar_type());
+      const at::Tensor mixed = average.lerp(wide, share);
+      average.copy_(at::where(mixed.isnan(), wide, mixed));
+    } else if (weight.dtype() != average.dtype()) {
+      average.lerp_(weight.to(average.scalar_type()), share);
+    } else {
+      averages.push_back(average);
+      weights.push_back(weight);
+    }
+  }
+  if (!averages.empty()) at::_foreach_lerp_(averages, weights, share);
+}
+
+void Ema::reset() {
+  const at::NoGradGuard no_grad;
+  for (const auto& pair : state_->pairs("reset")) pair.average.copy_(pair.weight);
+}
+
+Ema::Scope Ema::apply() {
+  return Scope(state_);
+}
+
+bool Ema::is_applied() const {
+  return state_->aside.has_value();
+}
+
+ModuleView Ema::averages() const {
+  return state_->mirror;
+}
+
+Ema::Scope::Scope(std::shared_ptr<State> state) : state_(std::move(state)) {
+  const std::vector<State::Pair> pairs = state_->pairs("apply");
+  const detail::NoInterception hidden;
+  const c10::InferenceMode any_target;
+  std::vector<std::pair<at::Tensor, at::Tensor>> own;
+  own.reserve(pairs.size());
+  for (const auto& pair : pairs) own.emplace_back(pair.weight, pair.weight.clone());
+  size_t changed = 0;
+  try {
+    for (; changed < pairs.size(); ++changed) pairs[changed].weight.copy_(pairs[changed].average);
+  } catch (...) {
+    for (size_t i = 0; i < changed; ++i) own[i].first.copy_(own[i].second);
+    throw;
+  }
+  state_->aside = std::move(own);
+}
+
+Ema::Scope::~Scope() {
+  const auto aside = std::exchange(state_->aside, std::nullopt);
+  if (!aside) return;
+  const detail::NoInterception hidden;
+  const c10::InferenceMode any_target;
+  for (const auto& [weight, own] : *aside) {
+    try {
+      weight.copy_(own);
+    } catch (const std::exception& error) {
+      warn("A weight could not be put back after Ema::apply(). " + detail::reason(error));
+    }
+  }
+}
+
+}  // namespace torchrig
