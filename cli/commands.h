@@ -7,7 +7,9 @@
 namespace torchrig::cli {
 
 int inspect(const std::string& path, bool as_json);
-int convert(const std::string& from, const std::string& to, const std::string& key);
+/// An empty `dtype` casts nothing, and a `max_shard_bytes` of 0 is no limit.
+int convert(const std::string& from, const std::string& to, const std::string& key,
+            const std::string& dtype, int64_t max_shard_bytes);
 int diff(const std::string& first, const std::string& second, const std::string& key,
          double tolerance);
 int pack(const std::string& from, const std::string& to, const std::string& key,

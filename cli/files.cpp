@@ -1,12 +1,12 @@
-#include <iomanip>
 #include <iostream>
 
 #include <ATen/ATen.h>
 
 #include "cli/commands.h"
+#include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
-#include "torchrig/io/json.h"
+#include "torchrig/io/safetensors.h"
 #include "torchrig/io/tensor_file.h"
 #include "torchrig/pool/pack.h"
 
@@ -16,37 +16,11 @@ namespace {
 using detail::concat;
 using detail::escape;
 
-struct Totals {
-  explicit Totals(const std::vector<TensorInfo>& tensors) {
-    for (const TensorInfo& tensor : tensors) {
-      if (!tensor.tied_to.empty()) continue;
-      elements += tensor.numel();
-      bytes += tensor.bytes();
-    }
-  }
-  int64_t elements = 0;
-  int64_t bytes = 0;
-};
-
-std::string describe(const TensorInfo& tensor) {
-  return concat(detail::dtype_name(tensor.dtype), ' ', at::IntArrayRef(tensor.shape));
-}
-
-void print_json(const TensorFile& file, const std::vector<TensorInfo>& tensors) {
-  const Totals totals(tensors);
-  detail::Json json = {{"format", file.format()},           {"tensors", detail::Json::array()},
-                       {"metadata", file.metadata()},       {"notes", file.notes()},
-                       {"total_elements", totals.elements}, {"total_bytes", totals.bytes}};
-  for (const TensorInfo& tensor : tensors) {
-    json["tensors"].push_back(
-        {{"name", tensor.name},
-         {"dtype", detail::dtype_name(tensor.dtype)},
-         {"shape", tensor.shape},
-         {"bytes", tensor.bytes()},
-         {"tied_to", tensor.tied_to.empty() ? detail::Json() : detail::Json(tensor.tied_to)}});
-  }
-  std::cout << json.dump(1, ' ', /*ensure_ascii=*/true, detail::Json::error_handler_t::replace)
-            << '\n';
+std::string describe(const at::Tensor& tensor) {
+  return concat(detail::dtype_name(tensor.scalar_type()), ' ', tensor.sizes(),
+                detail::has_sparse_layout(tensor)
+                    ? " sparse " + detail::sparse_layout_name(tensor.layout())
+                    : "");
 }
 
 void print_notes(const TensorFile& file) {
@@ -77,44 +51,42 @@ double largest_difference(const at::Tensor& a, const at::Tensor& b) {
   return largest;
 }
 
-}  // namespace
-
-int inspect(const std::string& path, bool as_json) {
-  const TensorFile file(path);
-  const std::vector<TensorInfo> tensors = file.tensors();
-  if (as_json) {
-    print_json(file, tensors);
-    return 0;
-  }
-  size_t width = 0;
-  for (const TensorInfo& tensor : tensors)
-    width = std::clamp<size_t>(escape(tensor.name).size(), width, 80);
-  for (const TensorInfo& tensor : tensors) {
-    std::cout << std::left << std::setw(static_cast<int>(width)) << escape(tensor.name) << "  "
-              << describe(tensor)
-              << (tensor.tied_to.empty() ? "" : "  tied to " + escape(tensor.tied_to)) << '\n';
-  }
-  for (const auto& [key, value] : file.metadata()) {
-    std::cout << "metadata: " << detail::quote(key) << " = " << detail::quote(value) << '\n';
-  }
-  for (const std::string& note : file.notes()) std::cout << "note: " << note << '\n';
-  const Totals totals(tensors);
-  std::cout << file.format() << ": " << tensors.size() << " tensors, "
-            << detail::format_count(totals.elements) << " elements, "
-            << detail::format_bytes(totals.bytes) << '\n';
-  return 0;
+// The same for two sparse tensors, on the places where either has a value.
+double largest_sparse_difference(const at::Tensor& a, const at::Tensor& b) {
+  const at::Tensor x = a.to_sparse().coalesce();
+  const at::Tensor y = b.to_sparse().coalesce();
+  if (x.sparse_dim() != y.sparse_dim()) return largest_difference(a.to_dense(), b.to_dense());
+  const auto with_places_of = [](const at::Tensor& own, const at::Tensor& other) {
+    const at::Tensor zeros = at::zeros(other.values().sizes(), own.scalar_type());
+    return detail::from_sparse_parts(
+               {at::cat({own.indices(), other.indices()}, 1), at::cat({own.values(), zeros})},
+               own.sizes(), at::kSparse, false)
+        .coalesce()
+        .values();
+  };
+  return largest_difference(with_places_of(x, y), with_places_of(y, x));
 }
 
-int convert(const std::string& from, const std::string& to, const std::string& key) {
-  const TensorFile file = TensorFile(from).select(key);
+NamedTensors read_with_notes(const TensorFile& file) {
+  NamedTensors tensors = file.read_all();
   print_notes(file);
+  return tensors;
+}
+
+}  // namespace
+
+int convert(const std::string& from, const std::string& to, const std::string& key,
+            const std::string& dtype, int64_t max_shard_bytes) {
+  const TensorFile file = TensorFile(from).select(key);
+  const NamedTensors tensors = read_with_notes(file);
   Metadata metadata = file.metadata();
   if (!to.ends_with(".safetensors")) {
     metadata.erase("format");
     if (!metadata.empty()) std::cerr << "note: left out the metadata, which only safetensors has\n";
     metadata.clear();
   }
-  save_tensors(file.read_all(), to, metadata);
+  save_tensors(tensors, to, metadata,
+               {.dtype = detail::dtype_from_name(dtype), .max_shard_bytes = max_shard_bytes});
   return 0;
 }
 
@@ -128,8 +100,9 @@ int diff(const std::string& first, const std::string& second, const std::string&
   };
   const TensorFile file_a(first);
   const TensorFile file_b(second);
-  const NamedTensors a = file_a.select(has_key(file_a) || !has_key(file_b) ? key : "").read_all();
-  const NamedTensors b = file_b.select(has_key(file_b) ? key : "").read_all();
+  const NamedTensors a =
+      read_with_notes(file_a.select(has_key(file_a) || !has_key(file_b) ? key : ""));
+  const NamedTensors b = read_with_notes(file_b.select(has_key(file_b) ? key : ""));
   int64_t differences = 0;
   const auto report = [&](const std::string& name, const std::string& what) {
     std::cout << escape(name) << ": " << what << '\n';
@@ -139,11 +112,13 @@ int diff(const std::string& first, const std::string& second, const std::string&
     const at::Tensor* other = b.find(item.key());
     if (other == nullptr) {
       report(item.key(), "only in " + escape(first));
-    } else if (item->sizes() != other->sizes() ||
+    } else if (item->sizes() != other->sizes() || item->layout() != other->layout() ||
                (item->dtype() != other->dtype() && tolerance == 0)) {
-      report(item.key(), describe({"", item->scalar_type(), item->sizes().vec()}) + " against " +
-                             describe({"", other->scalar_type(), other->sizes().vec()}));
-    } else if (const double gap = largest_difference(*item, *other); gap > tolerance) {
+      report(item.key(), describe(*item) + " against " + describe(*other));
+    } else if (const double gap = detail::has_sparse_layout(*item)
+                                      ? largest_sparse_difference(*item, *other)
+                                      : largest_difference(*item, *other);
+               gap > tolerance) {
       report(item.key(), concat("values differ by up to ", gap));
     }
   }

@@ -19,6 +19,8 @@ struct Arguments {
   std::string second;
   std::string key;
   std::string plan;
+  std::string dtype;
+  int64_t max_shard_bytes = 0;
   bool json = false;
   bool self_test = false;
   bool count_gpus = false;
@@ -58,13 +60,25 @@ void add_file_commands(CLI::App& app, Arguments& args, std::function<int()>& act
     return command;
   };
   auto* inspect =
-      app.add_subcommand("inspect", "List the tensors in a file, without reading their data");
-  inspect->add_option("FILE", args.first, "A file of weights, or a model's folder")->required();
+      app.add_subcommand("inspect", "List the tensors in a file, or the checkpoints of a run");
+  inspect->add_option("FILE", args.first, "A file of weights, a model's folder, or a run's")
+      ->required();
   inspect->add_flag("--json", args.json, "Print JSON");
   inspect->callback([&] { action = [&] { return cli::inspect(args.first, args.json); }; });
 
-  with_two_files("convert", "Write weights in the format that OUT's extension names", "IN", "OUT")
-      ->callback([&] { action = [&] { return cli::convert(args.first, args.second, args.key); }; });
+  auto* convert = with_two_files(
+      "convert", "Write weights in the format that OUT's extension names", "IN", "OUT");
+  convert->add_option("--dtype", args.dtype, "What floating tensors are cast to")
+      ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}));
+  convert
+      ->add_option("--max-shard-size", args.max_shard_bytes,
+                   "Write shards of this size, such as 5GB, and an index")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+  convert->callback([&] {
+    action = [&] {
+      return cli::convert(args.first, args.second, args.key, args.dtype, args.max_shard_bytes);
+    };
+  });
 
   auto* diff = with_two_files(
       "diff", "Compare weights. Exits with 0 if equal, 1 if not, 2 on an error", "A", "B");

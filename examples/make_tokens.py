@@ -1,7 +1,7 @@
-"""Turns a text file into the token ids that the finetune example reads."""
+"""Turns a text file into the token ids that the finetune and lora examples read."""
 
 import argparse
-import codecs
+import json
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,8 @@ from tokenizers import Tokenizer
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.read_text(encoding or ("utf-16" if is_utf16 else "utf-8-sig"))
+    # Despite its module, this tells the Unicode encodings of any text apart.
+    return path.read_text(encoding or json.detect_encoding(path.read_bytes()))
 
 
 def main() -> None:

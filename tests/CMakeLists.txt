@@ -19,7 +19,8 @@ torchrig_unit(unit_tests modules
   module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
   optim/schedules_test.cpp support/unit_main.cpp)
 torchrig_unit(unit_tests runs
-  checkpoint/format_test.cpp checkpoint/property_test.cpp optim/ema_test.cpp)
+  checkpoint/format_test.cpp checkpoint/property_test.cpp data/sampler_test.cpp data/stream_test.cpp
+  optim/ema_test.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
   io/page_cache_test.cpp)
@@ -35,7 +36,7 @@ target_include_directories(rank_suites PRIVATE $<TARGET_PROPERTY:torchrig,INTERF
 target_compile_options(rank_suites PRIVATE -O0)
 torchrig_unit(rank_suites ranks
   package/released_includes.cpp checkpoint/own_state_test.cpp checkpoint/shards_test.cpp
-  comm/collectives_test.cpp comm/communicator_test.cpp optim/clipping_test.cpp
+  comm/collectives_test.cpp comm/communicator_test.cpp data/sharing_test.cpp optim/clipping_test.cpp
   optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
   parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp
   support/ranks_main.cpp)
@@ -43,7 +44,7 @@ torchrig_test_program(rank_tests "torchrig;rank_suites")
 torchrig_test_program(device_rank_tests "torchrig_objects;simulated_device;rank_suites" device/ranks_test.cpp)
 
 torchrig_test_program(scenario "torchrig_objects;simulated_device")
-torchrig_unit(scenario scenario scenario/jobs.cpp scenario/main.cpp scenario/peers.cpp scenario/training.cpp)
+torchrig_unit(scenario scenario scenario/files.cpp scenario/jobs.cpp scenario/main.cpp scenario/peers.cpp scenario/training.cpp)
 
 torchrig_test_program(fuzz_files torchrig_objects EXCLUDE_FROM_ALL io/fuzz_main.cpp)
 

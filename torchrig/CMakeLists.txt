@@ -10,9 +10,12 @@ torchrig_unit(torchrig_objects cpu
   cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
 torchrig_unit(torchrig_objects io
-  io/atomic_file.cpp io/checksum.cpp io/formats.cpp io/input_file.cpp io/json.cpp io/pack_format.cpp
-  io/pickle.cpp io/safetensors.cpp io/shards.cpp io/stored_tensor.cpp io/tensor_file.cpp io/tensor_writer.cpp
-  io/torch_archive.cpp io/torch_contents.cpp io/torch_writer.cpp io/zip_archive.cpp)
+  io/atomic_file.cpp io/checksum.cpp io/contents.cpp io/formats.cpp io/input_file.cpp io/json.cpp
+  io/pack_format.cpp io/safetensors.cpp io/safetensors_header.cpp io/shards.cpp io/stored_tensor.cpp
+  io/tensor_file.cpp io/tensor_writer.cpp
+  io/distributed_checkpoint.cpp io/numpy_values.cpp io/pickle.cpp io/pickle_text.cpp io/pickled_tensors.cpp
+  io/python_values.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_objects.cpp io/torch_writer.cpp
+  io/zip_archive.cpp)
 torchrig_unit(torchrig_objects module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
@@ -39,7 +42,8 @@ torchrig_unit(torchrig_objects optim
   optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp
   optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
 torchrig_unit(torchrig_objects run
-  data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/seeds.cpp report/event_log.cpp
+  data/indexed_feed.cpp data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/sampler.cpp
+  data/seeds.cpp data/shuffled_stream.cpp data/stream_feed.cpp report/event_log.cpp
   report/metrics.cpp report/progress.cpp)
 torchrig_unit(torchrig_objects checkpoint
   checkpoint/capture.cpp checkpoint/checkpoint_folder.cpp checkpoint/checkpoint_info.cpp

@@ -5,10 +5,13 @@
 #include <array>
 #include <charconv>
 #include <memory>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 
 #include <ATen/ATen.h>
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/memorystream.h>
 
 namespace {
 
@@ -78,50 +81,90 @@ Images read_mnist_part(const fs::path& folder, const std::string& part) {
   return {pixels.unsqueeze(1).to(at::kFloat).div_(255), labels.to(at::kLong)};
 }
 
-struct Row {
-  std::vector<float> numbers;
-  size_t other_words = 0;
+// Digits and separators are ASCII in every encoding, so the other characters can go.
+std::string ascii_of(const std::string& bytes) {
+  rapidjson::MemoryStream memory(bytes.data(), bytes.size());
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> units(memory);
+  std::string text;
+  while (units.Peek() != 0 || memory.Tell() < bytes.size()) {
+    if (const unsigned unit = units.Take(); unit > 0 && unit < 0x80)
+      text += static_cast<char>(unit);
+  }
+  return text;
+}
+
+struct Cell {
+  size_t column;
+  std::string word;
+  std::optional<float> number;
+
+  // What a spreadsheet or a table library puts where a number should be, such as #DIV/0!.
+  bool is_failed_number() const {
+    return (word.size() > 2 && word[0] == '#' && (word[1] == '#' || std::isupper(word[1]) != 0)) ||
+           word == "NA" || word == "N/A" || word == "NULL" || word == "None";
+  }
 };
 
-// Any of the usual characters may separate and quote the cells.
-Row parse_row(std::string line) {
-  for (char& c : line) {
-    if (std::string_view(",;\"\t\r\x1a").find(c) != std::string_view::npos) c = ' ';
-  }
-  std::istringstream words(line);
-  Row row;
-  for (std::string word; words >> word;) {
+// Any of the usual characters may separate and quote the cells. Empty ones are left out.
+std::vector<Cell> parse_row(const std::string& line) {
+  constexpr const char* kBetweenCells = ",;\t \"\r\x1a";
+  std::vector<Cell> cells;
+  size_t column = 1;
+  for (size_t end = 0, start = 0;
+       (start = line.find_first_not_of(kBetweenCells, end)) != std::string::npos;) {
+    const auto separators =
+        std::ranges::count_if(std::string_view(line).substr(end, start - end),
+                              [](char c) { return c == ',' || c == ';' || c == '\t'; });
+    column += std::max<size_t>(separators, cells.empty() ? 0 : 1);
+    end = std::min(line.find_first_of(kBetweenCells, start), line.size());
     float number = 0;
-    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
-    if (error == std::errc() && *end == '\0') {
-      row.numbers.push_back(number);
-    } else {
-      ++row.other_words;
-    }
+    const auto parsed = std::from_chars(line.data() + start, line.data() + end, number);
+    const bool is_number = parsed.ec == std::errc() && parsed.ptr == line.data() + end;
+    cells.push_back({column, line.substr(start, end - start),
+                     is_number ? std::optional(number) : std::nullopt});
   }
-  return row;
+  return cells;
+}
+
+// A title or a header is mostly text; a row with a bad cell is mostly numbers.
+bool holds_data(const std::string& line, const std::vector<Cell>& cells, bool is_first) {
+  if (cells.size() >= 32 && !line.starts_with("# ") &&
+      std::ranges::any_of(cells, &Cell::is_failed_number))
+    return true;
+  const auto words = std::ranges::count(cells, std::optional<float>(), &Cell::number);
+  const bool is_heading = is_first && words > 0 && std::ssize(cells) < (2 * words) + 32;
+  return !cells.empty() && !line.starts_with('#') && !is_heading;
+}
+
+// Empty if the row is right.
+std::string fault_in(const std::vector<Cell>& cells) {
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const float value = cells[i].number.value_or(-1);
+    if (cells.size() < 65 && cells[i].column != i + 1)
+      return "column " + std::to_string(i + 1) + " is empty";
+    if (value >= 0 && value <= 16 && (i != 64 || value == std::floor(value))) continue;
+    std::string word = cells[i].word.substr(0, 20);
+    std::ranges::replace_if(word, [](char c) { return std::isprint(c) == 0; }, '?');
+    return "column " + std::to_string(cells[i].column) + " is \"" + word + '"';
+  }
+  return cells.size() == 65 ? "" : "it has " + std::to_string(cells.size()) + " columns";
 }
 
 Split read_csv(const fs::path& path) {
-  std::string text = read_bytes(path);
-  // Digits and separators are ASCII in UTF-8 and in UTF-16, so the other bytes can go.
-  std::erase_if(text, [](unsigned char c) { return c == 0 || c >= 0x80; });
+  const std::string text = ascii_of(read_bytes(path));
   std::istringstream lines(text);
   const char line_end = text.find('\n') == std::string::npos ? '\r' : '\n';
   std::vector<float> values;
   size_t number = 0;
   for (std::string line; std::getline(lines, line, line_end);) {
     ++number;
-    const auto [row, other_words] = parse_row(line);
-    // A title or a header is mostly text; a row with a bad cell is mostly numbers.
-    const bool is_heading = values.empty() && other_words > 0 && row.size() < other_words + 32;
-    if ((row.empty() && other_words == 0) || line.starts_with('#') || is_heading) continue;
-    if (other_words > 0 || row.size() != 65 || row.back() != std::floor(row.back()) ||
-        !std::ranges::all_of(row, [](float v) { return v >= 0 && v <= 16; })) {
-      reject(path,
-             "line " + std::to_string(number) + " should be 64 pixels from 0 to 16, and a label.");
+    const std::vector<Cell> cells = parse_row(line);
+    if (!holds_data(line, cells, values.empty())) continue;
+    if (const std::string fault = fault_in(cells); !fault.empty()) {
+      reject(path, "line " + std::to_string(number) +
+                       " should be 64 pixels from 0 to 16, and a label, but " + fault + '.');
     }
-    values.insert(values.end(), row.begin(), row.end());
+    for (const Cell& cell : cells) values.push_back(cell.number.value_or(0));
   }
   const at::Tensor rows = at::tensor(values).view({std::ssize(values) / 65, 65});
   if (rows.size(0) < 10) reject(path, "it needs at least 10 rows of 64 pixels and a label.");

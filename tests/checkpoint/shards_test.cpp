@@ -107,7 +107,8 @@ TEST(SavedShards, EachRankWritesOnlyItsOwnAndAnUnshardedOptimizerReadsThemAll) {
   rig::Checkpoints(folder, run.net, run.optimizer).save();
   const rig::CheckpointInfo info = rig::list_checkpoints(folder).at(0);
   EXPECT_EQ(info.ranks, world.size());
-  EXPECT_THAT(rig::load_tensors(info.path / "state.safetensors").keys(), IsEmpty());
+  EXPECT_THAT(rig::load_tensors(info.path / "state.safetensors").keys(),
+              testing::Each(testing::EndsWith(".step")));
   int64_t written = 0;
   for (const auto& item :
        rig::load_tensors(info.path / c10::str("rank-", world.rank(), ".safetensors")))

@@ -50,6 +50,11 @@ def checkpoints(folder):
     return sorted(folder.glob("checkpoints/checkpoint-[0-9]*"))
 
 
+def wait_for_a_new_checkpoint(folder):
+    newest = checkpoints(folder)[-1:]
+    wait_until(lambda: checkpoints(folder)[-1:] != newest, "a new checkpoint")
+
+
 def starts(process):
     return [int(step) for step in re.findall(r"started step=(\d+)", process.out)]
 
@@ -80,9 +85,11 @@ def test_fifty_sigkills_change_no_bit(unbroken, tmp_path):
     chance = random.Random(0)
     first_steps = []
     kills_during_a_save = 0
-    for _ in range(50):
+    for life in range(50):
         with start_ranks(2, job(tmp_path, epochs=epochs, delay_ms=delay_ms)) as ranks:
             ranks[0].wait_for("started")
+            if life % 10 == 0:  # On a busy machine, no life may be long enough for a save.
+                wait_for_a_new_checkpoint(tmp_path)
             time.sleep(chance.uniform(0, longest_life))
             victim = chance.choice(ranks)
             victim.send(signal.SIGKILL)
@@ -114,10 +121,9 @@ def test_kills_while_the_ranks_write_their_shards_damage_nothing(way, unbroken, 
     first_steps = []
     kills_during_a_save = 0
     for life in range(12):
-        before = checkpoints(tmp_path)[-1:]
         with start_ranks(size, job(tmp_path, **options, **way)) as ranks:
             # A new checkpoint shows that what the last life left in staging has gone.
-            wait_until(lambda before=before: checkpoints(tmp_path)[-1:] != before, "a checkpoint")
+            wait_for_a_new_checkpoint(tmp_path)
             writer = chance.randrange(size)
             wait_until(functools.partial(is_being_written, tmp_path, writer), "a rank's file")
             victim = ranks[life % size]

@@ -6,7 +6,19 @@ from typing import Any
 
 import pytest
 import torch
-from files import Tensors, assert_same, call, convert, inspect, load, read_header, save, weights
+from files import (
+    Tensors,
+    assert_same,
+    call,
+    convert,
+    inspect,
+    load,
+    read_header,
+    save,
+    scenario,
+    weights,
+)
+from huggingface_hub import split_torch_state_dict_into_shards
 
 UNPRINTABLE = "a\x1b[2J\n\r\x7f\x9b\u202eé"
 
@@ -73,6 +85,12 @@ def test_inspect_does_not_read_the_data(tmp_path: Path) -> None:
         path.unlink()
 
 
+def test_inspect_lists_the_checkpoints_of_a_run(tmp_path: Path) -> None:
+    scenario("job", dir=tmp_path / "run", width=4, keep=2, stop_after=3)
+    text = call("torchrig", "inspect", tmp_path / "run").out
+    assert [number for number in (1, 2, 3) if f"checkpoint-{number:06}" in text] == [2, 3]
+
+
 def test_control_characters_from_a_file_are_printed_escaped(tmp_path: Path) -> None:
     metadata = {UNPRINTABLE: UNPRINTABLE}
     path = save({UNPRINTABLE: torch.ones(1)}, tmp_path / "in.safetensors", metadata=metadata)
@@ -107,6 +125,57 @@ def test_convert_names_an_output_that_it_cannot_write(tmp_path: Path, out: str, 
     message = call("torchrig", "convert", path, tmp_path / out, status=2).err
     assert out in message and cause in message
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_convert_writes_pth_tar_as_torch_save_does(tmp_path: Path) -> None:
+    assert_same(convert(save(weights(), tmp_path / "in.safetensors"), to=".pth.tar"), weights())
+
+
+def test_convert_dtype_casts_only_floating_tensors_and_keeps_ties(tmp_path: Path) -> None:
+    tensors = tied_weights() | {
+        "double": torch.tensor([0.1, -torch.inf], dtype=torch.float64),
+        "mask": torch.tensor([True, False]),
+        "wave": torch.tensor([1 + 2j]),
+    }
+    found = convert(save(tensors, tmp_path / "in.pt"), "--dtype", "bfloat16")
+    assert_same(
+        found, {k: v.bfloat16() if v.is_floating_point() else v for k, v in tensors.items()}
+    )
+    assert found["head.weight"].data_ptr() == found["fc.weight"].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "words"), [("float16", ['"big"', "too large"]), ("int8", ["int8"])]
+)
+def test_convert_refuses_a_cast_that_would_ruin_values(
+    tmp_path: Path, dtype: str, words: list[str]
+) -> None:
+    path = save(weights() | {"big": torch.tensor([1.0, 70000.0])}, tmp_path / "in.pt")
+    message = call("torchrig", "convert", path, tmp_path / "x.pt", "--dtype", dtype, status=2).err
+    assert all(word in message for word in words), message
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_convert_shards_as_hugging_face_does_and_removes_earlier_shards(
+    tmp_path: Path, name: str
+) -> None:
+    tensors = {f"layer{i}": torch.full((1000,), float(i)) for i in range(5)}
+    source, folder = save(tensors, tmp_path / "in.pt"), tmp_path / "model"
+    folder.mkdir()
+    for size in ["5KB", "10KB"]:
+        call("torchrig", "convert", source, folder / name, "--max-shard-size", size)
+    expected = split_torch_state_dict_into_shards(
+        tensors, filename_pattern=name.replace(".", "{suffix}."), max_shard_size="10KB"
+    )
+    index = folder / f"{name}.index.json"
+    assert json.loads(index.read_text()) == {
+        "metadata": {"total_size": 5 * 4000},
+        "weight_map": expected.tensor_to_filename,
+    }
+    assert {path.name for path in folder.iterdir()} == {index.name, *expected.filename_to_tensors}
+    for shard, names in expected.filename_to_tensors.items():
+        assert_same(load(folder / shard), {key: tensors[key] for key in names})
 
 
 def test_diff_finds_equal_weights_across_formats_and_nesting(tmp_path: Path) -> None:
@@ -175,6 +244,14 @@ def test_plan_gives_the_order_and_the_groups_of_a_pack(tmp_path: Path) -> None:
     assert tensors["head.weight"].numpy().tobytes() in first
     assert rest.startswith(tensors["fc.bias"].numpy().tobytes())
     assert_same(convert(path), tensors)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_plan_saved_by_a_windows_editor_is_read(tmp_path: Path, encoding: str) -> None:
+    path = plan(tmp_path, [["steps"]])
+    path.write_text(path.read_text(), encoding=encoding)
+    _, first = min(load(pack(tmp_path, weights(), "--plan", path)).items())
+    assert first.numpy().tobytes().startswith(weights()["steps"].numpy().tobytes())
 
 
 @pytest.mark.parametrize(

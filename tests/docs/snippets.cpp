@@ -217,6 +217,47 @@ TEST(Docs, EvaluationRestoresTrainingMode) {
   EXPECT_TRUE(net->is_training());
 }
 
+struct Texts {
+  torch::Tensor tokens;
+  torch::Tensor mask;
+};
+auto device_parts(Texts& batch) {
+  return std::tie(batch.tokens, batch.mask);
+}
+
+TEST(Docs, BatchesByLengthArePadded) {
+  const std::vector<torch::Tensor> texts{torch::ones(600), torch::ones(3), torch::ones(500)};
+  const auto pad = [](const std::vector<torch::Tensor>& samples) {
+    const auto tokens = torch::nn::utils::rnn::pad_sequence(samples, /*batch_first=*/true);
+    return Texts{tokens, tokens != 0};
+  };
+  const auto length = [&](size_t i) { return texts[i].size(0); };
+  auto loader = rig::make_loader(
+      texts, pad, {.shuffle = true, .sampler = rig::length_sampler(length, /*max_tokens=*/1024)});
+  std::vector<int64_t> tokens;
+  for (const Texts& batch : loader) tokens.push_back(batch.mask.sum().item<int64_t>());
+  EXPECT_THAT(tokens, testing::UnorderedElementsAre(600, 503));
+}
+
+struct Records {
+  std::ifstream file;
+  std::optional<torch::Tensor> next() {
+    float value = 0;
+    return file >> value ? std::optional(torch::tensor(value)) : std::nullopt;
+  }
+  c10::IValue state_dict() { return static_cast<int64_t>(file.tellg()); }
+  void load_state_dict(const c10::IValue& state) { file.seekg(state.toInt()); }
+};
+
+TEST(Docs, AFileOfRecordsIsAStream) {
+  const TempFolder folder;
+  const auto path = folder / "records.txt";
+  std::ofstream(path) << "1\n2\n3\n";
+  const auto open = [&](const rig::StreamShard&) { return Records{std::ifstream(path)}; };
+  auto loader = rig::make_stream_loader(open, {.batch_size = 32}, {.shuffle_buffer = 10'000});
+  EXPECT_EQ(loader.begin()->sum().item<float>(), 6);
+}
+
 TEST(Docs, MetricsAreWeightedBySamples) {
   const TempFolder folder;
   rig::Metrics metrics;

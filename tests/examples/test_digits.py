@@ -163,7 +163,19 @@ def test_a_bad_csv_file_is_explained(data, complaint, tmp_path):
     assert f"digits.csv: {complaint}" in error
 
 
-@pytest.mark.parametrize("row", ["NA," + "0," * 63 + "3", "0," * 64 + "3.7"])
-def test_a_bad_cell_in_the_first_row_is_no_header(tmp_path, row):
+@pytest.mark.parametrize(
+    ("row", "fault"),
+    [
+        ("NA," + "0," * 63 + "3", 'column 1 is "NA"'),
+        ("0," * 64 + "3.7", 'column 65 is "3.7"'),
+        ("#DIV/0!," + "0," * 63 + "3", 'column 1 is "#DIV/0!"'),
+        ("0," + "#DIV/0!," * 63 + "3", 'column 2 is "#DIV/0!"'),
+        ("0,0,," + "0," * 61 + "3", "column 3 is empty"),
+    ],
+    ids=["missing", "fraction", "like a comment", "like a header", "empty"],
+)
+def test_a_bad_cell_in_the_first_row_is_no_header(tmp_path, row, fault):
     (tmp_path / "a.csv").write_text(row + "\n" + ("0," * 64 + "1\n") * 20)
-    assert "line 1 should be" in run(["digits", "--data", tmp_path / "a.csv"], status=1).err
+    error = run(["digits", "--data", tmp_path / "a.csv"], status=1).err
+    assert "line 1 should be" in error
+    assert fault in error

@@ -1,20 +1,26 @@
 """A bad file gets an error that names it and the cause, without a crash or a large allocation."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import os
 import pickle
 import re
 import sys
+import tarfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
-from files import assert_same, call, convert, save, scenario, weights
+import torch.package
+from files import Reduced, assert_same, call, convert, load_cases, save, scenario, weights
 
 LIMIT = 100 * 2**20
 # A child's ru_maxrss starts at its parent's peak, so the parent must be a small process.
@@ -129,7 +135,7 @@ BAD_FILES = {
     "header of 2^64": (b"\xff" * 8 + b"{}", "limit of 100 MB"),
     "broken json": (with_header(b'{"a": {]'), "JSON is damaged"),
     "name not utf-8": (with_header(b'{"\xff": {}}'), "JSON is damaged"),
-    "deep json": (with_header(b'{"a":' + b"[" * 100_000), "limit of 256"),
+    "deep json": (with_header(b'{"a":{"b":' + b"[" * 100_000), "limit of 256"),
     "overlap": (with_header({"a": entry([2]), "b": entry([2], 4, 12)}, 12), "overlap"),
     "offsets out of range": (with_header({"a": entry([2**38], 0, 2**40)}), "out of range"),
     "offsets reversed": (with_header({"a": entry([2], 8, 0)}), "not a range"),
@@ -166,6 +172,81 @@ def test_error_names_the_file_and_the_cause(tmp_path: Path, refuses: Refuses, na
     refuses(write(tmp_path / "bad.bin", content), cause)
 
 
+@pytest.mark.filterwarnings("ignore:.*([Ss]parse|quantize|TypedStorage)")
+def test_tensor_whose_parts_disagree_is_named(tmp_path: Path) -> None:
+    def sparse(layout: torch.layout, *indices: Any) -> Reduced:
+        parts = (*map(torch.tensor, indices), torch.ones(2), (2, 2))
+        return Reduced(torch._utils._rebuild_sparse_tensor, (layout, parts))
+
+    make_array, arguments, state = numpy.ones(2).__reduce__()
+    ones = torch.ones(2)
+    quantized = torch.quantize_per_channel(ones, ones, ones.long(), 0, torch.qint8)
+    make_quantized, fields = quantized.__reduce_ex__(2)
+    far_axis = (*fields[4][:3], 5)
+    bad = {
+        "index": sparse(torch.sparse_coo, [[0, 1], [0, 9]]),
+        "row": sparse(torch.sparse_csr, [0, 9, 2], [0, 1]),
+        "array": Reduced(make_array, arguments, (state[0], (9,), *state[2:])),
+        "axis": Reduced(make_quantized, (*fields[:4], far_axis, *fields[5:])),
+    }
+    paths = [save({name: value}, tmp_path / f"{name}.pt") for name, value in bad.items()]
+    for path, found in zip(paths, load_cases(*paths), strict=True):
+        assert str(path) in found.error and f'"{path.stem}"' in found.error
+
+
+def zipped(records: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as file:
+        for name, content in records.items():
+            file.writestr(name, content)
+    return buffer.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_known_format_is_named_and_not_called_damaged(tmp_path: Path) -> None:
+    hdf5 = b"\x89HDF\r\n\x1a\n" + bytes(600)
+    keras = zipped({"metadata.json": b"{}", "config.json": b"{}", "model.weights.h5": hdf5})
+    # Where the tests have no writer of a format, the file has only its true first bytes.
+    contents = {
+        "tf_model.h5": ("HDF5", hdf5),
+        "model.onnx": ("ONNX", b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x0c\x12\x0amain_graph"),
+        "flax_model.msgpack": ("msgpack", b"\x81\xa6params\x81\xa6kernel\xc7\x20\x01" + bytes(32)),
+        "model.tflite": ("TensorFlow Lite", b"\x1c\0\0\0TFL3" + bytes(64)),
+        "model.gguf": ("GGUF", b"GGUF\3\0\0\0" + bytes(64)),
+        "model.keras": ("Keras", keras),
+        "model.zip": (
+            "zip",
+            zipped({"model/config.json": b"{}", "model/model.safetensors": WHOLE}),
+        ),
+        "model.gz": ("gzip", gzip.compress(WHOLE)),
+        "model.xz": ("xz", lzma.compress(WHOLE)),
+        "model.bz2": ("bzip2", bz2.compress(WHOLE)),
+        "model.zst": ("zstd", b"\x28\xb5\x2f\xfd\x20\x40\x01\x02\0" + bytes(64)),
+        "model.7z": ("7z", b"7z\xbc\xaf\x27\x1c\0\4" + bytes(64)),
+    }
+    formats = {write(tmp_path / name, data): word for name, (word, data) in contents.items()}
+    numpy.save(tmp_path / "w.npy", numpy.ones(3))
+    numpy.savez(tmp_path / "w.npz", w=numpy.ones(3))
+    with tarfile.open(tmp_path / "model.pth.tar", "w") as tar:
+        tar.add(tmp_path / "w.npy", "w.npy")
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+    torch.export.save(program, tmp_path / "program.pt2")
+    with torch.package.PackageExporter(tmp_path / "package.pt") as package:
+        package.extern("**")
+        package.save_pickle("model", "model.pkl", weights())
+    formats |= {
+        tmp_path / "w.npy": "NumPy",
+        tmp_path / "w.npz": "NumPy",
+        tmp_path / "model.pth.tar": "tar",
+        tmp_path / "program.pt2": "torch.export",
+        tmp_path / "package.pt": "torch.package",
+    }
+    for (path, word), found in zip(formats.items(), load_cases(*formats), strict=True):
+        assert str(path) in found.error
+        cause = found.error.replace(str(path), "")
+        assert re.search(rf"\b{word}\b", cause) and "damaged" not in cause, found.error
+
+
 @pytest.mark.parametrize(
     "start", [(LIMIT + 1).to_bytes(8, "little") + b"{", b'{"weight_map": '], ids=["header", "index"]
 )
@@ -197,9 +278,12 @@ def test_dict_that_holds_itself_gives_its_tensors_once(tmp_path: Path) -> None:
     assert "skipped" in scenario("copy_object", in_=path, out=tmp_path / "out.pt").err
 
 
-def test_doubled_lists_are_refused_as_an_object_too(tmp_path: Path) -> None:
-    path = save(doubled([]), tmp_path / "in.pt")
-    message = scenario("copy_object", status=1, in_=path, out=tmp_path / "out.pt").err
+@pytest.mark.parametrize(("kind", "status"), [("lists", 1), ("range", 0)])
+def test_object_that_unfolds_without_bound_meets_a_limit(
+    tmp_path: Path, kind: str, status: int
+) -> None:
+    path = save(doubled([]) if kind == "lists" else range(10**12), tmp_path / "in.pt")
+    message = scenario("copy_object", status=status, in_=path, out=tmp_path / "out.pt").err
     assert str(path) in message and "limit" in message
 
 

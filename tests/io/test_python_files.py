@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import datetime
 import json
 import os
 import shutil
@@ -14,7 +15,18 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
-from files import Tensors, assert_same, call, convert, inspect, load, save, scenario, weights
+from files import (
+    LEGACY,
+    Tensors,
+    assert_same,
+    call,
+    convert,
+    inspect,
+    load,
+    save,
+    scenario,
+    weights,
+)
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(ComplexHalf|torch.jit)")
@@ -23,7 +35,6 @@ SHARED_DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float1
     float64 complex64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu
     float4_e2m1fn_x2"""
 WIDE_COMPLEX = "complex128 complex32"
-LEGACY = {"_use_new_zipfile_serialization": False}
 SUFFIXES = [".safetensors", ".pt"]
 both_containers = pytest.mark.parametrize("container", [{}, LEGACY], ids=["zip", "legacy"])
 
@@ -190,12 +201,13 @@ def test_lightning_checkpoint_gives_its_weights_and_notes_the_rest(
         "optimizer_states": [{"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": []}],
         "callbacks": {"ModelCheckpoint{'monitor': 'loss'}": {"best": numpy.float64(0.5)}},
         "hyper_parameters": argparse.Namespace(lr=0.1, root=Path("data"), tags={"a"}),
+        "elapsed": datetime.timedelta(hours=1),
         "random": [numpy.arange(4), b"\xff", 2**80, torch.device("cpu"), torch.float16],
     }
     path = save(checkpoint, tmp_path / "last.ckpt", **container)
     notes = call("torchrig", "convert", path, tmp_path / "out.pt").err
     assert_same(load(tmp_path / "out.pt"), weights())
-    assert "argparse.Namespace" in notes and "numpy" in notes
+    assert "datetime.timedelta" in notes and "numpy" not in notes
 
 
 @both_containers

@@ -69,7 +69,7 @@ def test_version_1_is_pruned_like_version_2(tmp_path):
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_a_version_2_checkpoint_of_two_ranks_restores_every_bit(size, tmp_path):
     folder = shutil.copytree(V2 / "run", tmp_path / "run")
-    job = command_of("job", dir=folder, width=4, sharded=1, master=1, ema=1, share=1, resave=1)
+    job = command_of("job", dir=folder, width=4, sharded=1, master=1, ema=1, resave=1)
     assert "started step=3" in run(torchrig_run(size, job)).out
     assert newest(folder).name == "checkpoint-000004"
     parts, ranks = read_checkpoint(newest(folder))

@@ -66,6 +66,7 @@ int main(int argc, char** argv) try {
                                                                {"averaged", averaged},
                                                                {"optimize", optimize},
                                                                {"fault", fault},
+                                                               {"load_files", load_files},
                                                                {"job", resumable_job},
                                                                {"save_memory", save_memory}};
   Args args;

@@ -47,3 +47,4 @@ void optimize(const Args& args);
 void fault(const Args& job_args);
 void resumable_job(const Args& args);
 void save_memory(const Args& args);
+void load_files(const Args& args);

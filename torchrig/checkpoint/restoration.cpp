@@ -111,7 +111,7 @@ void Restoration::check_tensors() {
               ", but this run's is a ", tensor.toString(), tensor.sizes(),
               ". Build the model as it was saved.");
     }
-    if (saved.defined() || !entry->is_extra()) continue;
+    if (saved.defined() || !entry->is_extra() || !entry->is_persistent) continue;
     if (!entry->is_loose)
       fail_on(saved_.path(), "it has no sparse ", quote(entry.key()),
               ". Build the model as it was saved.");

@@ -14,7 +14,9 @@ RunTensors::RunTensors(const Parts& parts) {
   for (const auto& [name, part] : parts) {
     if (!part.module) continue;
     for (const auto& slot : ModuleTree(*part.module).slots)
-      add(concat(name, '/', slot.name), {.tensor = slot.tensor, .is_buffer = !slot.is_parameter});
+      add(concat(name, '/', slot.name), {.tensor = slot.tensor,
+                                         .is_buffer = !slot.is_parameter,
+                                         .is_persistent = slot.is_persistent});
   }
   for (const auto& [name, part] : parts) {
     if (part.optimizer == nullptr) continue;

@@ -18,9 +18,10 @@ class RunTensors {
     at::Tensor tensor;
     bool is_buffer = false;
     bool is_loose = false;
+    bool is_persistent = true;
 
     /// Whether state.json refers to it, and not its module's file.
-    bool is_extra() const { return is_loose || tensor.layout() != at::kStrided; }
+    bool is_extra() const { return is_loose || !is_persistent || tensor.layout() != at::kStrided; }
   };
 
   explicit RunTensors(const Parts& parts);

@@ -17,13 +17,6 @@ namespace {
 constexpr size_t kLeastPackedNumbers = 64;
 constexpr size_t kLeastPackedText = 4096;
 
-constexpr std::array<std::pair<std::string_view, at::Layout>, 5> kSparseLayouts{
-    {{"coo", at::kSparse},
-     {"csr", at::kSparseCsr},
-     {"csc", at::kSparseCsc},
-     {"bsr", at::kSparseBsr},
-     {"bsc", at::kSparseBsc}}};
-
 // Undefined unless the items are many, and all of the kind of number that `is_one` asks for.
 template <typename Number>
 at::Tensor pack_numbers(c10::ArrayRef<c10::IValue> items, bool (c10::IValue::*is_one)() const) {
@@ -90,10 +83,8 @@ class Encoder {
     Json names = Json::array();
     for (const at::Tensor& part : sparse_parts(tensor))
       names.push_back(add(part, concat(path, '.', names.size())));
-    const auto* layout = std::ranges::find_if(
-        kSparseLayouts, [&](const auto& known) { return known.second == tensor.layout(); });
     return {{"$sparse", names},
-            {"layout", layout->first},
+            {"layout", sparse_layout_name(tensor.layout())},
             {"shape", tensor.sizes().vec()},
             {"coalesced", tensor.is_sparse() && tensor.is_coalesced()}};
   }
@@ -138,10 +129,9 @@ class Encoder {
 at::Tensor decode_sparse(const Json& json, const NamedTensors& tensors) {
   std::vector<at::Tensor> parts;
   for (const Json& name : json["$sparse"]) parts.push_back(tensors[name.get<std::string>()]);
-  for (const auto& [name, layout] : kSparseLayouts) {
-    if (json.at("layout").get<std::string>() == name)
-      return from_sparse_parts(parts, json.at("shape").get<std::vector<int64_t>>(), layout,
-                               json.at("coalesced").get<bool>());
+  if (const auto layout = sparse_layout_named(json.at("layout").get<std::string>())) {
+    return from_sparse_parts(parts, json.at("shape").get<std::vector<int64_t>>(), *layout,
+                             json.at("coalesced").get<bool>());
   }
   fail("The sparse layout ", escape(json.at("layout").dump()), " is unknown. Upgrade torchrig.");
 }

@@ -7,37 +7,12 @@
 
 #include <torch/data/example.h>
 
+#include "torchrig/data/batch_parts.h"
 #include "torchrig/data/loader_core.h"
 
 #pragma GCC visibility push(default)
 namespace torchrig {
 namespace detail {
-
-/// Calls `visit` with each tensor in the batch, and each other part that has a to(device).
-template <typename Batch, typename Visit>
-void for_each_movable(Batch& batch, const Visit& visit) {
-  if constexpr (std::same_as<Batch, at::Tensor>) {
-    if (batch.defined()) visit(batch);
-  } else if constexpr (requires(at::Device device) { batch = batch.to(device); }) {
-    visit(batch);
-  } else if constexpr (std::ranges::range<Batch>) {
-    for (auto& item : batch) for_each_movable(item, visit);
-  } else if constexpr (requires { std::tuple_size<Batch>::value; }) {
-    std::apply([&](auto&... item) { (for_each_movable(item, visit), ...); }, batch);
-  } else if constexpr (requires { typename Batch::DataType; }) {
-    for_each_movable(batch.data, visit);
-    if constexpr (requires { batch.target; }) for_each_movable(batch.target, visit);
-  }
-}
-
-template <typename Batch>
-std::vector<at::Tensor*> tensors_in(void* batch) {
-  std::vector<at::Tensor*> tensors;
-  for_each_movable(*static_cast<Batch*>(batch), [&]<typename Part>(Part& part) {
-    if constexpr (std::same_as<Part, at::Tensor>) tensors.push_back(&part);
-  });
-  return tensors;
-}
 
 /// Stacks a list of examples. Any other batch, such as one that is stacked already, stays as it is.
 template <typename Batch>
@@ -60,11 +35,60 @@ auto collate(Batch batch, const std::vector<size_t>& indices) {
   }
 }
 
+template <typename Dataset>
+concept IndexedDataset =
+    requires(Dataset dataset, std::vector<size_t> indices) { dataset.get_batch(indices); };
+
+/// A vector of samples, as a dataset.
+template <typename Sample>
+struct SampleList {
+  std::shared_ptr<const std::vector<Sample>> samples;
+
+  std::optional<size_t> size() const { return samples->size(); }
+  std::vector<Sample> get_batch(const std::vector<size_t>& indices) const {
+    std::vector<Sample> batch;
+    batch.reserve(indices.size());
+    for (const size_t index : indices) batch.push_back(samples->at(index));
+    return batch;
+  }
+};
+
+/// The datasets that the workers use.
+template <IndexedDataset Dataset>
+auto for_workers(std::shared_ptr<Dataset> shared, int /*workers*/) {
+  return std::vector{std::move(shared)};
+}
+
+template <IndexedDataset Dataset>
+auto for_workers(Dataset dataset, int workers) {
+  std::vector copies{std::make_shared<Dataset>(std::move(dataset))};
+  if constexpr (std::is_copy_constructible_v<Dataset>) {
+    while (std::cmp_less(copies.size(), std::min(workers, 1024))) {
+      copies.push_back(std::make_shared<Dataset>(*copies[0]));
+    }
+  }
+  return copies;
+}
+
+template <typename Sample>
+auto for_workers(std::shared_ptr<std::vector<Sample>> samples, int /*workers*/) {
+  return std::vector{std::make_shared<SampleList<Sample>>(SampleList<Sample>{std::move(samples)})};
+}
+
+template <typename Sample>
+auto for_workers(std::vector<Sample> samples, int workers) {
+  return for_workers(std::make_shared<std::vector<Sample>>(std::move(samples)), workers);
+}
+
 }  // namespace detail
 
 /// This rank's batches. One loop over it is one epoch, or what is left of it after a `break` or a
 /// resume. In the dataset, LibTorch's random functions and random_engine() depend only on the seed
 /// and the batch's place, so augmentation is the same for any number of workers.
+///
+/// Tensors reach the device from within examples, containers, tuples and optionals. For a type of
+/// your own, declare `auto device_parts(Type& batch) { return std::tie(batch.a, batch.b); }` in its
+/// namespace, or give it a `to(device)` that returns it moved.
 template <typename Batch>
 class Loader : public detail::LoaderCore {
  public:
@@ -89,7 +113,10 @@ class Loader : public detail::LoaderCore {
       batch_ = std::static_pointer_cast<Batch>(batch);
       // What the workers could not send ahead.
       at::Device device = loader_->device();
-      if (batch_) detail::for_each_movable(*batch_, [&](auto& part) { part = part.to(device); });
+      if (!batch_) return;
+      detail::for_each_movable(
+          *batch_, [&](auto& part) { part = part.to(device); },
+          [&](const std::type_info& type) { loader_->left_behind(type); });
     }
 
     Loader* loader_;
@@ -97,29 +124,58 @@ class Loader : public detail::LoaderCore {
   };
 
   Loader(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch)
-      : LoaderCore(samples, options, std::move(fetch), &detail::tensors_in<Batch>) {}
+      : Loader(detail::IndexedSource{[samples] { return samples; }, std::move(fetch)}, options) {}
+  Loader(detail::IndexedSource source, const LoaderOptions& options)
+      : LoaderCore(std::move(source), options, &detail::tensors_in<Batch>) {}
+  Loader(detail::StreamSource source, const LoaderOptions& options)
+      : LoaderCore(std::move(source), options, &detail::tensors_in<Batch>) {}
 
   Iterator begin() { return {this, first()}; }
   std::default_sentinel_t end() const { return {}; }
 };
 
-/// A loader over a LibTorch dataset. Examples of tensors are stacked into `data` and `target`.
-template <typename Dataset>
-  requires requires(Dataset dataset, std::vector<size_t> indices) { dataset.get_batch(indices); }
-auto make_loader(Dataset dataset, const LoaderOptions& options = {}) {
+namespace detail {
+
+template <typename Dataset, typename Finish>
+auto loader_over(std::vector<std::shared_ptr<Dataset>> copies, Finish finish,
+                 const LoaderOptions& options) {
   using Indices = std::vector<size_t>;
-  using Batch = decltype(detail::collate(dataset.get_batch(Indices()), Indices()));
-  const std::optional<size_t> samples = dataset.size();
-  std::vector copies{std::make_shared<Dataset>(std::move(dataset))};
-  if constexpr (std::is_copy_constructible_v<Dataset>) {
-    while (std::cmp_less(copies.size(), std::min(options.workers, 1024))) {
-      copies.push_back(std::make_shared<Dataset>(*copies[0]));
-    }
+  using Batch = decltype(finish(copies[0]->get_batch(Indices()), Indices()));
+  return Loader<Batch>(
+      IndexedSource{[first = copies[0]] { return std::optional<size_t>(first->size()); },
+                    [copies, finish = std::move(finish)](int worker, const Indices& indices) {
+                      return std::make_shared<Batch>(
+                          finish(copies[worker % copies.size()]->get_batch(indices), indices));
+                    }},
+      options);
+}
+
+}  // namespace detail
+
+/// A loader over a LibTorch dataset. Examples of tensors are stacked into `data` and `target`. A
+/// std::shared_ptr to a dataset is not copied, so the program can add to it.
+template <typename Dataset>
+  requires detail::IndexedDataset<Dataset> || detail::IndexedDataset<typename Dataset::element_type>
+auto make_loader(Dataset dataset, const LoaderOptions& options = {}) {
+  return detail::loader_over(
+      detail::for_workers(std::move(dataset), options.workers),
+      [](auto batch, const auto& indices) { return detail::collate(std::move(batch), indices); },
+      options);
+}
+
+/// A loader whose batches `collate` makes, on any worker, from a std::vector of samples. These come
+/// from a LibTorch dataset, a std::vector, or a std::shared_ptr to either.
+template <typename Dataset, typename Collate>
+  requires requires(Dataset dataset, const Collate& collate, std::vector<size_t> indices) {
+    collate(detail::for_workers(std::move(dataset), 1)[0]->get_batch(indices));
   }
-  return Loader<Batch>(samples, options, [copies](int worker, const Indices& indices) {
-    return std::make_shared<Batch>(
-        detail::collate(copies[worker % copies.size()]->get_batch(indices), indices));
-  });
+auto make_loader(Dataset dataset, Collate collate, const LoaderOptions& options = {}) {
+  return detail::loader_over(
+      detail::for_workers(std::move(dataset), options.workers),
+      [collate = std::move(collate)](auto samples, const auto& /*indices*/) {
+        return collate(std::move(samples));
+      },
+      options);
 }
 
 /// Loaders over the rows of tensors.

@@ -4,12 +4,14 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <typeinfo>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
 #include "torchrig/comm/communicator.h"
+#include "torchrig/data/sampler.h"
 
 #pragma GCC visibility push(default)
 namespace torchrig {
@@ -39,19 +41,69 @@ struct LoaderOptions {
   std::optional<at::Device> device = {};
   /// The ranks that divide the samples. By default the world.
   std::optional<Communicator> communicator = {};
+  /// Chooses each epoch's samples. The start of an epoch is then collective.
+  Sampler sampler = {};
+  /// Whether the dataset is asked for its size at the start of each epoch, which is then
+  /// collective. It may start empty.
+  bool grows = false;
+};
+
+struct StreamOptions {
+  /// How many samples wait in a buffer, from which each is drawn at random. 0 keeps their order.
+  int64_t shuffle_buffer = 0;
+  /// Whether each rank opens a stream of its own. Training then ends on all when one has ended. If
+  /// not, all ranks read the same stream, and take its samples in turn.
+  bool per_rank = false;
+  /// Whether opening it again gives the same samples, so that it can resume by reading past them.
+  bool replayable = false;
+};
+
+/// Which stream to open.
+struct StreamShard {
+  int64_t epoch = 0;
+  /// This stream's own, in this epoch.
+  uint64_t seed = 0;
+  /// 0 of 1, unless StreamOptions::per_rank is set.
+  int rank = 0;
+  int ranks = 1;
 };
 
 namespace detail {
+
+/// A dataset, without its types.
+struct IndexedSource {
+  using Fetch =
+      std::function<std::shared_ptr<void>(int worker, const std::vector<size_t>& indices)>;
+  std::function<std::optional<size_t>()> size;
+  Fetch fetch;
+};
+
+/// A stream, without its types.
+struct StreamSource {
+  struct Reader {
+    /// Null at the end.
+    std::function<std::shared_ptr<void>()> next;
+    std::function<c10::IValue()> state = nullptr;
+    std::function<void(const c10::IValue&)> load = nullptr;
+  };
+  StreamOptions options;
+  bool has_state = false;
+  std::function<Reader(const StreamShard&)> open = nullptr;
+  /// May move from the samples.
+  std::function<std::shared_ptr<void>(const std::vector<std::shared_ptr<void>>&)> collate = nullptr;
+
+  bool can_resume() const { return has_state || options.replayable; }
+};
 
 /// All of a loader that does not depend on its type of batch. One thread iterates over it.
 class LoaderCore {
  public:
   using AnyBatch = std::shared_ptr<void>;
-  using Fetch = std::function<AnyBatch(int worker, const std::vector<size_t>& indices)>;
+  using Fetch = IndexedSource::Fetch;
   using FindTensors = std::vector<at::Tensor*> (*)(void* batch);
 
-  LoaderCore(std::optional<size_t> samples, const LoaderOptions& options, Fetch fetch,
-             FindTensors tensors_in);
+  LoaderCore(IndexedSource source, const LoaderOptions& options, FindTensors tensors_in);
+  LoaderCore(StreamSource source, const LoaderOptions& options, FindTensors tensors_in);
   LoaderCore(LoaderCore&& other) noexcept;
   LoaderCore& operator=(LoaderCore&& other) noexcept;
   ~LoaderCore();
@@ -60,7 +112,7 @@ class LoaderCore {
   int64_t epoch() const;
   /// Starts that epoch from its beginning.
   void set_epoch(int64_t epoch);
-  /// This rank's batches in a whole epoch, and in what is left of this one.
+  /// This rank's batches in a whole epoch, and in what is left of this one. A stream throws.
   int64_t size() const;
   int64_t remaining() const;
 
@@ -73,6 +125,8 @@ class LoaderCore {
   /// Null at the end of the epoch.
   AnyBatch next();
   at::Device device() const;
+  /// Warns, once for each type, that such a part of a batch stays where it is.
+  void left_behind(const std::type_info& type) const;
 
  private:
   struct State;
@@ -82,7 +136,8 @@ class LoaderCore {
 /// Throws unless all tensors have one length, and returns it.
 size_t common_length(at::TensorList tensors);
 at::Tensor select_rows(const at::Tensor& tensor, const std::vector<size_t>& indices);
-/// torch::stack, with an error that names the samples whose shapes differ.
+/// torch::stack, with an error that names the samples whose shapes differ: by their
+/// `indices`, or without those by their places in the batch.
 at::Tensor stack_samples(at::TensorList samples, const std::vector<size_t>& indices);
 
 }  // namespace detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/io/stored_tensor.h"
+#include "torchrig/io/contents.h"
 
 namespace torchrig::detail {
 

@@ -1,6 +1,8 @@
 #include "torchrig/io/json.h"
 
-#include <iomanip>
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/stringbuffer.h>
 
 #include "torchrig/io/file.h"
 
@@ -24,20 +26,18 @@ bool nests_too_deeply(std::string_view text) {
   return false;
 }
 
-// Outside ASCII, valid JSON has characters only in strings, where escapes can stand for them.
-std::string escape_utf16(std::string_view text) {
-  const size_t low = text[0] == '\xff' ? 0 : 1;
-  std::string out;
-  for (size_t i = 2; i + 1 < text.size(); i += 2) {
-    const unsigned unit = static_cast<unsigned char>(text[i + low]) +
-                          (256U * static_cast<unsigned char>(text[i + 1 - low]));
-    out += unit < 128 ? std::string(1, static_cast<char>(unit))
-                      : concat("\\u", std::hex, std::setw(4), std::setfill('0'), unit);
-  }
-  return out;
-}
-
 }  // namespace
+
+std::string decode_text(std::string_view bytes) {
+  rapidjson::MemoryStream memory(bytes.data(), bytes.size());
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> in(memory);
+  rapidjson::StringBuffer out;
+  while (
+      in.Peek() != 0 &&
+      rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>::Transcode(in, out)) {
+  }
+  return {out.GetString(), out.GetSize()};
+}
 
 Json parse_json(std::string_view text, const std::filesystem::path& source) {
   if (nests_too_deeply(text))
@@ -52,9 +52,7 @@ Json parse_json(std::string_view text, const std::filesystem::path& source) {
 
 Json read_json(const InputFile& file) {
   if (file.size() > kMaxHeaderBytes) fail_on(file.path(), "its JSON is past the limit of 100 MB.");
-  std::string text = file.read(0, file.size());
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = escape_utf16(text);
-  return parse_json(text, file.path());
+  return parse_json(decode_text(file.read(0, file.size())), file.path());
 }
 
 void write_json(const Json& json, const std::filesystem::path& path) {

@@ -14,7 +14,10 @@ using Json = nlohmann::json;
 /// Parses text from the file `source`, within the limit on nesting.
 Json parse_json(std::string_view text, const std::filesystem::path& source);
 
-/// Parses a whole file, in UTF-8 or, with a byte order mark, UTF-16.
+/// UTF-8, UTF-16 or UTF-32 as UTF-8 without a byte order mark, up to the first fault or zero.
+std::string decode_text(std::string_view bytes);
+
+/// Parses a whole file, in any of those encodings.
 Json read_json(const InputFile& file);
 
 /// Writes the file atomically.

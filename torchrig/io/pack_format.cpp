@@ -40,13 +40,16 @@ Contents read_pack(const Contents& file, const Json& pack, const std::filesystem
     const StoredTensor& group = *groups.at(entry.at("group").get<std::string>());
     const auto dtype = dtype_from_name(entry.at("dtype").get<std::string>());
     if (!dtype) fail_on(path, "the pack has a tensor of an unknown dtype. Upgrade torchrig.");
-    StoredTensor tensor{.name = entry.at("name"),
-                        .dtype = *dtype,
-                        .sizes = entry.at("shape"),
-                        .blob = group.blob,
-                        .start = group.start + entry.at("offset").get<uint64_t>(),
-                        .checksum = entry.at("xxh3")};
-    tensor.strides = contiguous_strides(tensor.sizes);
+    const std::vector<int64_t> shape = entry.at("shape");
+    StoredTensor tensor{
+        .name = entry.at("name"),
+        .dtype = *dtype,
+        .has_checksum = true,
+        .sizes = {shape.begin(), shape.end()},
+        .blob = group.blob,
+        .start = group.start + entry.at("offset").get<uint64_t>(),
+        .checksum = std::strtoull(entry.at("xxh3").get<std::string>().c_str(), nullptr, 16)};
+    tensor.strides = checked_strides(tensor.sizes);
     tensor.validate();
     add(std::move(tensor));
   }
@@ -70,6 +73,8 @@ void write_pack(const std::vector<std::vector<TensorInfo>>& groups,
     const std::string name = group_name(blocks.size());
     int64_t offset = 0;
     for (const TensorInfo& tensor : group) {
+      if (tensor.layout != at::kStrided)
+        fail(quote(tensor.name), " is sparse, and a pack holds only dense tensors. Make it dense.");
       if (!tensor.tied_to.empty()) {
         pack["ties"][tensor.name] = tensor.tied_to;
         continue;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/io/stored_tensor.h"
+#include "torchrig/io/contents.h"
 #include "torchrig/io/tensor_file.h"
 
 // A pack is a safetensors file with one tensor of bytes a group. Its metadata lists the tensors

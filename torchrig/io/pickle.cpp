@@ -15,8 +15,18 @@ bool PickleValue::is_global(std::string_view module, std::string_view name) cons
          text.starts_with(module) && text[module.size()] == '\n' && text.ends_with(name);
 }
 
+bool PickleValue::calls(std::string_view module, std::string_view name) const {
+  return kind == Kind::Call && callee->is_global(module, name);
+}
+
+bool PickleValue::is_reconstructed() const {
+  return (calls("copyreg", "_reconstructor") || calls("copy_reg", "_reconstructor")) &&
+         arguments->items.size() == 3;
+}
+
 std::string PickleValue::class_name() const {
-  const PickleValue& named = kind == Kind::Call ? *callee : *this;
+  const PickleValue& made_by = kind == Kind::Call ? *callee : *this;
+  const PickleValue& named = is_reconstructed() ? *arguments->items[0] : made_by;
   std::string name(named.kind == Kind::Global ? named.text : "object");
   std::ranges::replace(name, '\n', '.');
   return name;
@@ -38,7 +48,7 @@ const PickleValue& PickleReader::next() {
     const auto code = static_cast<uint8_t>(take_unsigned(1));
     if (code == opcode::kStop) return *pop();
     if (!read_bookkeeping(code) && !read_atom(code) && !read_container(code) &&
-        !read_object(code)) {
+        !read_object(code) && !read_text_atom(code)) {
       damaged(concat("the unknown opcode ", int{code}));
     }
   }
@@ -121,9 +131,18 @@ bool PickleReader::read_container(uint8_t opcode) {
       push_tuple(pop_many(opcode - kTuple1 + 1));
       break;
     case kTuple:
-    case kFrozenSet:
       push_tuple(pop_to_mark());
       break;
+    case kList:
+    case kFrozenSet:
+      push({.kind = Kind::Sequence, .items = pop_to_mark()});
+      break;
+    case kDict: {
+      const auto entries = pop_to_mark();
+      push({.kind = Kind::Dict});
+      extend(entries, true);
+      break;
+    }
     case kEmptyList:
     case kEmptySet:
       push({.kind = Kind::Sequence});
@@ -153,11 +172,14 @@ bool PickleReader::read_container(uint8_t opcode) {
 bool PickleReader::read_object(uint8_t opcode) {
   using namespace opcode;
   switch (opcode) {
-    case kGlobal: {
-      const std::string_view rest = bytes_.substr(position_);
-      const size_t end = rest.find('\n', rest.find('\n') + 1);
-      if (end == std::string_view::npos) damaged("a name without an end");
-      push_global(take(end + 1).substr(0, end));
+    case kGlobal:
+    case kInst: {
+      const std::string_view module = take_line();
+      push_global({module.data(), module.size() + 1 + take_line().size()});
+      if (opcode == kGlobal) break;
+      const PickleValue* type = pop();
+      push({.kind = Kind::Sequence, .is_tuple = true, .items = pop_to_mark()});
+      push({.kind = Kind::Call, .callee = type, .arguments = pop()});
       break;
     }
     case kStackGlobal: {
@@ -170,13 +192,17 @@ bool PickleReader::read_object(uint8_t opcode) {
     case kNewObj:
     case kNewObjEx: {
       const auto parts = pop_many(opcode == kNewObjEx ? 3 : 2);
-      push({.kind = Kind::Call, .callee = parts[0], .arguments = parts[1]});
+      push({.kind = Kind::Call,
+            .is_tuple = opcode == kNewObj,
+            .callee = parts[0],
+            .arguments = parts[1]});
       break;
     }
     case kObj: {
       const auto parts = pop_to_mark();
       if (parts.empty()) damaged("an object without a class");
-      push({.kind = Kind::Call, .callee = parts[0], .arguments = &values_.emplace_back()});
+      push({.kind = Kind::Sequence, .is_tuple = true, .items = {parts.begin() + 1, parts.end()}});
+      push({.kind = Kind::Call, .callee = parts[0], .arguments = pop()});
       break;
     }
     case kBuild: {
@@ -209,7 +235,16 @@ bool PickleReader::read_bookkeeping(uint8_t opcode) {
       marks_.push_back(stack_.size());
       break;
     case kPop:
-      pop();
+      if (!marks_.empty() && marks_.back() == stack_.size()) {
+        marks_.pop_back();
+      } else {
+        pop();
+      }
+      break;
+    case kDup:
+      stack_.push_back(top());
+      break;
+    case kReadOnlyBuffer:
       break;
     case kPopMark:
       pop_to_mark();
@@ -224,12 +259,9 @@ bool PickleReader::read_bookkeeping(uint8_t opcode) {
       remember(memo_.size());
       break;
     case kBinGet:
-    case kLongBinGet: {
-      const uint64_t index = take_unsigned(opcode == kBinGet ? 1 : 4);
-      if (index >= memo_.size() || memo_[index] == nullptr) damaged("a reference to nothing");
-      stack_.push_back(memo_[index]);
+    case kLongBinGet:
+      recall(take_unsigned(opcode == kBinGet ? 1 : 4));
       break;
-    }
     default:
       return false;
   }
@@ -242,13 +274,15 @@ void PickleReader::damaged(std::string_view what) const {
 }
 
 std::string_view PickleReader::take(uint64_t count) {
-  if (count > bytes_.size() - position_) {
-    if (bytes_.size() >= kMaxHeaderBytes)
-      fail_on(source_, "its pickle is past the limit of 100 MB.");
-    damaged("an early end");
-  }
+  if (count > bytes_.size() - position_) damaged("an early end");
   position_ += count;
   return bytes_.substr(position_ - count, count);
+}
+
+std::string_view PickleReader::take_line() {
+  const size_t length = bytes_.substr(position_).find('\n');
+  if (length == std::string_view::npos) damaged("a line without an end");
+  return take(length + 1).substr(0, length);
 }
 
 uint64_t PickleReader::take_unsigned(size_t width) {
@@ -259,7 +293,7 @@ uint64_t PickleReader::take_unsigned(size_t width) {
 
 void PickleReader::push_integer(std::string_view bytes) {
   if (bytes.size() > sizeof(int64_t)) {
-    push({.kind = Kind::Bytes, .text = bytes});
+    push({.kind = Kind::BigInt, .text = bytes});
     return;
   }
   int64_t value = !bytes.empty() && static_cast<signed char>(bytes.back()) < 0 ? -1 : 0;
@@ -305,7 +339,13 @@ std::vector<PickleValue*> PickleReader::pop_to_mark() {
 
 void PickleReader::extend(const std::vector<PickleValue*>& items, bool pairs) {
   PickleValue* target = top();
-  if (target->kind == Kind::Call && !pairs) return;  // The items of an unknown kind of list.
+  if (target->kind == Kind::Call && !pairs) {
+    if (target->appended == nullptr) {
+      push({.kind = Kind::Sequence});
+      target->appended = pop();
+    }
+    target = target->appended;
+  }
   const bool fits =
       pairs ? items.size() % 2 == 0 && (target->kind == Kind::Dict || target->kind == Kind::Call)
             : target->kind == Kind::Sequence;
@@ -318,6 +358,11 @@ void PickleReader::remember(uint64_t index) {
   if (index > values_.size() + 256) damaged("a reference to nothing");
   if (index >= memo_.size()) memo_.resize(index + 1);
   memo_[index] = top();
+}
+
+void PickleReader::recall(uint64_t index) {
+  if (index >= memo_.size() || memo_[index] == nullptr) damaged("a reference to nothing");
+  stack_.push_back(memo_[index]);
 }
 
 }  // namespace torchrig::detail

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -16,7 +17,8 @@ struct PickleValue {
     Int,
     Float,
     String,
-    Bytes,       ///< Also an integer too large for int64_t.
+    Bytes,
+    BigInt,      ///< Too large for int64_t; `text` has its bytes or its digits.
     Sequence,    ///< A tuple, list or set, in `items`.
     Dict,        ///< Keys and values alternate in `items`.
     Global,      ///< `text` is the module, a line break, and the name.
@@ -24,22 +26,26 @@ struct PickleValue {
     Persistent,  ///< A reference to data outside the pickle, described by `arguments`.
   };
   Kind kind = Kind::None;
-  bool is_tuple = false;
-  int64_t integer = 0;  ///< For a Float, its bits.
+  bool is_tuple = false;  ///< For a Call: whether it is a class's __new__, as for a named tuple.
+  int64_t integer = 0;    ///< For a Float, its bits.
   std::string_view text = {};
   std::vector<PickleValue*> items = {};
   const PickleValue* callee = nullptr;
   const PickleValue* arguments = nullptr;
   const PickleValue* state = nullptr;
+  PickleValue* appended = nullptr;  ///< A Sequence of what was appended to a Call.
 
   bool is_global(std::string_view module, std::string_view name) const;
-  /// "module.name" for a Global, or for what a Call calls.
+  bool calls(std::string_view module, std::string_view name) const;
+  /// Whether it is copyreg._reconstructor(class, base, value), as protocols 0 and 1 make objects.
+  bool is_reconstructed() const;
+  /// "module.name" for a Global, or for the class or function that makes a Call.
   std::string class_name() const;
   /// The value of a string key among `items`, or null.
   const PickleValue* find(std::string_view key) const;
 };
 
-/// Reads pickles of protocol 2 to 5, one after another. It executes nothing. The values may form
+/// Reads pickles of protocol 0 to 5, one after another. It executes nothing. The values may form
 /// cycles, point into `bytes`, and live as long as the reader.
 class PickleReader {
  public:
@@ -54,15 +60,18 @@ class PickleReader {
 
  private:
   bool read_atom(uint8_t opcode);
+  bool read_text_atom(uint8_t opcode);
   bool read_container(uint8_t opcode);
   bool read_object(uint8_t opcode);
   bool read_bookkeeping(uint8_t opcode);
 
   [[noreturn]] void damaged(std::string_view what) const;
   std::string_view take(uint64_t count);
+  std::string_view take_line();
   uint64_t take_unsigned(size_t width);
   void push_integer(std::string_view bytes);
   void push_global(std::string_view text);
+  void push_printed_reference(std::string_view line);
   void push(PickleValue value);
   PickleValue* top() const;
   PickleValue* pop();
@@ -70,6 +79,7 @@ class PickleReader {
   std::vector<PickleValue*> pop_to_mark();
   void extend(const std::vector<PickleValue*>& items, bool pairs);
   void remember(uint64_t index);
+  void recall(uint64_t index);
 
   std::string_view bytes_;
   std::filesystem::path source_;

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-/// The binary opcodes of Python's pickle format.
+/// The opcodes of Python's pickle format.
 namespace torchrig::detail::opcode {
 
 enum Code : uint8_t {
@@ -11,6 +11,18 @@ enum Code : uint8_t {
   kStop = '.',
   kPop = '0',
   kPopMark = '1',
+  kDup = '2',
+  kFloat = 'F',
+  kInt = 'I',
+  kLong = 'L',
+  kPersId = 'P',
+  kString = 'S',
+  kUnicode = 'V',
+  kDict = 'd',
+  kGet = 'g',
+  kInst = 'i',
+  kList = 'l',
+  kPut = 'p',
   kBinBytes = 'B',
   kShortBinBytes = 'C',
   kBinFloat = 'G',
@@ -57,6 +69,7 @@ enum Code : uint8_t {
   kMemoize = 0x94,
   kFrame = 0x95,
   kByteArray8 = 0x96,
+  kReadOnlyBuffer = 0x98,
 };
 
 }  // namespace torchrig::detail::opcode

@@ -3,10 +3,11 @@
 #include <bit>
 #include <cstring>
 #include <numeric>
-#include <unordered_map>
 
+#include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/io/json.h"
+#include "torchrig/io/safetensors_header.h"
 
 namespace torchrig::detail {
 namespace {
@@ -15,7 +16,9 @@ static_assert(std::endian::native == std::endian::little, "Tensor files are litt
 
 // What safetensors cannot say goes into this metadata entry, as versioned JSON.
 constexpr const char* kExtrasKey = "torchrig";
+// Only a file with sparse tensors has version 2, so that earlier releases read the others.
 constexpr int kExtrasVersion = 1;
+constexpr int kSparseExtrasVersion = 2;
 
 struct DtypeCode {
   std::string_view code;
@@ -52,26 +55,18 @@ bool is_stored_as_pairs(at::ScalarType dtype) {
   return dtype == at::kComplexDouble || dtype == at::kComplexHalf;
 }
 
-std::vector<int64_t> natural_numbers(const Json& entry, const char* key, const StoredTensor& of) {
-  const auto is_natural = [](const Json& v) {
-    return v.is_number_unsigned() && v.get<uint64_t>() <= INT64_MAX;
-  };
-  if (!entry.contains(key) || !entry[key].is_array() ||
-      !std::all_of(entry[key].begin(), entry[key].end(), is_natural)) {
+StoredTensor read_entry(HeaderEntry& entry, const std::shared_ptr<const Blob>& data) {
+  const auto& path = data->file->path();
+  if (!entry.shape || !entry.offsets) {
     fail_on(
-        of.blob->file->path(), quote(of.name), " needs \"", key,
+        path, quote(entry.name), " needs \"", entry.shape ? "data_offsets" : "shape",
         "\" as a list of numbers that are not negative and do not overflow. The file is damaged.");
   }
-  return entry[key].get<std::vector<int64_t>>();
-}
-
-StoredTensor read_entry(const std::string& name, const Json& entry,
-                        const std::shared_ptr<const Blob>& data) {
-  const auto& path = data->file->path();
-  StoredTensor tensor{.name = name, .blob = data};
-  tensor.sizes = natural_numbers(entry, "shape", tensor);
-  const auto offsets = natural_numbers(entry, "data_offsets", tensor);
-  const auto code = entry.value<std::string>("dtype", "");
+  StoredTensor tensor{
+      .name = std::move(entry.name), .sizes = std::move(*entry.shape), .blob = data};
+  const std::string& name = tensor.name;
+  const Dimensions& offsets = *entry.offsets;
+  const std::string& code = entry.dtype;
   const auto* known = std::ranges::find(kDtypeCodes, code, &DtypeCode::code);
   if (known == kDtypeCodes.end()) {
     fail_on(path, quote(name), " has the dtype ", quote(code), ", which LibTorch lacks.");
@@ -92,13 +87,29 @@ StoredTensor read_entry(const std::string& name, const Json& entry,
             ". The file is truncated or damaged; if it is a download, repeat that.");
   }
   tensor.start = offsets[0];
-  tensor.strides = contiguous_strides(tensor.sizes);
+  tensor.strides = checked_strides(tensor.sizes);
   tensor.validate();
   if (tensor.nbytes() != offsets[1] - offsets[0]) {
     fail_on(path, "the shape of ", quote(name), " needs ", tensor.nbytes(),
             " bytes, but its offsets give ", offsets[1] - offsets[0], ". The file is damaged.");
   }
   return tensor;
+}
+
+// Sorts small keys, and then moves each tensor once.
+void sort_by_offset(std::vector<StoredTensor>& tensors) {
+  std::vector<std::pair<uint64_t, size_t>> order;
+  order.reserve(tensors.size());
+  for (const StoredTensor& tensor : tensors) order.emplace_back(tensor.start, order.size());
+  std::ranges::sort(order);
+  for (size_t i = 0; i < order.size(); ++i) {
+    for (size_t at = i; order[at].second != at;) {
+      const size_t from = std::exchange(order[at].second, at);
+      if (from == i) break;
+      std::swap(tensors[at], tensors[from]);
+      at = from;
+    }
+  }
 }
 
 void check_coverage(const std::vector<StoredTensor>& by_offset, const Blob& data) {
@@ -120,47 +131,117 @@ void check_coverage(const std::vector<StoredTensor>& by_offset, const Blob& data
   }
 }
 
-void apply_extras(const Json& extras, const std::filesystem::path& path, Contents& contents) {
-  if (extras.at("version") != kExtrasVersion) {
+void add_tie(Contents& contents, const NameIndex& index, const std::string& name,
+             const std::string& source, bool incidental) {
+  const auto found = index.find(source);
+  if (!found || index.find(name)) return;
+  StoredTensor alias = contents.tensors[*found];
+  alias.name = name;
+  alias.incidental = incidental;
+  contents.tensors.push_back(std::move(alias));
+}
+
+// Each takes the place of its first part.
+void join_sparse(const Json& sparse, const std::filesystem::path& path, Contents& contents) {
+  const NameIndex index(contents.tensors);
+  std::vector<StoredTensor> joined = contents.tensors;
+  for (const auto& [name, entry] : sparse.items()) {
+    const auto layout = sparse_layout_named(entry.at("layout").get<std::string>());
+    std::vector<size_t> places;
+    for (const Json& part : entry.at("parts")) {
+      if (const auto found = index.find(part.get<std::string>())) places.push_back(*found);
+    }
+    if (places.empty() || index.find(name)) continue;
+    if (!layout || places.size() != (*layout == at::kSparse ? 2 : 3))
+      fail_on(path, "the sparse ", quote(name), " lacks a part. Write the file again.");
+    std::vector<StoredTensor> parts;
+    for (const size_t place : places) {
+      parts.push_back(contents.tensors[place]);
+      joined[place].blob = nullptr;
+    }
+    joined[places[0]] =
+        sparse_tensor(name, std::move(parts), entry.at("shape").get<std::vector<int64_t>>(),
+                      *layout, entry.at("coalesced").get<bool>());
+  }
+  std::erase_if(joined, [](const StoredTensor& tensor) { return !tensor.blob; });
+  contents.tensors = std::move(joined);
+}
+
+// Other tools may have kept the metadata while they changed the tensors.
+void apply_extras(const Json& extras, const std::filesystem::path& path, NameIndex& index,
+                  Contents& contents) {
+  if (extras.at("version") != kExtrasVersion && extras["version"] != kSparseExtrasVersion) {
     fail_on(path, "a newer torchrig wrote this file. Upgrade torchrig to read it.");
   }
-  std::unordered_map<std::string, size_t> index;
-  for (const StoredTensor& tensor : contents.tensors) index.emplace(tensor.name, index.size());
-  // Other tools may have kept the metadata while they changed the tensors.
   for (const Json& name : extras.at("complex")) {
     const auto found = index.find(name.get<std::string>());
-    if (found == index.end()) continue;
-    StoredTensor& tensor = contents.tensors[found->second];
+    if (!found) continue;
+    StoredTensor& tensor = contents.tensors[*found];
     if (tensor.sizes.empty() || tensor.sizes.back() != 2) continue;
     if (tensor.dtype != at::kDouble && tensor.dtype != at::kHalf) continue;
     tensor.dtype = at::toComplexType(tensor.dtype);
     tensor.sizes.pop_back();
-    tensor.strides = contiguous_strides(tensor.sizes);
+    tensor.strides = checked_strides(tensor.sizes);
   }
-  for (const auto& [name, source] : extras.at("ties").items()) {
-    const auto found = index.find(source.get<std::string>());
-    if (found == index.end() || index.contains(name)) continue;
-    StoredTensor alias = contents.tensors[found->second];
-    alias.name = name;
-    contents.tensors.push_back(std::move(alias));
+  if (extras.contains("sparse")) {
+    join_sparse(extras["sparse"], path, contents);
+    index = NameIndex(contents.tensors);
   }
+  for (const auto& [name, source] : extras.at("ties").items())
+    add_tie(contents, index, name, source.get<std::string>(), false);
 }
 
-Contents read_header(const Json& header, const std::shared_ptr<const Blob>& data) {
+Contents read_header(uint64_t length, const std::shared_ptr<const Blob>& data) {
+  constexpr size_t kShortestEntry = 50;
+  const auto& path = data->file->path();
   Contents contents{.format = "safetensors"};
-  for (const auto& [name, entry] : header.items()) {
-    if (name != "__metadata__") {
-      contents.tensors.push_back(read_entry(name, entry, data));
-    } else if (!entry.is_null()) {
-      contents.metadata = entry.get<Metadata>();
-    }
-  }
-  std::ranges::stable_sort(contents.tensors, {}, &StoredTensor::start);
-  check_coverage(contents.tensors, *data);
+  std::vector<StoredTensor>& tensors = contents.tensors;
+  tensors.reserve(length / kShortestEntry);  // Only the pages that are used take memory.
+  contents.metadata = parse_safetensors_header(
+      *data->file, length, [&](HeaderEntry& entry) { tensors.push_back(read_entry(entry, data)); });
+  sort_by_offset(tensors);
+  NameIndex index(tensors);
+  if (const std::string* name = index.repeated())
+    fail_on(path, "its header lists ", quote(*name), " twice. The file is damaged.");
+  check_coverage(tensors, *data);
   if (const auto extras = contents.metadata.extract(kExtrasKey)) {
-    apply_extras(parse_json(extras.mapped(), data->file->path()), data->file->path(), contents);
+    apply_extras(parse_json(extras.mapped(), path), path, index, contents);
+    return contents;
+  }
+  // Python's save_model() gives each name that it drops the name that it keeps.
+  for (const auto& [name, source] : contents.metadata) {
+    if (name != "format") add_tie(contents, index, name, source, true);
   }
   return contents;
+}
+
+// The tensors with each sparse one in its parts, which `extras` then describes.
+NamedTensors in_dense_parts(const NamedTensors& tensors, Json& extras) {
+  const std::vector<size_t> first = first_of_same(tensors.values());
+  NamedTensors dense("Tensor");
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto& [name, tensor] = tensors[i].pair();
+    if (first[i] != i) {
+      extras["ties"][name] = tensors[first[i]].key();
+    } else if (!has_sparse_layout(tensor)) {
+      dense.insert(name, tensor);
+    } else {
+      Json names = Json::array();
+      for (const at::Tensor& part : sparse_parts(tensor)) {
+        const std::string own = concat(name, ".sparse_part", names.size());
+        if (tensors.contains(own))
+          fail("The sparse ", quote(name), " needs the name ", quote(own), ". Rename that.");
+        dense.insert(own, part);
+        names.push_back(own);
+      }
+      extras["version"] = kSparseExtrasVersion;
+      extras["sparse"][name] = {{"parts", names},
+                                {"layout", sparse_layout_name(tensor.layout())},
+                                {"shape", tensor.sizes().vec()},
+                                {"coalesced", tensor.is_sparse() && tensor.is_coalesced()}};
+    }
+  }
+  return dense;
 }
 
 Json header_entry(const TensorInfo& tensor, int64_t offset) {
@@ -186,9 +267,9 @@ Contents read_safetensors(const std::shared_ptr<const InputFile>& file) {
     fail_on(file->path(), "its header claims ", length,
             " bytes, past the limit of 100 MB. The file is probably damaged.");
   }
-  const Json header = parse_json(file->read(8, length), file->path());
+  file->require(8, length);
   try {
-    return read_header(header,
+    return read_header(length,
                        std::make_shared<Blob>(Blob{file, 8 + length, file->size() - 8 - length}));
   } catch (const Json::exception& error) {
     fail_on(file->path(), "its header is damaged: ", escape(error.what()), '.');
@@ -212,16 +293,12 @@ std::string safetensors_header(const std::vector<TensorInfo>& tensors, const Met
   return text;
 }
 
-void write_safetensors(const NamedTensors& tensors, Metadata metadata, AtomicFile& file) {
-  const std::vector<size_t> first = first_of_same(tensors.values());
+void write_safetensors(const NamedTensors& given, Metadata metadata, AtomicFile& file) {
   Json extras = {{"version", kExtrasVersion}, {"ties", Json::object()}, {"complex", Json::array()}};
+  const NamedTensors tensors = in_dense_parts(given, extras);
   std::vector<TensorInfo> stored;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const auto& [name, tensor] = tensors[i].pair();
-    if (first[i] != i) {
-      extras["ties"][name] = tensors[first[i]].key();
-      continue;
-    }
+  for (const auto& item : tensors) {
+    const auto& [name, tensor] = item.pair();
     if (is_stored_as_pairs(tensor.scalar_type())) extras["complex"].push_back(name);
     stored.push_back({.name = name, .dtype = tensor.scalar_type(), .shape = tensor.sizes().vec()});
   }

@@ -8,7 +8,6 @@
 #include "torchrig/io/json.h"
 
 namespace torchrig::detail {
-namespace {
 
 // Judged by name alone: in a hub's cache, every file of a model's folder links to a place outside.
 std::filesystem::path shard_path(const InputFile& index, const std::string& name) {
@@ -20,8 +19,6 @@ std::filesystem::path shard_path(const InputFile& index, const std::string& name
   }
   return index.path().parent_path() / relative;
 }
-
-}  // namespace
 
 std::optional<ShardName> parse_shard_name(const std::string& name) {
   constexpr size_t kDigits = 5;
@@ -54,6 +51,13 @@ Contents read_shards(const InputFile& index,
     Contents shard = read_shard(path);
     all.format = "sharded " + shard.format;
     all.metadata.merge(shard.metadata);
+    for (const Unreadable& part : shard.unreadable) {
+      names.erase(part.name);
+      all.unreadable.push_back(part);
+    }
+    for (std::string& note : shard.notes) {
+      if (all.notes.size() < 10) all.notes.push_back(std::move(note));
+    }
     for (StoredTensor& tensor : shard.tensors) {
       const bool listed_here = names.erase(tensor.name) > 0;
       if (!listed_here && json["weight_map"].contains(tensor.name)) continue;

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "torchrig/io/stored_tensor.h"
+#include "torchrig/io/contents.h"
 
 namespace torchrig::detail {
 
@@ -12,6 +12,9 @@ struct ShardName {
   size_t count = 0;
 };
 std::optional<ShardName> parse_shard_name(const std::string& name);
+
+/// A file that `index` names. Throws unless it is in or below that one's folder.
+std::filesystem::path shard_path(const InputFile& index, const std::string& name);
 
 /// Reads the shards that a `*.index.json` lists, each with `read_shard`.
 Contents read_shards(const InputFile& index,

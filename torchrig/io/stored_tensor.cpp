@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 #include <future>
+#include <numeric>
 #include <tuple>
 
 #include <ATen/ATen.h>
@@ -10,6 +11,7 @@
 
 #include "torchrig/core/debug.h"
 #include "torchrig/core/intercept.h"
+#include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/io/checksum.h"
 
@@ -27,12 +29,26 @@ at::Tensor read_as_stored(const StoredTensor& stored) {
 }
 
 void require_checksum(const StoredTensor& stored, const std::string& found) {
-  if (found == stored.checksum) return;
+  if (std::stoull(found, nullptr, 16) == stored.checksum) return;
   fail_on(stored.blob->file->path(), quote(stored.name),
           " fails its checksum. The file is damaged; write or copy it again.");
 }
 
+at::Tensor read_dense(const StoredTensor& stored) {
+  at::Tensor tensor = at::empty(stored.sizes, stored.dtype);
+  stored.read_into(tensor);
+  return tensor;
+}
+
+auto elements_key(const StoredTensor& t) {
+  return std::tie(t.blob, t.start, t.dtype, t.sizes, t.strides, t.conjugate, t.negate);
+}
+
 }  // namespace
+
+bool StoredTensor::has_elements_of(const StoredTensor& other) const {
+  return elements_key(*this) == elements_key(other);
+}
 
 void Blob::read(uint64_t from, std::span<std::byte> out) const {
   if (out.empty()) return;
@@ -62,9 +78,10 @@ bool StoredTensor::is_contiguous() const {
 
 bool StoredTensor::matches_memory_of(const at::Tensor& tensor) const {
   if (!tensor.is_cpu() || tensor.scalar_type() != dtype || conjugate || negate) return false;
+  if (tensor.layout() != at::kStrided) return false;
   if (tensor.is_conj() || tensor.is_neg()) return false;
   return (tensor.is_contiguous() && is_contiguous()) ||
-         (tensor.is_non_overlapping_and_dense() && tensor.strides() == strides);
+         (tensor.is_non_overlapping_and_dense() && tensor.strides() == at::IntArrayRef(strides));
 }
 
 void StoredTensor::validate() const {
@@ -99,12 +116,12 @@ void StoredTensor::validate() const {
 }
 
 void StoredTensor::verify() const {
-  if (checksum.empty()) return;
+  if (!has_checksum) return;
   require_checksum(*this, detail::checksum(*blob->file, blob->offset + start, extent()));
 }
 
 void StoredTensor::verify(std::span<const std::byte> bytes) const {
-  if (!checksum.empty()) require_checksum(*this, detail::checksum(bytes));
+  if (has_checksum) require_checksum(*this, detail::checksum(bytes));
 }
 
 at::Tensor StoredTensor::view_in(const at::Tensor& bytes) const {
@@ -147,6 +164,8 @@ void StoredTensor::read_into(const at::Tensor& target) const {
     return;
   }
   const NoInterception hidden;
+  if (has_sparse_layout(target))
+    return assign_sparse(target, is_contiguous() ? read() : read_dense(*this));
   const c10::InferenceMode any_target;
   for_each_piece(target, [](const StoredTensor& piece, const at::Tensor& part) {
     part.copy_(read_as_stored(piece));
@@ -154,13 +173,54 @@ void StoredTensor::read_into(const at::Tensor& target) const {
 }
 
 at::Tensor StoredTensor::read() const {
-  at::Tensor tensor = at::empty(sizes, dtype);
-  read_into(tensor);
+  return blob->sparse ? blob->sparse->read() : read_dense(*this);
+}
+
+StoredTensor computed_tensor(const std::string& name, at::ScalarType dtype, at::IntArrayRef sizes,
+                             std::shared_ptr<const InputFile> file,
+                             std::function<at::Tensor()> make) {
+  const auto blob =
+      std::make_shared<Blob>(Blob{std::move(file), 0, INT64_MAX, [make = std::move(make)] {
+                                    const NoInterception hidden;
+                                    return make().contiguous();
+                                  }});
+  const StoredTensor tensor{.name = name,
+                            .dtype = dtype,
+                            .sizes = {sizes.begin(), sizes.end()},
+                            .strides = checked_strides(sizes),
+                            .blob = blob};
+  tensor.validate();
+  blob->size = tensor.nbytes();
   return tensor;
 }
 
-std::vector<int64_t> contiguous_strides(const std::vector<int64_t>& sizes) {
-  std::vector<int64_t> strides(sizes.size(), 1);
+StoredTensor sparse_tensor(const std::string& name, std::vector<StoredTensor> parts,
+                           at::IntArrayRef sizes, at::Layout layout, bool is_coalesced) {
+  const auto file = parts.back().blob->file;
+  const at::ScalarType dtype = parts.back().dtype;
+  SparseValues values{layout, 0, nullptr};
+  for (const StoredTensor& part : parts) values.bytes += part.nbytes();
+  values.read = [=, parts = std::move(parts), shape = sizes.vec()] {
+    std::vector<at::Tensor> read;
+    std::ranges::transform(parts, std::back_inserter(read), read_dense);
+    try {
+      return from_sparse_parts(read, shape, layout, is_coalesced);
+    } catch (const c10::Error& error) {
+      fail_on(file->path(), "the sparse ", quote(name), " is damaged: ", escape(reason(error)),
+              '.');
+    }
+  };
+  StoredTensor tensor =
+      computed_tensor(name, dtype, sizes, file, [read = values.read] { return read().to_dense(); });
+  Blob blob = *tensor.blob;
+  blob.sparse = std::move(values);
+  tensor.blob = std::make_shared<Blob>(std::move(blob));
+  return tensor;
+}
+
+Dimensions checked_strides(at::IntArrayRef sizes) {
+  Dimensions strides;
+  for (size_t d = 0; d < sizes.size(); ++d) strides.push_back(1);
   for (size_t d = sizes.size(); d > 1; --d) {
     if (__builtin_mul_overflow(strides[d - 1], std::max<int64_t>(sizes[d - 1], 1),
                                &strides[d - 2])) {
@@ -171,21 +231,22 @@ std::vector<int64_t> contiguous_strides(const std::vector<int64_t>& sizes) {
 }
 
 std::vector<size_t> first_of_same(const std::vector<StoredTensor>& tensors) {
-  const auto key = [&](size_t i) {
-    const StoredTensor& t = tensors[i];
-    return std::tie(t.blob, t.start, t.dtype, t.sizes, t.strides, t.conjugate, t.negate);
-  };
-  std::map<decltype(key(0)), size_t> seen;
   std::vector<size_t> first(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    first[i] = tensors[i].numel() == 0 ? i : seen.emplace(key(i), i).first->second;
+  std::iota(first.begin(), first.end(), 0);
+  std::vector<size_t> order;
+  std::ranges::copy_if(first, std::back_inserter(order),
+                       [&](size_t i) { return tensors[i].numel() > 0; });
+  const auto key = [&](size_t i) { return elements_key(tensors[i]); };
+  if (!std::ranges::is_sorted(order, {}, key)) std::ranges::stable_sort(order, {}, key);
+  for (size_t i = 1; i < order.size(); ++i) {
+    if (key(order[i - 1]) == key(order[i])) first[order[i]] = first[order[i - 1]];
   }
   return first;
 }
 
 bool same_values(const StoredTensor& a, const StoredTensor& b) {
   if (a.sizes != b.sizes) return false;
-  if (first_of_same(std::vector{a, b})[1] == 0) return true;
+  if (a.has_elements_of(b)) return true;
   // A meta tensor with the strides of `b` tells where each piece of `a` lies in it.
   const at::Tensor layout = at::empty_strided(b.sizes, b.strides, at::kMeta);
   bool same = true;
@@ -194,8 +255,8 @@ bool same_values(const StoredTensor& a, const StoredTensor& b) {
     StoredTensor other = b;
     other.sizes = piece.sizes;
     other.start += part.storage_offset() * at::elementSize(b.dtype);
-    const at::Tensor x = piece.read();
-    const at::Tensor y = other.read();
+    const at::Tensor x = read_dense(piece);
+    const at::Tensor y = read_dense(other);
     same = a.dtype == b.dtype ? std::ranges::equal(bytes_of(x), bytes_of(y))
                               : at::allclose(x.to(at::kComplexDouble), y.to(at::kComplexDouble), 0,
                                              0, /*equal_nan=*/true);
@@ -208,7 +269,7 @@ void read_all_into(const std::vector<std::pair<const StoredTensor*, at::Tensor>>
   uint64_t total = 0;
   for (const auto& [stored, target] : jobs) {
     // Conversions use LibTorch's own threads, and a device's copies belong on the caller's stream.
-    if (!stored->matches_memory_of(target)) {
+    if (!stored->matches_memory_of(target) || stored->blob->inflate) {
       stored->read_into(target);
       continue;
     }

@@ -3,22 +3,36 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include "torchrig/io/file.h"
 
 namespace torchrig::detail {
+
+/// A header may list millions of tensors, so the usual shapes take no allocation.
+using Dimensions = c10::SmallVector<int64_t, 2>;
+
+/// A sparse tensor in a file.
+struct SparseValues {
+  at::Layout layout;
+  int64_t bytes;  ///< Of its indices and values.
+  std::function<at::Tensor()> read;
+};
 
 /// A range of a file that holds the memory of one or more tensors.
 struct Blob {
   std::shared_ptr<const InputFile> file;
   uint64_t offset = 0;
   uint64_t size = 0;
-  /// Set where the range is compressed; returns all of its bytes.
+  /// Set where the bytes must be computed, such as compressed ones; returns all of them.
   std::function<at::Tensor()> inflate = nullptr;
+  /// Set if they are the dense form of this.
+  std::optional<SparseValues> sparse = {};
 
   void read(uint64_t from, std::span<std::byte> out) const;
 };
@@ -27,14 +41,19 @@ struct Blob {
 struct StoredTensor {
   std::string name;
   at::ScalarType dtype = at::kFloat;
-  std::vector<int64_t> sizes = {};
-  std::vector<int64_t> strides = {};
-  std::shared_ptr<const Blob> blob = nullptr;
-  uint64_t start = 0;  ///< Bytes from the start of the blob.
   bool conjugate = false;
   bool negate = false;
-  std::string checksum = {};  ///< Of its extent; empty if the format has none.
+  /// Whether it is beside the weights rather than one of them, so that a module need not have it.
+  bool incidental = false;
+  bool has_checksum = false;
+  Dimensions sizes = {};
+  Dimensions strides = {};
+  std::shared_ptr<const Blob> blob = nullptr;
+  uint64_t start = 0;     ///< Bytes from the start of the blob.
+  uint64_t checksum = 0;  ///< Of its extent.
 
+  at::Layout layout() const { return blob->sparse ? blob->sparse->layout : at::kStrided; }
+  bool has_elements_of(const StoredTensor& other) const;
   int64_t numel() const;
   int64_t nbytes() const;
   /// The bytes from its first element to its last.
@@ -54,8 +73,9 @@ struct StoredTensor {
   at::Tensor view_in(const at::Tensor& bytes) const;
 
   /// Copies the values into `target`, of the same shape and any dtype, layout and device, through
-  /// a few MiB of memory at most.
+  /// a few MiB of memory at most, unless they are computed.
   void read_into(const at::Tensor& target) const;
+  /// In its own layout.
   at::Tensor read() const;
 
   /// Calls `visit(values, part)` for pieces of a few MiB, where `part` is the piece of `target`.
@@ -64,8 +84,17 @@ struct StoredTensor {
       const std::function<void(const StoredTensor&, const at::Tensor&)>& visit) const;
 };
 
+/// A tensor whose values `make` computes, each time that they are read.
+StoredTensor computed_tensor(const std::string& name, at::ScalarType dtype, at::IntArrayRef sizes,
+                             std::shared_ptr<const InputFile> file,
+                             std::function<at::Tensor()> make);
+
+/// A tensor of the parts that sparse_parts() gives. Its indices are checked when it is read.
+StoredTensor sparse_tensor(const std::string& name, std::vector<StoredTensor> parts,
+                           at::IntArrayRef sizes, at::Layout layout, bool is_coalesced);
+
 /// Strides of a contiguous tensor, or none if its size would overflow.
-std::vector<int64_t> contiguous_strides(const std::vector<int64_t>& sizes);
+Dimensions checked_strides(at::IntArrayRef sizes);
 
 /// For each tensor, the index of the first with the same elements.
 std::vector<size_t> first_of_same(const std::vector<StoredTensor>& tensors);
@@ -76,17 +105,7 @@ bool same_values(const StoredTensor& a, const StoredTensor& b);
 /// Reads each stored tensor into its target, on several threads unless in debug mode.
 void read_all_into(const std::vector<std::pair<const StoredTensor*, at::Tensor>>& jobs);
 
-/// Throws unless the tensor is dense and has values. `what` starts the message.
+/// Throws unless the tensor is dense or sparse, and has values. `what` starts the message.
 void require_saveable(const at::Tensor& tensor, const std::string& what);
-
-/// What a file holds.
-struct Contents {
-  std::string format;
-  std::vector<StoredTensor> tensors = {};
-  std::map<std::string, std::string> metadata = {};
-  std::vector<std::string> notes = {};
-  /// The top-level entries of a nested checkpoint that hold tensors.
-  std::vector<std::string> sections = {};
-};
 
 }  // namespace torchrig::detail

@@ -14,11 +14,25 @@ namespace torchrig {
 
 // The list of an open file. It does not change once made.
 struct TensorFile::State {
-  explicit State(detail::Contents listed) : contents(std::move(listed)) {
-    for (const auto& tensor : contents.tensors) by_name.emplace(tensor.name, &tensor);
+  explicit State(detail::Contents listed) : contents(std::move(listed)), notes(contents.notes) {
+    constexpr size_t kMostNamed = 5;
+    const auto& unreadable = contents.unreadable;
+    for (size_t i = 0; i < std::min(unreadable.size(), kMostNamed); ++i)
+      notes.push_back("not read: " + unreadable[i].sentence());
+    if (unreadable.size() > kMostNamed)
+      notes.push_back(detail::concat("not read: ", unreadable.size() - kMostNamed, " more"));
   }
+
+  std::optional<size_t> find(const std::string& name) const {
+    std::call_once(indexed,
+                   [&] { by_name = std::make_unique<detail::NameIndex>(contents.tensors); });
+    return by_name->find(name);
+  }
+
   detail::Contents contents;
-  std::unordered_map<std::string_view, const detail::StoredTensor*> by_name;
+  std::vector<std::string> notes;
+  mutable std::once_flag indexed;
+  mutable std::unique_ptr<detail::NameIndex> by_name;
 };
 
 namespace {
@@ -29,6 +43,15 @@ std::string default_section(const TensorFile& file) {
     if (name == "state_dict" || name == "model" || name == "model_state_dict")
       found.push_back(name);
   }
+  // Such as an object called "model" that has a tensor among its settings.
+  const auto lacks_weights = [&](const std::string& section) {
+    return std::ranges::none_of(contents_of(file).tensors,
+                                [prefix = section + '.'](const auto& tensor) {
+                                  return !tensor.incidental && tensor.name.starts_with(prefix);
+                                });
+  };
+  if (found.size() > 1 && !std::ranges::all_of(found, lacks_weights))
+    std::erase_if(found, lacks_weights);
   if (found.size() > 1) {
     detail::fail_on(file.path(),
                     "it is ambiguous which entry holds the weights: ", detail::comma_list(found),
@@ -58,7 +81,10 @@ int64_t TensorInfo::bytes() const {
 }
 
 TensorFile::TensorFile(const std::filesystem::path& path)
-    : path_(path), state_(std::make_shared<State>(detail::read_contents(path))) {}
+    : path_(path), state_(std::make_shared<State>(detail::read_contents(path))) {
+  const detail::Contents& contents = state_->contents;
+  if (contents.tensors.empty() && !contents.unreadable.empty()) contents.require_whole(path);
+}
 
 const detail::Contents& contents_of(const TensorFile& file) {
   return file.state_->contents;
@@ -67,13 +93,26 @@ const detail::Contents& contents_of(const TensorFile& file) {
 TensorFile TensorFile::select(const std::string& key) const {
   const std::string section = key.empty() ? default_section(*this) : key;
   if (section.empty()) return *this;
-  detail::Contents part{.format = format(), .metadata = metadata(), .notes = notes()};
+  detail::Contents part{
+      .format = format(), .metadata = metadata(), .notes = state_->contents.notes};
   for (const auto& tensor : state_->contents.tensors) {
     if (!tensor.name.starts_with(section + '.')) continue;
     part.tensors.push_back(tensor);
     part.tensors.back().name.erase(0, section.size() + 1);
   }
-  if (part.tensors.empty()) reject_key(*this, section);
+  for (const auto& [name, what] : state_->contents.unreadable) {
+    if (name.starts_with(section + '.')) {
+      part.unreadable.push_back({name.substr(section.size() + 1), what});
+    } else if (name == section || section.starts_with(name + '.')) {
+      detail::fail_on(path_, detail::Unreadable{name, what}.sentence(), '.');
+    } else if (part.notes.size() < 20) {
+      part.notes.push_back("left out " + detail::quote(name) + ", which cannot be read");
+    }
+  }
+  if (part.tensors.empty()) {
+    part.require_whole(path_);
+    reject_key(*this, section);
+  }
   if (const size_t rest = state_->contents.tensors.size() - part.tensors.size(); rest > 0) {
     part.notes.push_back(
         detail::concat("left out ", rest, " tensors outside ", detail::quote(section)));
@@ -92,7 +131,7 @@ const Metadata& TensorFile::metadata() const {
 }
 
 const std::vector<std::string>& TensorFile::notes() const {
-  return state_->contents.notes;
+  return state_->notes;
 }
 
 std::vector<TensorInfo> TensorFile::tensors() const {
@@ -101,23 +140,28 @@ std::vector<TensorInfo> TensorFile::tensors() const {
   std::vector<TensorInfo> infos;
   infos.reserve(stored.size());
   for (size_t i = 0; i < stored.size(); ++i) {
-    infos.push_back({stored[i].name, stored[i].dtype, stored[i].sizes,
-                     first[i] == i ? "" : stored[first[i]].name});
+    infos.push_back({stored[i].name, stored[i].dtype, at::IntArrayRef(stored[i].sizes).vec(),
+                     first[i] == i ? "" : stored[first[i]].name, stored[i].layout()});
   }
   return infos;
 }
 
 at::Tensor TensorFile::read(const std::string& name) const {
-  const auto found = state_->by_name.find(name);
-  if (found == state_->by_name.end()) {
+  const auto found = state_->find(name);
+  if (!found) {
+    for (const detail::Unreadable& part : state_->contents.unreadable) {
+      if (part.name == name) detail::fail_on(path_, part.sentence(), '.');
+    }
     detail::fail_on(path_, "it has no tensor ", detail::quote(name),
                     ". `torchrig inspect` lists those that it has.");
   }
-  found->second->verify();
-  return found->second->read();
+  const detail::StoredTensor& stored = state_->contents.tensors[*found];
+  stored.verify();
+  return stored.read();
 }
 
 NamedTensors TensorFile::read_all(bool map) const {
+  state_->contents.require_whole(path_);
   const auto& stored = state_->contents.tensors;
   const std::vector<size_t> first = detail::first_of_same(stored);
   std::unordered_map<const detail::InputFile*, std::shared_ptr<detail::Mapping>> mappings;
@@ -130,6 +174,8 @@ NamedTensors TensorFile::read_all(bool map) const {
     at::Tensor tensor;
     if (first[i] != i) {
       tensor = tensors[first[i]].value();
+    } else if (entry.blob->sparse) {
+      tensor = entry.read();
     } else if (map && !entry.blob->inflate && entry.numel() > 0 &&
                offset % at::elementSize(entry.dtype) == 0) {
       auto& mapping = mappings[entry.blob->file.get()];

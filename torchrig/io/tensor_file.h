@@ -27,8 +27,10 @@ struct TensorInfo {
   std::vector<int64_t> shape = {};
   /// The earlier name that has the same elements; empty if there is none.
   std::string tied_to = {};
+  at::Layout layout = at::kStrided;
 
   int64_t numel() const;
+  /// As a dense tensor.
   int64_t bytes() const;
 };
 

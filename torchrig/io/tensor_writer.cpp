@@ -186,8 +186,9 @@ void require_saveable(const at::Tensor& tensor, const std::string& what) {
   if (!tensor.defined() || tensor.is_meta()) {
     fail(what, " has no values to save: it is undefined or on the meta device.");
   }
-  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
-    fail(what, " is sparse, quantized or nested. Convert it to a plain dense tensor to save it.");
+  if ((tensor.layout() != at::kStrided && !has_sparse_layout(tensor)) || tensor.is_quantized() ||
+      tensor.is_nested()) {
+    fail(what, " is quantized, nested or opaque. Convert it to a plain tensor to save it.");
   }
 }
 

@@ -2,10 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "torchrig/core/tensors.h"
-#include "torchrig/io/safetensors.h"
-#include "torchrig/io/zip_archive.h"
-
 namespace torchrig::detail {
 namespace {
 
@@ -38,10 +34,8 @@ bool is_storage_reference(const PickleValue& value) {
 
 std::optional<at::ScalarType> storage_dtype(const PickleValue& reference) {
   const std::string name = reference.arguments->items[1]->class_name();
-  if (name.ends_with(".UntypedStorage") || name.ends_with(".QInt8Storage") ||
-      name.ends_with(".QUInt8Storage")) {
-    return at::kByte;
-  }
+  if (name.ends_with("UntypedStorage") || name.starts_with("torch.QUInt")) return at::kByte;
+  if (name.ends_with(".QInt8Storage")) return at::kChar;
   if (name.ends_with(".QInt32Storage")) return at::kInt;
   for (const auto& [storage, dtype] : kStorageClasses) {
     if (name.substr(name.rfind('.') + 1) == storage) return dtype;
@@ -49,39 +43,40 @@ std::optional<at::ScalarType> storage_dtype(const PickleValue& reference) {
   return std::nullopt;
 }
 
-bool read_integers(const PickleValue& sequence, std::vector<int64_t>& out) {
-  if (sequence.kind != PickleKind::Sequence || sequence.items.size() > kMaxDimensions) return false;
-  for (const PickleValue* item : sequence.items) {
-    if (item->kind != PickleKind::Int) return false;
-    out.push_back(item->integer);
-  }
-  return true;
-}
-
-bool calls_utility(const PickleValue& callee, std::initializer_list<std::string_view> names) {
-  return std::ranges::any_of(names,
-                             [&](auto name) { return callee.is_global("torch._utils", name); });
-}
-
 }  // namespace
 
 TorchArchive::TorchArchive(std::shared_ptr<const InputFile> file, bool is_zip)
     : file_(std::move(file)) {
   if (is_zip) {
-    open_zip();
+    open_zip(zip_.emplace(file_));
   } else {
     open_legacy();
   }
 }
 
-void TorchArchive::open_zip() {
-  const ZipArchive zip(file_);
+TorchArchive::TorchArchive(ZipArchive zip, std::string stem)
+    : file_(zip.file()), stem_(std::move(stem)) {
+  open_zip(zip_.emplace(std::move(zip)));
+}
+
+void TorchArchive::start_reading(std::string_view bytes, std::shared_ptr<const void> owner) {
+  const auto both = std::make_shared<std::pair<std::shared_ptr<const void>, PickleReader>>(
+      std::move(owner), PickleReader(bytes, path()));
+  reader_ = {both, &both->second};
+}
+
+void TorchArchive::open_zip(const ZipArchive& zip) {
   if (zip.has("byteorder") && zip.read("byteorder") == "big") reject_big_endian(path());
+  if (zip.has("archive_format") || zip.has("serialized_exported_program.json"))
+    fail_on(path(),
+            "a program from torch.export. In Python, save torch.export.load(path).state_dict.");
+  if (zip.has(".data/extern_modules"))
+    fail_on(path(), "an archive from torch.package. In Python, save its model's state_dict().");
   format_ = zip.has("constants.pkl") ? "TorchScript" : "torch.save";
-  const auto bytes = std::make_shared<std::string>(zip.read("data.pkl"));
-  pickle_bytes_ = bytes;
-  root_ = &reader_.emplace(*bytes, path()).next();
-  find_blob_ = [zip](const std::string& key) { return zip.record("data/" + key); };
+  // NumPy's arrays are inside the pickle, so it may be as large as the file.
+  const auto bytes = std::make_shared<std::string>(zip.read(stem_ + ".pkl"));
+  start_reading(*bytes, bytes);
+  root_ = &reader_->next();
 }
 
 // Five pickles (a magic number, a version, facts about the machine, the object, and the keys of
@@ -89,12 +84,10 @@ void TorchArchive::open_zip() {
 void TorchArchive::open_legacy() {
   format_ = "torch.save (before 1.6)";
   const auto mapping = file_->map();
-  pickle_bytes_ = mapping;
-  PickleReader& reader =
-      reader_.emplace(std::string_view(reinterpret_cast<const char*>(mapping->data()),
-                                       std::min(file_->size(), kMaxHeaderBytes)),
-                      path());
-  if (reader.next().text != "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") {
+  start_reading({reinterpret_cast<const char*>(mapping->data()), file_->size()}, mapping);
+  PickleReader& reader = *reader_;
+  if (const std::string_view magic = reader.next().text;
+      magic != "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19" && magic != "119547037146038801333356") {
     fail_on(path(), "a plain pickle, not a file from torch.save. Save it with torch.save.");
   }
   reader.next();
@@ -122,76 +115,33 @@ void TorchArchive::open_legacy() {
     blobs_[std::string(key->text)] = std::make_shared<Blob>(Blob{file_, offset + 8, size});
     offset += 8 + size;
   }
-  find_blob_ = [this](const std::string& key) -> Blob { damaged(key); };
 }
 
 void TorchArchive::damaged(const std::string& name) const {
   fail_on(path(), "the description of ", quote(name), " makes no sense. The file is damaged.");
 }
 
-StoredTensor TorchArchive::storage(const PickleValue& reference, const std::string& name) {
-  if (!is_storage_reference(reference)) damaged(name);
+std::optional<StoredTensor> TorchArchive::storage(const PickleValue& reference,
+                                                  const std::string& name) {
+  if (!is_storage_reference(reference)) return std::nullopt;
   const auto& fields = reference.arguments->items;
   const auto dtype = storage_dtype(reference);
   if (!dtype || fields[2]->text.size() > 100) damaged(name);
   const std::string key(fields[2]->text);
-  if (!blobs_.contains(key)) blobs_.emplace(key, std::make_shared<Blob>(find_blob_(key)));
-  StoredTensor tensor{.name = name, .dtype = *dtype, .blob = blobs_.at(key)};
+  if (!blobs_.contains(key)) {
+    if (!zip_) damaged(key);
+    blobs_.emplace(key, std::make_shared<Blob>(zip_->record(stem_ + '/' + key)));
+  }
+  StoredTensor tensor{.name = name, .dtype = *dtype, .strides = {1}, .blob = blobs_.at(key)};
+  uint64_t elements = tensor.blob->size / at::elementSize(*dtype);
   // Before PyTorch 0.4.1 a storage could be a view of another: (key, offset, elements).
   if (fields.size() > 5 && fields[5]->items.size() == 3) {
     const auto offset = static_cast<uint64_t>(fields[5]->items[1]->integer);
-    if (offset > tensor.blob->size) damaged(name);
+    if (offset > elements) damaged(name);
     tensor.start = offset * at::elementSize(*dtype);
+    elements = std::min<uint64_t>(elements - offset, fields[5]->items[2]->integer);
   }
-  return tensor;
-}
-
-std::optional<StoredTensor> TorchArchive::tensor(const PickleValue& value,
-                                                 const std::string& name) {
-  if (value.kind != PickleKind::Call) return std::nullopt;
-  const PickleValue* callee = value.callee;
-  const PickleValue* arguments = value.arguments;
-  // A parameter wraps a tensor, and a subclass wraps the call that makes one.
-  for (int wrappers = 0; wrappers < 4 && !arguments->items.empty(); ++wrappers) {
-    const auto& items = arguments->items;
-    if (calls_utility(*callee, {"_rebuild_parameter", "_rebuild_parameter_with_state",
-                                "_rebuild_device_tensor_from_cpu_tensor"}) &&
-        items[0]->kind == PickleKind::Call) {
-      callee = items[0]->callee;
-      arguments = items[0]->arguments;
-    } else if (callee->is_global("torch._tensor", "_rebuild_from_type_v2") && items.size() > 2) {
-      callee = items[0];
-      arguments = items[2];
-    }
-  }
-  if (!calls_utility(*callee, {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"})) {
-    return std::nullopt;
-  }
-  // (storage, offset, sizes, strides, requires_grad, hooks[, dtype in v3][, flags])
-  const auto& fields = arguments->items;
-  const bool names_dtype = calls_utility(*callee, {"_rebuild_tensor_v3"});
-  if (fields.size() < (names_dtype ? 7U : 4U)) damaged(name);
-  StoredTensor tensor = storage(*fields[0], name);
-  if (names_dtype) {
-    const std::string dtype = fields[6]->class_name();
-    const auto known = dtype_from_name(dtype.substr(dtype.find('.') + 1));
-    if (!known)
-      fail_on(path(), quote(name), " has the dtype ", quote(dtype), ", which we cannot read.");
-    tensor.dtype = *known;
-  }
-  uint64_t skipped = 0;
-  if (fields[1]->kind != PickleKind::Int || !read_integers(*fields[2], tensor.sizes) ||
-      !read_integers(*fields[3], tensor.strides) ||
-      __builtin_mul_overflow(fields[1]->integer, at::elementSize(tensor.dtype), &skipped) ||
-      __builtin_add_overflow(tensor.start, skipped, &tensor.start)) {
-    damaged(name);
-  }
-  if (const size_t flags = names_dtype ? 7 : 6;
-      fields.size() > flags && fields[flags]->items.size() <= 4) {
-    tensor.conjugate = fields[flags]->find("conj") != nullptr;
-    tensor.negate = fields[flags]->find("neg") != nullptr;
-  }
-  tensor.validate();
+  tensor.sizes = {static_cast<int64_t>(elements)};
   return tensor;
 }
 

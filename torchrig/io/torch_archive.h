@@ -1,13 +1,14 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
+#include <unordered_map>
 
 #include <ATen/core/ivalue.h>
 
+#include "torchrig/io/contents.h"
 #include "torchrig/io/pickle.h"
-#include "torchrig/io/stored_tensor.h"
+#include "torchrig/io/zip_archive.h"
 
 namespace torchrig::detail {
 
@@ -16,34 +17,43 @@ namespace torchrig::detail {
 class TorchArchive : Immovable {
  public:
   TorchArchive(std::shared_ptr<const InputFile> file, bool is_zip);
+  /// The pickle STEM.pkl, whose storages are in the folder STEM.
+  explicit TorchArchive(ZipArchive zip, std::string stem = "data");
 
+  const std::shared_ptr<const InputFile>& file() const { return file_; }
   const std::filesystem::path& path() const { return file_->path(); }
   const std::string& format() const { return format_; }
-  const PickleValue& root() const { return *root_; }
-  size_t pickle_size() const { return reader_ ? reader_->position() : 0; }
+  /// Null for the format before 1.6.
+  const ZipArchive* zip() const { return zip_ ? &*zip_ : nullptr; }
 
-  /// The tensor that a value describes, if it describes a dense one.
-  std::optional<StoredTensor> tensor(const PickleValue& value, const std::string& name);
+  const PickleValue& root() const { return *root_; }
+  size_t pickle_size() const { return reader_->position(); }
+  /// Keeps the values, and the bytes that they point into, alive.
+  std::shared_ptr<void> values_owner() const { return reader_; }
+
+  /// The elements of a storage that the pickle refers to, as a vector.
+  std::optional<StoredTensor> storage(const PickleValue& reference, const std::string& name);
+
+  [[noreturn]] void damaged(const std::string& name) const;
 
  private:
-  void open_zip();
+  void open_zip(const ZipArchive& zip);
   void open_legacy();
-  [[noreturn]] void damaged(const std::string& name) const;
-  StoredTensor storage(const PickleValue& reference, const std::string& name);
+  void start_reading(std::string_view bytes, std::shared_ptr<const void> owner);
 
   std::shared_ptr<const InputFile> file_;
+  std::optional<ZipArchive> zip_;
+  std::string stem_ = "data";
   std::string format_;
-  std::shared_ptr<void> pickle_bytes_;
-  std::optional<PickleReader> reader_;
+  std::shared_ptr<PickleReader> reader_;
   const PickleValue* root_ = nullptr;
-  std::function<Blob(const std::string& key)> find_blob_;
-  std::map<std::string, std::shared_ptr<const Blob>> blobs_;
+  std::unordered_map<std::string, std::shared_ptr<const Blob>> blobs_;
 };
 
 /// All tensors in an archive, named by their paths with dots between the keys.
 Contents list_tensors(TorchArchive& archive);
 
-/// All of an archive, read. What is neither a container, a plain value nor a tensor becomes None.
+/// All of an archive, read. What has no near IValue becomes None, with a warning.
 c10::IValue read_object(TorchArchive& archive);
 
 /// Writes a value as torch.save would, in a form that torch.load(weights_only=True) accepts.

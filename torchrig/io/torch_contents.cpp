@@ -1,50 +1,12 @@
-#include <bit>
+#include <ranges>
 #include <unordered_set>
 
-#include "torchrig/core/warnings.h"
-#include "torchrig/io/torch_archive.h"
+#include "torchrig/io/pickled_tensors.h"
 
 namespace torchrig::detail {
 namespace {
 
 using ValueKind = PickleValue::Kind;
-
-// Keeps a walk of a pickle within bounds, however its values refer to each other.
-class WalkLimits {
- public:
-  // A pickle can refer to a value twice, so a small one can unfold without bound.
-  explicit WalkLimits(const TorchArchive& archive)
-      : source_(archive.path()),
-        budget_(
-            std::min((8 << 20) + (400 * archive.pickle_size()), 64 * PickleReader::kMaxValues)) {}
-
-  // False for a container that holds itself. Otherwise leave() must follow.
-  bool enter(const PickleValue& value) {
-    if (std::ranges::find(path_, &value) != path_.end()) return false;
-    if (path_.size() >= kMaxNesting) {
-      fail_on(source_, "its contents nest past the limit of ", kMaxNesting, '.');
-    }
-    path_.push_back(&value);
-    return true;
-  }
-  void leave() { path_.pop_back(); }
-
-  // Charges for a visit, and for the text that it makes.
-  void spend(size_t text_bytes) {
-    spent_ += 64 + text_bytes;
-    if (spent_ > budget_) {
-      fail_on(source_, "its contents unfold past the limit of ",
-              format_count(static_cast<int64_t>(budget_ / 64)),
-              " values for a pickle of its size.");
-    }
-  }
-
- private:
-  std::filesystem::path source_;
-  std::vector<const PickleValue*> path_;
-  size_t budget_;
-  size_t spent_ = 0;
-};
 
 bool is_script_object(const PickleValue& value) {
   return value.kind == ValueKind::Call && value.callee->text.starts_with("__torch__") &&
@@ -57,206 +19,260 @@ bool is_python_module(const PickleValue& value) {
          value.state->find("_modules") != nullptr;
 }
 
-// The keys and values of a dict, of a subclass of dict, or of a TorchScript module.
-std::optional<std::vector<PickleValue*>> entries_of(const PickleValue& value) {
-  if (is_script_object(value)) return value.state->items;
-  if (value.kind == ValueKind::Dict) return value.items;
-  if (value.kind != ValueKind::Call) return std::nullopt;
-  if (!value.items.empty()) return value.items;
-  if (!value.callee->is_global("collections", "OrderedDict")) return std::nullopt;
-  std::vector<PickleValue*> entries;
-  if (value.arguments->items.size() == 1) {  // Python 2 passes a list of pairs.
-    for (const PickleValue* pair : value.arguments->items[0]->items) {
-      if (pair->items.size() != 2) break;
-      entries.insert(entries.end(), pair->items.begin(), pair->items.end());
-    }
-  }
-  return entries;
-}
-
-// TorchScript wraps typed containers in a call.
-const PickleValue& without_type_tag(const PickleValue& value) {
-  const bool tagged = value.kind == ValueKind::Call && !value.arguments->items.empty() &&
-                      value.callee->text.starts_with("torch.jit._pickle\n");
-  return tagged ? *value.arguments->items[0] : value;  // NOLINT(*-return-const-ref-from-parameter)
-}
-
-std::string skip_note(const std::string& name, const PickleValue& value) {
-  return concat("skipped ", quote(name), ", an object of ", escape(value.class_name()));
-}
-
-// Finds the tensors in an archive's pickled value, and names each by its path. It reads none of
-// them.
-class TensorLister {
+// Which attributes of TorchScript's classes are parameters. Only the archive's code says so:
+//   class Linear(Module):
+//     __parameters__ = ["weight", "bias", ]
+class ScriptParameters {
  public:
-  explicit TensorLister(TorchArchive& archive) : archive_(archive), limits_(archive) {}
+  explicit ScriptParameters(const ZipArchive* zip) : zip_(zip) {}
 
-  Contents list() && {
-    contents_.format = archive_.format();
-    visit(archive_.root(), "", 0);
-    if (contents_.tensors.empty() && saw_module_) {
-      fail_on(archive_.path(),
-              "it holds a whole pickled model, which only its Python classes can open. In Python, "
-              "save the weights instead: torch.save(model.state_dict(), path).");
-    }
-    return std::move(contents_);
+  bool has(const PickleValue& object, std::string_view attribute) {
+    const std::string_view type = object.callee->text;
+    const std::string module(type.substr(0, type.find('\n')));
+    if (zip_ != nullptr && modules_.insert(module).second) read_code(*zip_, module);
+    const auto found = parameters_.find(std::string(type));
+    return found == parameters_.end() || found->second.contains(std::string(attribute));
   }
 
  private:
-  void visit(const PickleValue& tagged, const std::string& name, size_t depth) {
-    const PickleValue& value = without_type_tag(tagged);
-    limits_.spend(name.size());
-    if (auto tensor = archive_.tensor(value, depth == 0 ? "tensor" : name)) {
-      add(std::move(*tensor));
-    } else if (const auto entries = entries_of(value)) {
-      if (!limits_.enter(value)) return;
-      visit_entries(*entries, is_script_object(value), name, depth);
-      limits_.leave();
-    } else if (value.kind == ValueKind::Sequence) {
-      if (!limits_.enter(value)) return;
-      for (size_t i = 0; i < value.items.size(); ++i) {
-        visit_child(*value.items[i], name, std::to_string(i), depth);
+  void read_code(const ZipArchive& zip, const std::string& module) {
+    std::string record = "code/" + module;
+    std::ranges::replace(record, '.', '/');
+    if (!zip.has(record + ".py")) return;
+    std::istringstream code(zip.read(record + ".py"));
+    std::string type;
+    for (std::string line; std::getline(code, line);) {
+      if (line.starts_with("class ")) type = module + '\n' + line.substr(6, line.find('(') - 6);
+      if (!line.starts_with("  __parameters__ = [")) continue;
+      auto& names = parameters_[type];
+      bool is_quoted = false;
+      for (const auto piece : std::views::split(line, '"')) {
+        if (std::exchange(is_quoted, !is_quoted)) names.emplace(piece.begin(), piece.end());
       }
-      limits_.leave();
-    } else if (value.kind == ValueKind::Call) {
-      skip(value, name);
     }
   }
 
-  void visit_entries(const std::vector<PickleValue*>& entries, bool scripted,
-                     const std::string& name, size_t depth) {
-    for (size_t i = 0; i + 1 < entries.size(); i += 2) {
-      const PickleValue& key = *entries[i];
-      const ValueKind kind = without_type_tag(*entries[i + 1]).kind;
-      limits_.spend(0);
-      // A script module's lists, such as an RNN's, only repeat its parameters.
-      if (scripted && (kind == ValueKind::Sequence || kind == ValueKind::Dict)) continue;
-      visit_child(*entries[i + 1], name,
-                  key.kind == ValueKind::String ? std::string(key.text)
-                  : key.kind == ValueKind::Int  ? std::to_string(key.integer)
-                                                : concat('#', i / 2),
-                  depth);
-    }
-  }
-
-  void visit_child(const PickleValue& child, const std::string& name, const std::string& key,
-                   size_t depth) {
-    const size_t before = contents_.tensors.size();
-    visit(child, depth == 0 ? key : name + '.' + key, depth + 1);
-    if (depth == 0 && contents_.tensors.size() > before && contents_.tensors.back().name != key &&
-        !is_script_object(archive_.root())) {
-      contents_.sections.push_back(key);
-    }
-  }
-
-  void add(StoredTensor tensor) {
-    limits_.spend(256 + (16 * tensor.sizes.size()));
-    if (!names_.insert(tensor.name).second) {
-      fail_on(archive_.path(), "two tensors have the path ", quote(tensor.name),
-              ", so it is ambiguous. Rename one in Python.");
-    }
-    contents_.tensors.push_back(std::move(tensor));
-  }
-
-  void skip(const PickleValue& value, const std::string& name) {
-    limits_.spend(2000);
-    const bool is_module = is_python_module(value);
-    saw_module_ = saw_module_ || is_module;
-    contents_.notes.push_back(skip_note(name, value) +
-                              (is_module ? ": a whole pickled model; save its state_dict()" : ""));
-  }
-
-  TorchArchive& archive_;
-  WalkLimits limits_;
-  Contents contents_;
-  std::unordered_set<std::string> names_;
-  bool saw_module_ = false;
+  const ZipArchive* zip_;
+  std::unordered_set<std::string> modules_;
+  std::unordered_map<std::string, std::unordered_set<std::string>> parameters_;
 };
 
-// Turns an archive's pickled value into an IValue, within limits that keep the work in proportion
-// to the file.
-class ObjectReader {
+// Finds the tensors in an archive's pickled value, and names each by its path.
+class TensorLister {
  public:
-  explicit ObjectReader(TorchArchive& archive) : archive_(archive), limits_(archive) {}
+  TensorLister(TorchArchive& archive, Contents& contents)
+      : archive_(archive),
+        contents_(contents),
+        tensors_(archive),
+        limits_(archive.path(), archive.pickle_size()),
+        parameters_(archive.zip()) {}
 
-  c10::IValue read(const PickleValue& tagged, const std::string& name) {
-    const PickleValue& value = without_type_tag(tagged);
-    limits_.spend(name.size() + value.text.size());
-    switch (value.kind) {
-      case ValueKind::Bool:
-        return value.integer != 0;
-      case ValueKind::Int:
-        return value.integer;
-      case ValueKind::Float:
-        return std::bit_cast<double>(value.integer);
-      case ValueKind::String:
-        return std::string(value.text);
-      case ValueKind::None:
-        return {};
-      default:
-        break;
-    }
-    if (const auto stored = archive_.tensor(value, name)) {
-      at::Tensor& tensor =
-          tensors_[{stored->blob.get(), stored->start, stored->dtype, stored->sizes,
-                    stored->strides, stored->conjugate, stored->negate}];
-      if (!tensor.defined()) tensor = stored->read();
-      return tensor;
-    }
-    const auto entries = entries_of(value);
-    if ((!entries && value.kind != ValueKind::Sequence) || !limits_.enter(value)) {
-      limits_.spend(2000);
-      skipped_.push_back(skip_note(name, value));
-      return {};
-    }
-    const c10::IValue result = entries ? read_dict(*entries, name) : read_sequence(value, name);
-    limits_.leave();
-    return result;
+  void list_data() {
+    visit(archive_.root(), {});
+    add_unrepeated();
+    add_notes();
   }
 
-  const std::vector<std::string>& skipped() const { return skipped_; }
+  void list_constants() {
+    const PickleItems& constants = archive_.root().items;
+    for (size_t i = 0; i < constants.size(); ++i)
+      visit(*constants[i], {.name = concat("CONSTANTS.c", i), .depth = 2, .incidental = true});
+    add_notes();
+  }
 
  private:
-  c10::IValue read_dict(const std::vector<PickleValue*>& entries, const std::string& name) {
-    c10::impl::GenericDict dict(c10::AnyType::get(), c10::AnyType::get());
-    for (size_t i = 0; i + 1 < entries.size(); i += 2) {
-      const c10::IValue key = read(*entries[i], name);
-      if (!key.isString() && !key.isInt() && !key.isDouble() && !key.isBool()) {
-        skipped_.push_back("skipped an entry whose key is neither text nor a number");
-        continue;
-      }
-      dict.insert_or_assign(key, read(*entries[i + 1], key.isString() ? key.toStringRef() : name));
+  struct Place {
+    std::string name = {};
+    size_t depth = 0;
+    bool incidental = false;
+    // Objects refer to each other freely, so what is in one is visited only once.
+    bool in_object = false;
+    // A script module's lists, such as an RNN's, mostly repeat its parameters.
+    bool in_script_list = false;
+
+    Place child(std::string_view key) const {
+      Place place = *this;
+      place.name = place.depth++ == 0 ? std::string(key) : name + '.' + std::string(key);
+      return place;
     }
-    return dict;
+  };
+
+  size_t found() const { return contents_.tensors.size() + contents_.unreadable.size(); }
+
+  void visit(const PickleValue& tagged, const Place& place) {
+    const PickleValue& value = without_type_tag(tagged);
+    limits_.spend(place.name.size());
+    if (value.kind < ValueKind::Sequence || value.kind == ValueKind::Global) return;
+    if (const auto tensor = tensors_.find(value, place.depth == 0 ? "tensor" : place.name))
+      return add(*tensor, place);
+    if (value.kind == ValueKind::Call && (python_bytes(value) || plain_value(value))) return;
+    if (place.in_object && !seen_.insert(&value).second) return;
+    if (is_python_module(value)) {
+      return pass_over(value, place,
+                       "a whole pickled model, which only its Python classes can open. In Python, "
+                       "save the weights instead: torch.save(model.state_dict(), path)");
+    }
+    if (place.in_object && limits_.depth() + 1 >= kMaxNesting)
+      return pass_over(value, place, "nested too deeply. Save its tensors in a dict");
+    if (!limits_.enter(value)) return;
+    visit_members(value, place);
+    limits_.leave();
   }
 
-  c10::IValue read_sequence(const PickleValue& value, const std::string& name) {
-    c10::impl::GenericList list(c10::AnyType::get());
-    for (const PickleValue* item : value.items) list.push_back(read(*item, name));
-    return value.is_tuple ? c10::IValue(c10::ivalue::Tuple::create(list.vec())) : c10::IValue(list);
+  void visit_members(const PickleValue& value, const Place& place) {
+    if (is_script_object(value)) return visit_script_object(value, place);
+    const size_t before = found();
+    Place inside = place;
+    inside.incidental = inside.in_object = true;
+    const auto entries = dict_entries(value);
+    const auto sequence = entries ? std::nullopt : sequence_of(value);
+    if (entries) visit_entries(*entries, place);
+    if (sequence) visit_items(*sequence->items, value.kind == ValueKind::Call ? inside : place);
+    if (value.kind != ValueKind::Call) return;
+    // Some dicts are their own attributes too.
+    if (entries || sequence) return visit_state(value, inside, /*keep_names=*/true);
+    if (!place.in_object && !seen_.insert(&value).second) return;
+    if (!value.is_reconstructed()) visit_items(value.arguments->items, inside);
+    visit_state(value, inside, found() > before);
+    if (found() == before && !place.in_object) skipped_.add(place.name, value.class_name());
   }
 
-  using TensorKey = std::tuple<const Blob*, uint64_t, at::ScalarType, std::vector<int64_t>,
-                               std::vector<int64_t>, bool, bool>;
+  void visit_state(const PickleValue& object, const Place& place, bool keep_names) {
+    if (object.state == nullptr) return;
+    const bool before = std::exchange(may_repeat_, may_repeat_ || keep_names);
+    if (const auto attributes = attributes_of(object)) {
+      visit_entries(*attributes, place);
+    } else {
+      visit(*object.state, keep_names ? place.child("state") : place);
+    }
+    may_repeat_ = before;
+  }
+
+  void visit_script_object(const PickleValue& object, const Place& place) {
+    const PickleItems& entries = object.state->items;
+    for (size_t i = 0; i + 1 < entries.size(); i += 2) {
+      const PickleValue& value = without_type_tag(*entries[i + 1]);
+      Place child = place.child(entries[i]->text);
+      child.in_script_list |= value.kind == ValueKind::Sequence || value.kind == ValueKind::Dict;
+      child.incidental |= !is_script_object(value) && !parameters_.has(object, entries[i]->text);
+      visit(value, child);
+    }
+  }
+
+  void visit_entries(const PickleItems& entries, const Place& place) {
+    for (size_t i = 0; i + 1 < entries.size(); i += 2) {
+      const PickleValue& key = *entries[i];
+      const auto number = key.kind == ValueKind::Call ? plain_value(key) : std::nullopt;
+      visit_child(*entries[i + 1], place,
+                  key.kind == ValueKind::String ? std::string(key.text)
+                  : key.kind == ValueKind::Int  ? std::to_string(key.integer)
+                  : number && number->isInt()   ? std::to_string(number->toInt())
+                                                : '#' + std::to_string(i / 2));
+    }
+  }
+
+  void visit_items(const PickleItems& items, const Place& place) {
+    for (size_t i = 0; i < items.size(); ++i) visit_child(*items[i], place, std::to_string(i));
+  }
+
+  void visit_child(const PickleValue& child, const Place& parent, const std::string& key) {
+    const size_t before = contents_.tensors.size();
+    visit(child, parent.child(key));
+    if (parent.depth == 0 && contents_.tensors.size() > before &&
+        contents_.tensors[before].name != key)
+      contents_.sections.push_back(key);
+  }
+
+  void add(const PickledTensor& tensor, const Place& place) {
+    limits_.spend(256);
+    if (!tensor.stored) return contents_.unreadable.push_back({place.name, tensor.obstacle});
+    limits_.spend(16 * tensor.stored->sizes.size());
+    StoredTensor stored = *tensor.stored;
+    stored.incidental |= place.incidental;
+    quantized_ += tensor.was_quantized ? 1 : 0;
+    const auto [earlier, is_new] = names_.emplace(stored.name, contents_.tensors.size());
+    if (place.in_script_list) {
+      in_script_lists_.push_back(std::move(stored));
+    } else if (is_new) {
+      contents_.tensors.push_back(std::move(stored));
+    } else if (!may_repeat_ || earlier->second >= contents_.tensors.size() ||
+               !contents_.tensors[earlier->second].has_elements_of(stored)) {
+      fail_on(archive_.path(), "two tensors have the path ", quote(stored.name),
+              ", so it is ambiguous. Rename one in Python.");
+    }
+    if (tensor.attributes != nullptr)
+      visit(*tensor.attributes, {stored_name(place), std::max<size_t>(place.depth, 1), true, true});
+  }
+
+  static std::string stored_name(const Place& place) {
+    return place.depth == 0 ? "tensor" : place.name;
+  }
+
+  void add_unrepeated() {
+    if (in_script_lists_.empty()) return;
+    std::vector<StoredTensor>& all = contents_.tensors;
+    const size_t direct = all.size();
+    all.insert(all.end(), in_script_lists_.begin(), in_script_lists_.end());
+    const std::vector<size_t> first = first_of_same(all);
+    all.resize(direct);
+    for (size_t i = 0; i < in_script_lists_.size(); ++i) {
+      if (first[direct + i] >= direct) all.push_back(in_script_lists_[i]);
+    }
+  }
+
+  // For what cannot be named: it is unreadable if there is a tensor anywhere in it.
+  void pass_over(const PickleValue& value, const Place& place, const char* obstacle) {
+    std::vector<const PickleValue*> open{&value};
+    std::unordered_set<const PickleValue*> searched;
+    while (!open.empty()) {
+      const PickleValue* next = open.back();
+      open.pop_back();
+      if (next == nullptr || next->kind < ValueKind::Sequence || without_tensors_.contains(next) ||
+          !searched.insert(next).second)
+        continue;
+      limits_.spend(next->items.size());
+      if (tensors_.find(*next, place.name))
+        return contents_.unreadable.push_back({place.name, obstacle});
+      open.insert(open.end(), next->items.begin(), next->items.end());
+      open.insert(open.end(), {next->arguments, next->state, next->appended});
+    }
+    without_tensors_.merge(searched);
+    if (!place.in_object) skipped_.add(place.name, value.class_name());
+  }
+
+  void add_notes() {
+    std::ranges::copy(skipped_.lines(), std::back_inserter(contents_.notes));
+    if (quantized_ > 0)
+      contents_.notes.push_back(concat("quantized tensors are read as float32: ", quantized_));
+  }
+
   TorchArchive& archive_;
+  Contents& contents_;
+  PickledTensors tensors_;
   WalkLimits limits_;
-  std::map<TensorKey, at::Tensor> tensors_;
-  std::vector<std::string> skipped_;
+  ScriptParameters parameters_;
+  SkippedObjects skipped_;
+  std::unordered_map<std::string, size_t> names_;
+  std::unordered_set<const PickleValue*> seen_;
+  std::unordered_set<const PickleValue*> without_tensors_;
+  std::vector<StoredTensor> in_script_lists_;
+  int64_t quantized_ = 0;
+  bool may_repeat_ = false;
 };
 
 }  // namespace
 
 Contents list_tensors(TorchArchive& archive) {
-  return TensorLister(archive).list();
-}
-
-c10::IValue read_object(TorchArchive& archive) {
-  ObjectReader reader(archive);
-  c10::IValue value = reader.read(archive.root(), "");
-  if (!reader.skipped().empty()) {
-    rank_zero_warn(escape(archive.path().string()) + ": " + comma_list(reader.skipped(), 5) + '.');
+  Contents contents{.format = archive.format()};
+  TensorLister(archive, contents).list_data();
+  if (const ZipArchive* zip = archive.zip(); zip != nullptr && zip->has("constants.pkl")) {
+    TorchArchive constants(*zip, "constants");
+    TensorLister(constants, contents).list_constants();
+  } else if (contents.tensors.empty()) {
+    const auto entries = dict_entries(archive.root());
+    contents.has_only_other_values = !entries || !entries->empty();
   }
-  return value;
+  return contents;
 }
 
 }  // namespace torchrig::detail

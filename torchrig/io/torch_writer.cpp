@@ -1,7 +1,6 @@
 #include <bit>
 
-#include <caffe2/serialize/inline_container.h>
-
+#include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/io/json.h"
 #include "torchrig/io/pickle_opcodes.h"
@@ -24,13 +23,12 @@ class PickleWriter {
       bytes_.replace(key_at_[i], kKeyWidth, key(first_[i]));
   }
 
-  void write_records(caffe2::serialize::PyTorchStreamWriter& zip) const {
-    zip.writeRecord("data.pkl", bytes_.data(), bytes_.size());
-    zip.writeRecord("byteorder", "little", 6);
+  void write_records(const AddRecord& add) const {
+    add("data.pkl", std::as_bytes(std::span(bytes_)));
+    add("byteorder", std::as_bytes(std::span(std::string_view("little"))));
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (first_[i] != i) continue;
-      const at::Tensor plain = plain_cpu(tensors_[i]);
-      zip.writeRecord("data/" + key(i), plain.data_ptr(), plain.nbytes());
+      add("data/" + key(i), bytes_of(plain_cpu(tensors_[i])));
     }
   }
 
@@ -76,6 +74,12 @@ class PickleWriter {
       put_integer(value.toInt());
     } else if (value.isDouble()) {
       put(opcode::kBinFloat, __builtin_bswap64(std::bit_cast<uint64_t>(value.toDouble())));
+    } else if (value.isComplexDouble()) {
+      put_global("builtins", "complex");
+      write(value.toComplexDouble().real(), depth);
+      write(value.toComplexDouble().imag(), depth);
+      put(opcode::kTuple2);
+      put(opcode::kReduce);
     } else if (value.isString()) {
       static_cast<void>(dump_json(value.toStringRef()));  // Rejects what is not UTF-8.
       put_string(value.toStringRef());
@@ -110,8 +114,27 @@ class PickleWriter {
     }
   }
 
+  void write_sparse(const at::Tensor& tensor) {
+    put_global("torch._utils", "_rebuild_sparse_tensor");
+    put_global("torch.serialization", "_get_layout");
+    put_string("torch.sparse_" + sparse_layout_name(tensor.layout()));
+    put(opcode::kTuple1);
+    put(opcode::kReduce);
+    put(opcode::kMark);
+    for (const at::Tensor& part : sparse_parts(tensor)) write_tensor(part);
+    put_global("torch", "Size");
+    put_integers(tensor.sizes());
+    put(opcode::kTuple1);
+    put(opcode::kReduce);
+    if (tensor.is_sparse()) put(tensor.is_coalesced() ? opcode::kNewTrue : opcode::kNewFalse);
+    put(opcode::kTuple);
+    put(opcode::kTuple2);
+    put(opcode::kReduce);
+  }
+
   void write_tensor(const at::Tensor& tensor) {
     require_saveable(tensor, "A tensor");
+    if (has_sparse_layout(tensor)) return write_sparse(tensor);
     const std::string_view storage = storage_class(tensor.scalar_type());
     const bool typed = !storage.empty();
     put_global("torch._utils", typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3");
@@ -128,7 +151,7 @@ class PickleWriter {
     put(opcode::kBinPersId);
     put_integer(0);
     put_integers(tensor.sizes());
-    put_integers(contiguous_strides(tensor.sizes().vec()));
+    put_integers(checked_strides(tensor.sizes()));
     put(opcode::kNewFalse);
     put_global("collections", "OrderedDict");
     put(opcode::kEmptyTuple);
@@ -148,21 +171,7 @@ class PickleWriter {
 
 void write_torch_archive(const c10::IValue& value, AtomicFile& file) {
   const PickleWriter pickle(value);
-  // The zip writer calls back from C code and from its destructor, so errors wait until it is gone.
-  std::exception_ptr error;
-  {
-    caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, size_t size) {
-      try {
-        if (!error) file.write({static_cast<const std::byte*>(data), size});
-      } catch (const Error&) {
-        error = std::current_exception();
-      }
-      return size;
-    });
-    pickle.write_records(zip);
-    zip.writeEndOfFile();
-  }
-  if (error) std::rethrow_exception(error);
+  write_zip(file, [&](const AddRecord& add) { pickle.write_records(add); });
 }
 
 }  // namespace torchrig::detail

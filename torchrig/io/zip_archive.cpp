@@ -15,12 +15,13 @@ constexpr uint64_t kMaxInflation = 1032;
 // Gives an InputFile to LibTorch's zip reader.
 class ZipSource : public caffe2::serialize::ReadAdapterInterface {
  public:
-  explicit ZipSource(std::shared_ptr<const InputFile> file) : file_(std::move(file)) {}
-  size_t size() const override { return file_->size(); }
+  ZipSource(std::shared_ptr<const InputFile> file, uint64_t offset, uint64_t size)
+      : file_(std::move(file)), offset_(offset), size_(size) {}
+  size_t size() const override { return size_; }
   size_t read(uint64_t position, void* buffer, size_t count, const char* /*what*/) const override {
     // The caller is C code, which takes a short count for an error.
     try {
-      file_->read(position, {static_cast<std::byte*>(buffer), count});
+      file_->read(offset_ + position, {static_cast<std::byte*>(buffer), count});
       return count;
     } catch (const Error&) {
       return 0;
@@ -29,6 +30,8 @@ class ZipSource : public caffe2::serialize::ReadAdapterInterface {
 
  private:
   std::shared_ptr<const InputFile> file_;
+  uint64_t offset_;
+  uint64_t size_;
 };
 
 template <typename Function>
@@ -38,6 +41,11 @@ auto with_zip_errors(const InputFile& file, const Function& function) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
+    // LibTorch says these only of a zip file whose directory it has read.
+    for (const char* foreign : {"hasRecord(\"version\")", "not in a subdirectory"}) {
+      if (reason(error).find(foreign) != std::string::npos)
+        fail_on(file.path(), "a zip file, but not one from torch.save. Unpack it first.");
+    }
     fail_on(file.path(),
             "not a whole PyTorch zip archive. It is truncated or damaged, or another kind of zip "
             "file; if it is a download, repeat that. (",
@@ -60,14 +68,18 @@ bool matches_crc(const Blob& blob, uint64_t header_offset, const std::string& by
 
 }  // namespace
 
-ZipArchive::ZipArchive(std::shared_ptr<const InputFile> file)
-    : file_(std::move(file)), zip_(with_zip_errors(*file_, [&] {
+ZipArchive::ZipArchive(std::shared_ptr<const InputFile> file, uint64_t offset, uint64_t size)
+    : file_(std::move(file)), offset_(offset), zip_(with_zip_errors(*file_, [&] {
         return std::make_shared<caffe2::serialize::PyTorchStreamReader>(
-            std::make_shared<ZipSource>(file_));
+            std::make_shared<ZipSource>(file_, offset, size));
       })) {}
 
 bool ZipArchive::has(const std::string& name) const {
   return with_zip_errors(*file_, [&] { return zip_->hasRecord(name); });
+}
+
+std::vector<std::string> ZipArchive::names() const {
+  return with_zip_errors(*file_, [&] { return zip_->getAllRecords(); });
 }
 
 Blob ZipArchive::record(const std::string& name) const {
@@ -75,9 +87,10 @@ Blob ZipArchive::record(const std::string& name) const {
     fail_on(file_->path(), "the archive lacks its record ", quote(name), ". The file is damaged.");
   }
   return with_zip_errors(*file_, [&] {
-    Blob blob{file_, zip_->getRecordOffset(name), zip_->getRecordSize(name)};
+    Blob blob{file_, offset_ + zip_->getRecordOffset(name), zip_->getRecordSize(name)};
     constexpr uint64_t kMethodField = 8;
-    if (file_->read(zip_->getRecordHeaderOffset(name) + kMethodField, 2) == std::string(2, '\0')) {
+    if (file_->read(offset_ + zip_->getRecordHeaderOffset(name) + kMethodField, 2) ==
+        std::string(2, '\0')) {
       file_->require(blob.offset, blob.size);
       return blob;
     }
@@ -93,15 +106,35 @@ Blob ZipArchive::record(const std::string& name) const {
 
 std::string ZipArchive::read(const std::string& name) const {
   const Blob blob = record(name);
-  if (blob.size > kMaxHeaderBytes)
+  if (blob.inflate && blob.size > kMaxHeaderBytes)
     fail_on(file_->path(), "its record ", quote(name), " is past the limit of 100 MB.");
   std::string bytes(blob.size, '\0');
   blob.read(0, std::as_writable_bytes(std::span(bytes)));
-  if (!matches_crc(blob, zip_->getRecordHeaderOffset(name), bytes)) {
+  if (!matches_crc(blob, offset_ + zip_->getRecordHeaderOffset(name), bytes)) {
     fail_on(file_->path(), "its record ", quote(name),
             " fails its checksum. The file is damaged; get a fresh copy.");
   }
   return bytes;
+}
+
+void write_zip(AtomicFile& file, const std::function<void(const AddRecord&)>& fill) {
+  // The zip writer calls back from C code and from its destructor, so errors wait until it is gone.
+  std::exception_ptr error;
+  {
+    caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, size_t size) {
+      try {
+        if (!error) file.write({static_cast<const std::byte*>(data), size});
+      } catch (const Error&) {
+        error = std::current_exception();
+      }
+      return size;
+    });
+    fill([&](const std::string& name, std::span<const std::byte> bytes) {
+      zip.writeRecord(name, bytes.data(), bytes.size());
+    });
+    zip.writeEndOfFile();
+  }
+  if (error) std::rethrow_exception(error);
 }
 
 }  // namespace torchrig::detail

@@ -52,7 +52,14 @@ class KeyMatcher {
     while (strip_prefix("module.") || strip_prefix("_orig_mod.")) {
     }
     for (size_t i = 0; i < names_.size(); ++i) place(i);
+    for (const Unreadable& part : offer_.unreadable) {
+      if (match_.pairs.empty() || is_wanted(part.name))
+        fail(offer_.origin, ": ", part.sentence(), '.');
+    }
     find_missing();
+    if (!passed_over_.empty())
+      match_.report.notes.push_back("passed over tensors that are beside the weights: " +
+                                    comma_list(passed_over_, 10));
     const LoadReport& report = match_.report;
     if (match_.pairs.empty() && !offer_.sections.empty() && !tree_.slots.empty()) {
       fail(offer_.origin, ": it is ambiguous which entry holds the weights: ",
@@ -70,13 +77,20 @@ class KeyMatcher {
   bool strip_prefix(const std::string& prefix) {
     size_t fit_now = 0;
     size_t fit_stripped = 0;
-    for (const std::string& name : names_) {
+    size_t prefixed = 0;
+    for (size_t i = 0; i < names_.size(); ++i) {
+      const std::string& name = names_[i];
+      if (!name.starts_with(prefix) && is_incidental(i)) continue;
       if (!name.starts_with(prefix)) return false;
+      ++prefixed;
       fit_now += slots_.count(renamed(name));
       fit_stripped += slots_.count(renamed(name.substr(prefix.size())));
     }
-    if (names_.empty() || fit_now > fit_stripped || fit_now == names_.size()) return false;
-    for (std::string& name : names_) name.erase(0, prefix.size());
+    if (fit_now > fit_stripped || fit_now == prefixed) return false;
+    for (std::string& name : names_) {
+      if (name.starts_with(prefix)) name.erase(0, prefix.size());
+    }
+    stripped_ += prefix;
     match_.report.notes.push_back("removed the prefix " + quote(prefix) + " from every key");
     return true;
   }
@@ -85,18 +99,48 @@ class KeyMatcher {
     return options_.rename ? options_.rename(name) : name;
   }
 
+  // A submodule that was compiled by itself has the wrapper's name in the middle of its keys.
+  std::string name_in_module(std::string name) const {
+    constexpr std::string_view kWrapper = "._orig_mod.";
+    if (name.find(kWrapper) != std::string::npos && !slots_.contains(renamed(name))) {
+      for (size_t at = 0; (at = name.find(kWrapper, at)) != std::string::npos;)
+        name.erase(at, kWrapper.size() - 1);
+    }
+    return renamed(name);
+  }
+
+  bool is_incidental(size_t source) const {
+    return !offer_.incidental.empty() && offer_.incidental[source];
+  }
+
+  // Whether the module has a tensor at or below that name of the file.
+  bool is_wanted(std::string in_file) const {
+    if (in_file.starts_with(stripped_)) in_file.erase(0, stripped_.size());
+    const std::string name = name_in_module(in_file);
+    if (is_skipped(name) || is_skipped(in_file)) return false;
+    if (slots_.contains(name)) return true;
+    const std::string below = name + '.';
+    return offer_.unreadable.size() < 100 &&
+           std::ranges::any_of(
+               tree_.slots, [&](const auto& slot) { return slot.name.starts_with(below); });
+  }
+
   bool is_skipped(const std::string& name) const {
     return offer_.left_out.contains(name) || is_listed(options_.skip, name);
   }
 
   void place(size_t source) {
-    const std::string name = renamed(names_[source]);
+    const std::string name = name_in_module(names_[source]);
     if ((name.empty() && options_.rename) || is_skipped(name) || is_skipped(names_[source])) {
       return;
     }
     const auto found = slots_.find(name);
     if (found == slots_.end()) {
-      match_.report.unexpected.push_back(name);
+      if (is_incidental(source)) {
+        passed_over_.push_back(quote(name));
+      } else {
+        match_.report.unexpected.push_back(name);
+      }
       return;
     }
     const ModuleTree::Slot& slot = *found->second;
@@ -105,7 +149,9 @@ class KeyMatcher {
     const bool transposed = tensor.shape.size() == 2 && is_listed(options_.transpose, name);
     const auto shape = transposed ? std::vector{tensor.shape[1], tensor.shape[0]} : tensor.shape;
     auto& earlier = source_of_[slot.first];
-    if (slot.tensor.sizes() != at::IntArrayRef(shape)) {
+    // Before 0.4, PyTorch had no scalars.
+    const bool is_old_scalar = slot.tensor.dim() == 0 && shape == std::vector<int64_t>{1};
+    if (slot.tensor.sizes() != at::IntArrayRef(shape) && !is_old_scalar) {
       match_.report.misshapen.push_back(name);
       shape_lines_ += concat("\n  ", quote(name), " has shape ", at::IntArrayRef(shape),
                              ", but the module's is ", slot.tensor.sizes(), '.');
@@ -129,7 +175,8 @@ class KeyMatcher {
     }
     for (const auto& slot : tree_.slots) {
       if (source_of_[slot.first] || misshapen_.contains(slot.first) ||
-          skipped.contains(slot.first) || slot.key == "num_batches_tracked") {
+          skipped.contains(slot.first) || !slot.is_persistent ||
+          slot.key == "num_batches_tracked") {
         continue;
       }
       match_.report.missing.push_back(slot.name);
@@ -162,6 +209,8 @@ class KeyMatcher {
   std::vector<std::string> names_;
   std::vector<std::optional<size_t>> source_of_;
   std::unordered_set<size_t> misshapen_;
+  std::string stripped_;
+  std::vector<std::string> passed_over_;
   std::string shape_lines_;
   KeyMatch match_;
 };
@@ -193,20 +242,28 @@ FileMatch match_file(const ModuleTree& tree, const TensorFile& whole_file,
   const TensorFile file = whole_file.select(options.key);
   const Contents& contents = contents_of(file);
   const auto& stored = contents.tensors;
+  if (contents.has_only_other_values) contents.require_whole(file.path());
+  // Where all are NumPy's arrays, or an object's attributes, those are the weights.
+  std::vector<bool> incidental;
+  if (contents.format == "TorchScript" || !std::ranges::all_of(stored, &StoredTensor::incidental))
+    std::ranges::transform(stored, std::back_inserter(incidental), &StoredTensor::incidental);
   KeyMatch match = match_keys(
       tree,
       {.origin = escape(file.path().string()),
        .tensors = file.tensors(),
        .same_values = [&](size_t a, size_t b) { return same_values(stored[a], stored[b]); },
        .sections = contents.sections,
-       .notes = contents.notes,
-       .left_out = left_out},
+       .notes = file.notes(),
+       .left_out = left_out,
+       .incidental = std::move(incidental),
+       .unreadable = contents.unreadable},
       options);
   report = std::move(match.report);
 
   FileMatch result;
   for (const auto& pair : match.pairs) {
     StoredTensor& values = result.emplace_back(pair.slot, stored[pair.source]).second;
+    if (pair.slot->tensor.dim() == 0) values.sizes = values.strides = {};
     if (pair.transposed) {
       std::ranges::reverse(values.sizes);
       std::ranges::reverse(values.strides);

@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "torchrig/io/stored_tensor.h"
+#include "torchrig/io/contents.h"
 #include "torchrig/module/state_dict.h"
 #include "torchrig/module/tree.h"
 
@@ -17,6 +17,9 @@ struct Offer {
   std::vector<std::string> notes = {};
   /// Names that count as if they were in LoadOptions::skip.
   std::unordered_set<std::string> left_out = {};
+  /// For each tensor, if not empty: whether the module may lack it.
+  std::vector<bool> incidental = {};
+  std::vector<Unreadable> unreadable = {};
 };
 
 /// Which of the offered tensors goes into which slot, and what was left over on either side.

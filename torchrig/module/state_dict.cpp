@@ -1,5 +1,6 @@
 #include "torchrig/module/state_dict.h"
 
+#include "torchrig/core/sparse.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
@@ -36,7 +37,7 @@ void materialize(const detail::ModuleTree& tree,
 NamedTensors state_dict(const ModuleView& module) {
   NamedTensors tensors("Tensor");
   for (auto& slot : detail::ModuleTree(module).slots) {
-    tensors.insert(std::move(slot.name), slot.tensor.detach());
+    if (slot.is_persistent) tensors.insert(std::move(slot.name), slot.tensor.detach());
   }
   return tensors;
 }
@@ -67,7 +68,13 @@ LoadReport load_state_dict(const ModuleView& module, const NamedTensors& tensors
   materialize(tree, targets);
   const c10::InferenceMode any_target;
   for (const auto& [slot, source, transposed] : match.pairs) {
-    slot->tensor.copy_(transposed ? values[source].t() : values[source]);
+    const at::Tensor value = transposed ? values[source].t() : values[source];
+    if (detail::has_sparse_layout(slot->tensor)) {
+      detail::assign_sparse(slot->tensor, value);
+    } else {
+      const at::Tensor dense = detail::has_sparse_layout(value) ? value.to_dense() : value;
+      slot->tensor.copy_(slot->tensor.dim() == 0 ? dense.squeeze() : dense);
+    }
   }
   return std::move(match.report);
 }
@@ -101,7 +108,7 @@ void save(const ModuleView& module, const std::filesystem::path& path, const Sav
   const std::vector<bool> chosen = tree.chosen(options.only);
   for (size_t i = 0; i < tree.slots.size(); ++i) {
     const auto& slot = tree.slots[i];
-    if (!chosen[i]) continue;
+    if (!chosen[i] || !slot.is_persistent) continue;
     std::string name = options.rename ? options.rename(slot.name) : slot.name;
     if (name.empty()) continue;
     if (tensors.contains(name)) {

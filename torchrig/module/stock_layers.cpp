@@ -2,6 +2,8 @@
 
 #include <torch/nn/modules.h>
 
+#include "torchrig/module/described_layer.h"
+
 namespace torchrig::detail {
 namespace {
 
@@ -62,6 +64,8 @@ bool is_orphan(const ModuleTree& tree, const ModuleTree::Slot& slot) {
 }
 
 bool has_sparse_gradient(const ModuleView& module) {
+  if (const auto* layer = dynamic_cast<DescribedLayer*>(module.native()))
+    return layer->has_sparse_gradient;
   if (const auto* layer = dynamic_cast<nn::EmbeddingImpl*>(module.native())) {
     return layer->options.sparse();
   }
@@ -72,6 +76,7 @@ bool has_sparse_gradient(const ModuleView& module) {
 bool is_batch_norm(const ModuleView& module) {
   nn::Module* native = module.native();
   if (native == nullptr) return module.type_name().starts_with("BatchNorm");
+  if (const auto* layer = dynamic_cast<DescribedLayer*>(native)) return layer->is_batch_norm;
   return native->as<nn::BatchNorm1d>() != nullptr || native->as<nn::BatchNorm2d>() != nullptr ||
          native->as<nn::BatchNorm3d>() != nullptr;
 }

@@ -14,7 +14,7 @@ bool is_orphan(const ModuleTree& tree, const ModuleTree::Slot& slot);
 /// Whether the module is an embedding that was asked for sparse gradients.
 bool has_sparse_gradient(const ModuleView& module);
 
-/// Whether the module is a BatchNorm of any dimension, native or scripted.
+/// Whether the module is a BatchNorm of any dimension, native, scripted or exported.
 bool is_batch_norm(const ModuleView& module);
 
 /// Has an RNN gather its weights into the one block that cuDNN wants. Others are left alone.

@@ -5,6 +5,7 @@
 
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
+#include "torchrig/module/described_layer.h"
 
 namespace torchrig::detail {
 namespace {
@@ -36,7 +37,11 @@ class Walker {
  private:
   void visit_native(const torch::nn::Module& module, size_t node) {
     for (const auto& item : module.named_parameters(false)) add(node, item.key(), *item, true);
-    for (const auto& item : module.named_buffers(false)) add(node, item.key(), *item, false);
+    const auto* described = dynamic_cast<const DescribedLayer*>(&module);
+    for (const auto& item : module.named_buffers(false)) {
+      add(node, item.key(), *item, false,
+          described == nullptr || !described->non_persistent.contains(item.key()));
+    }
     for (const auto& item : module.named_children()) descend(node, item.key(), item.value());
   }
 
@@ -46,13 +51,15 @@ class Walker {
     for (const auto& item : module.named_children()) descend(node, item.name, item.value);
   }
 
-  void add(size_t node, const std::string& key, const at::Tensor& tensor, bool is_parameter) {
+  void add(size_t node, const std::string& key, const at::Tensor& tensor, bool is_parameter,
+           bool is_persistent = true) {
     if (!tensor.defined()) return;
     tree_.slots.push_back({.tensor = tensor,
                            .key = key,
                            .name = dotted(tree_.nodes[node].name, key),
                            .node = node,
-                           .is_parameter = is_parameter});
+                           .is_parameter = is_parameter,
+                           .is_persistent = is_persistent});
   }
 
   void descend(size_t parent, const std::string& key, const ModuleView& child) {

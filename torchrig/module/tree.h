@@ -26,6 +26,7 @@ struct ModuleTree {
     std::string name;
     size_t node = 0;
     bool is_parameter = true;
+    bool is_persistent = true;  ///< Whether it is in the state dict.
     size_t first = 0;  ///< The first slot with the same elements; its own index if it is that.
   };
 

@@ -88,7 +88,7 @@ Ema::Ema(const ModuleView& module, double decay, Only only)
   auto& entries = state_->entries;
   for (const auto& slot : tree.slots) {
     at::Tensor average = slot.first < entries.size() ? entries[slot.first].average : at::Tensor();
-    if (slot.first == entries.size() && chosen[slot.first] &&
+    if (slot.first == entries.size() && chosen[slot.first] && slot.is_persistent &&
         slot.tensor.layout() == at::kStrided) {
       if (slot.tensor.is_meta())
         detail::fail(detail::quote(slot.name), " has no values yet. Make the Ema after load().");

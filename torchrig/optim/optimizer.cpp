@@ -31,6 +31,7 @@ struct Optimizer::State {
   std::shared_ptr<detail::Reducer> reducer;
   std::shared_ptr<detail::LossScaler> scaler;
 
+  std::map<size_t, c10::IValue> loaded_fused;
   detail::SkippedSteps skipped{[this](void* key) { stepper.fused()->uncount(key); }};
   bool has_warned_of_skips = false;
 
@@ -109,10 +110,36 @@ struct Optimizer::State {
                                            : reducer->whole_state(parameter, state);
     };
     const detail::Dict dict = detail::export_optimizer(wrapped, map);
+    if (!note) mark_fused(dict);
     if (scaler) dict.insert("loss_scaler", scaler->state());
     if (stepper.masters() != nullptr)
       dict.insert("master_weights", stepper.masters()->state(wrapped, map));
     return dict;
+  }
+
+  // Python takes each group's `fused` from the state that it loads, and is slower without it.
+  void mark_fused(const detail::Dict& dict) const {
+    const c10::IValue groups = detail::lookup(dict, "param_groups");
+    for (size_t g = 0; groups.isList() && g < groups.toListRef().size(); ++g) {
+      const bool fusable =
+          std::ranges::all_of(wrapped.param_groups()[g].params(), [](const at::Tensor& p) {
+            return p.is_floating_point() && !(p.grad().defined() && p.grad().is_sparse());
+          });
+      const detail::Dict group = groups.toListRef()[g].toGenericDict();
+      if (const auto loaded = loaded_fused.find(g); loaded != loaded_fused.end()) {
+        group.insert("fused", loaded->second);
+      } else if (stepper.is_fused() && fusable) {
+        group.insert("fused", true);
+      }
+    }
+  }
+
+  void remember_fused(const c10::IValue& state) {
+    const c10::IValue groups = detail::lookup(state, "param_groups");
+    for (size_t g = 0; groups.isList() && g < groups.toListRef().size(); ++g) {
+      if (const detail::Dict group = groups.toListRef()[g].toGenericDict(); group.contains("fused"))
+        loaded_fused[g] = group.at("fused");
+    }
   }
 
   // What this rank keeps of a saved tensor of state.
@@ -146,6 +173,7 @@ struct Optimizer::State {
           "OptimizerOptions::master_weights.");
     }
     detail::import_optimizer(wrapped, state, map);
+    remember_fused(state);
     if (stepper.masters() != nullptr) *stepper.masters() = std::move(masters);
     if (const auto saved = detail::lookup(state, "loss_scaler"); scaler && !saved.isNone())
       scaler->load(saved);

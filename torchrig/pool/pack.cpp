@@ -53,13 +53,14 @@ void write_pack(const ModuleView& module, const std::filesystem::path& path, con
     const auto& [name, tensor] = tensors[i].pair();
     detail::require_saveable(tensor, detail::quote(name));
     infos.push_back({name, tensor.scalar_type(), tensor.sizes().vec(),
-                     first[i] == i ? "" : tensors[first[i]].key()});
+                     first[i] == i ? "" : tensors[first[i]].key(), tensor.layout()});
   }
   detail::write_pack(
       arrange(infos, plan), [&](const std::string& name) { return tensors[name]; }, path);
 }
 
 void write_pack(const TensorFile& file, const std::filesystem::path& path, const LoadPlan& plan) {
+  contents_of(file).require_whole(file.path());
   detail::write_pack(
       arrange(file.tensors(), plan), [&](const std::string& name) { return file.read(name); },
       path);

@@ -192,7 +192,7 @@ void Weights::use_sources(const Match& match) {
     for (Region::Part& part : region.parts) {
       if (!by_name.contains(part.name)) fail_on(path_, "it no longer has ", quote(part.name), '.');
       part.stored = *by_name[part.name];
-      region.verified = part.stored.checksum.empty();
+      region.verified = !part.stored.has_checksum;
       files_.emplace(part.stored.blob->file, nullptr);
     }
   }
