@@ -26,7 +26,7 @@ struct Gpt2LinearImpl : torch::nn::Module {
     torch::nn::init::normal_(weight, 0, 0.02);
   }
 
-  torch::Tensor forward(const torch::Tensor& x) {
+  virtual torch::Tensor forward(const torch::Tensor& x) {
     return torch::addmm(bias, x.flatten(0, 1), weight).unflatten(0, {x.size(0), x.size(1)});
   }
 
