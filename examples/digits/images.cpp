@@ -81,14 +81,23 @@ Images read_mnist_part(const fs::path& folder, const std::string& part) {
   return {pixels.unsqueeze(1).to(at::kFloat).div_(255), labels.to(at::kLong)};
 }
 
-// Digits and separators are ASCII in every encoding, so the other characters can go.
+// Digits and separators are ASCII in every encoding. Other characters become question marks, but
+// for byte-order marks, invisible spaces and curly quotes, which go.
 std::string ascii_of(const std::string& bytes) {
   rapidjson::MemoryStream memory(bytes.data(), bytes.size());
-  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> units(memory);
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> stream(memory);
+  std::u32string units;
+  while (stream.Peek() != 0 || memory.Tell() < bytes.size()) units += stream.Take();
+  constexpr auto kHarmless = std::to_array<std::u32string_view>(
+      {U"\xEF\xBB\xBF", U"\xC2\xA0", U"\xE2\x80\x8B", U"\xE2\x80\x9C", U"\xE2\x80\x9D", U"\xFEFF",
+       U"\xA0", U"\x200B", U"\x201C", U"\x201D"});
   std::string text;
-  while (units.Peek() != 0 || memory.Tell() < bytes.size()) {
-    if (const unsigned unit = units.Take(); unit > 0 && unit < 0x80)
-      text += static_cast<char>(unit);
+  for (std::u32string_view rest = units; !rest.empty();) {
+    const auto* skipped =
+        std::ranges::find_if(kHarmless, [&](auto mark) { return rest.starts_with(mark); });
+    if (skipped == kHarmless.end() && rest[0] != 0)
+      text += rest[0] < 0x80 ? static_cast<char>(rest[0]) : '?';
+    rest.remove_prefix(skipped == kHarmless.end() ? 1 : skipped->size());
   }
   return text;
 }
@@ -100,8 +109,9 @@ struct Cell {
 
   // What a spreadsheet or a table library puts where a number should be, such as #DIV/0!.
   bool is_failed_number() const {
-    return (word.size() > 2 && word[0] == '#' && (word[1] == '#' || std::isupper(word[1]) != 0)) ||
-           word == "NA" || word == "N/A" || word == "NULL" || word == "None";
+    return (word.size() > 2 && word[0] == '#' && std::isdigit(word[1]) == 0) ||
+           word.starts_with("Err:") || word == "NA" || word == "N/A" || word == "NULL" ||
+           word == "null" || word == "None" || word == "?";
   }
 };
 
@@ -128,10 +138,10 @@ std::vector<Cell> parse_row(const std::string& line) {
 
 // A title or a header is mostly text; a row with a bad cell is mostly numbers.
 bool holds_data(const std::string& line, const std::vector<Cell>& cells, bool is_first) {
-  if (cells.size() >= 32 && !line.starts_with("# ") &&
-      std::ranges::any_of(cells, &Cell::is_failed_number))
-    return true;
   const auto words = std::ranges::count(cells, std::optional<float>(), &Cell::number);
+  const auto failed = std::ranges::count_if(cells, &Cell::is_failed_number);
+  if (failed > 0 && std::ssize(cells) - words + failed >= 32 && !line.starts_with("# "))
+    return true;
   const bool is_heading = is_first && words > 0 && std::ssize(cells) < (2 * words) + 32;
   return !cells.empty() && !line.starts_with('#') && !is_heading;
 }

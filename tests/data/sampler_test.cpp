@@ -181,6 +181,12 @@ TEST(Loader, ATypeOfOnesOwnReachesTheDeviceOrIsWarnedOf) {
   EXPECT_THAT(warnings.seen, IsEmpty());
   rig::make_loader(std::vector{0}, hidden, {.device = device}).begin();
   EXPECT_THAT(warnings.seen, ElementsAre(AllOf(HasSubstr("Hidden"), HasSubstr("device_parts"))));
+  struct Masked : torch::data::Example<> {
+    Tensor mask;
+  };
+  const auto masked = [](const std::vector<int>&) { return Masked(); };
+  rig::make_loader(std::vector{0}, masked, {.device = device}).begin();
+  EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("Hidden"), HasSubstr("Masked")));
 }
 
 }  // namespace sampling

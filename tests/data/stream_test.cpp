@@ -81,6 +81,38 @@ TEST(Loader, AStreamThatCannotResumeSaysSo) {
   EXPECT_TRUE(same(whole(taken(loader)), torch::arange(9)));
 }
 
+TEST(Loader, ABufferThatCannotBeReadAgainSaysSo) {
+  struct Simulator {
+    std::optional<Tensor> next() { return torch::tensor(place += *speed); }
+    c10::IValue state_dict() const { return std::tuple(torch::tensor(place), "moving"); }
+    void load_state_dict(const c10::IValue& state) {
+      place = state.toTupleRef().elements()[0].toTensor().item<double>();
+    }
+    const double* speed;
+    double place = 0;
+  };
+  double speed = 1;
+  auto loader =
+      rig::make_stream_loader(opener(Simulator{&speed}), {.workers = 0}, {.shuffle_buffer = 4});
+  taken(loader, 9);
+  const c10::IValue state = loader.state_dict();
+  const Warnings warnings;
+  for (const size_t count : {0, 1}) {
+    loader.load_state_dict(state);
+    taken(loader, 1);
+    EXPECT_THAT(warnings.seen,
+                AllOf(testing::SizeIs(count), testing::Each(HasSubstr("another state"))));
+    ++speed;
+  }
+}
+
+TEST(Loader, ACopyOfAVectorCannotGrow) {
+  const auto sum = [](const std::vector<Tensor>& samples) { return torch::stack(samples).sum(); };
+  const std::vector samples{torch::ones(1)};
+  EXPECT_THAT(error_of([&] { rig::make_loader(samples, sum, {.grows = true}); }),
+              HasSubstr("std::shared_ptr"));
+}
+
 TEST(Loader, AStreamsFaultsReachTheCaller) {
   auto loader = rig::make_stream_loader(opener(SavedCounter{{.end = 20, .broken = 7}}),
                                         {.batch_size = 3, .workers = 3});

@@ -171,11 +171,29 @@ def test_a_bad_csv_file_is_explained(data, complaint, tmp_path):
         ("#DIV/0!," + "0," * 63 + "3", 'column 1 is "#DIV/0!"'),
         ("0," + "#DIV/0!," * 63 + "3", 'column 2 is "#DIV/0!"'),
         ("0,0,," + "0," * 61 + "3", "column 3 is empty"),
+        ("#\u041d/\u0414," + "0," * 63 + "3", 'column 1 is "#??/??"'),
+        ("0,\u22123," + "0," * 62 + "3", 'column 2 is "???3"'),
+        ("Err:502," * 64 + "3", 'column 1 is "Err:502"'),
     ],
-    ids=["missing", "fraction", "like a comment", "like a header", "empty"],
+    ids=[
+        "missing",
+        "fraction",
+        "like a comment",
+        "like a header",
+        "empty",
+        "Russian",
+        "minus",
+        "Calc",
+    ],
 )
 def test_a_bad_cell_in_the_first_row_is_no_header(tmp_path, row, fault):
-    (tmp_path / "a.csv").write_text(row + "\n" + ("0," * 64 + "1\n") * 20)
+    (tmp_path / "a.csv").write_text(row + "\n" + ("0," * 64 + "1\n") * 20, "utf-8")
     error = run(["digits", "--data", tmp_path / "a.csv"], status=1).err
     assert "line 1 should be" in error
     assert fault in error
+
+
+def test_a_header_may_start_like_a_failed_number(tmp_path):
+    header = "#" + ",".join(f"Pixel{i}" for i in range(65))
+    (tmp_path / "a.csv").write_text(header + "\n" + CSV_ROW.replace(",", ",\xa0") * 40, "utf-8")
+    assert "test accuracy" in run(["digits", "--data", tmp_path / "a.csv", "--epochs", 1]).out

@@ -234,3 +234,18 @@ def test_optimizer_beside_a_pickled_model_is_converted_only_on_request(tmp_path:
     state = checkpoint["optimizer"]["state"]
     expected = {f"state.{i}.momentum_buffer": state[i]["momentum_buffer"] for i in state}
     assert_same(convert(path, "--key", "optimizer"), expected)
+
+
+class MadeByKeyword:
+    def __getnewargs_ex__(self) -> Any:
+        return (), {"weight": torch.ones(2)}
+
+
+def test_an_object_is_read_under_each_name_and_with_its_keywords(tmp_path: Path) -> None:
+    thing = types.SimpleNamespace(**dict.fromkeys("ab", {"w": torch.ones(2)}))
+    twice = save({"best": thing, "last": thing}, tmp_path / "twice.pt")
+    keyword = save({"made": MadeByKeyword()}, tmp_path / "keyword.pt", pickle_protocol=4)
+    assert [list(found.tensors) for found in load_cases(twice, keyword)] == [
+        ["best.a.w", "best.b.w", "last.a.w", "last.b.w"],
+        ["made.1.weight"],
+    ]

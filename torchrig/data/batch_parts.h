@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <torch/data/example.h>
 
 #pragma GCC visibility push(default)
 namespace torchrig::detail {
@@ -21,6 +22,12 @@ consteval bool is_plain_data() {
     return std::is_trivially_copyable_v<Type> && !std::is_pointer_v<Type>;
   }
 }
+
+/// False for a class that is derived from one.
+template <typename Type>
+constexpr bool kIsExample = false;
+template <typename Data, typename Target>
+constexpr bool kIsExample<torch::data::Example<Data, Target>> = true;
 
 /// Calls `visit` with each tensor in the batch, and each other part that has a to(device). Calls
 /// `opaque` with the type of each part that may hold tensors, but does not show them.
@@ -46,6 +53,9 @@ void for_each_movable(Batch& batch, const Visit& visit, const Opaque& opaque) {
     return;
   } else if constexpr (std::ranges::range<Batch>) {
     for (auto&& item : batch) each(item);
+    // It is no container, so it may have more than its items.
+    if constexpr (std::is_class_v<Batch> && !requires { typename Batch::value_type; })
+      opaque(typeid(Batch));
   } else if constexpr (requires { std::tuple_size<Batch>::value; }) {
     std::apply(each, batch);
   } else if constexpr (requires { batch = std::nullopt, *batch; }) {
@@ -53,6 +63,7 @@ void for_each_movable(Batch& batch, const Visit& visit, const Opaque& opaque) {
   } else if constexpr (requires { typename Batch::DataType; }) {
     each(batch.data);
     if constexpr (requires { batch.target; }) each(batch.target);
+    if constexpr (!kIsExample<Batch>) opaque(typeid(Batch));
   } else {
     opaque(typeid(Batch));
   }

@@ -7,6 +7,7 @@
 
 #include <torch/data/example.h>
 
+#include "torchrig/core/error.h"
 #include "torchrig/data/batch_parts.h"
 #include "torchrig/data/loader_core.h"
 
@@ -170,6 +171,8 @@ template <typename Dataset, typename Collate>
     collate(detail::for_workers(std::move(dataset), 1)[0]->get_batch(indices));
   }
 auto make_loader(Dataset dataset, Collate collate, const LoaderOptions& options = {}) {
+  if (options.grows && (std::ranges::range<Dataset> && !detail::IndexedDataset<Dataset>))
+    throw Error("The loader's copy of a vector cannot grow. Pass a std::shared_ptr to the vector.");
   return detail::loader_over(
       detail::for_workers(std::move(dataset), options.workers),
       [collate = std::move(collate)](auto samples, const auto& /*indices*/) {

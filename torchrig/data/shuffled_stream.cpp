@@ -1,12 +1,34 @@
 #include "torchrig/data/shuffled_stream.h"
 
+#include <ATen/ATen.h>
+
 #include "torchrig/core/private_random.h"
 #include "torchrig/core/text.h"
+#include "torchrig/core/values.h"
+#include "torchrig/core/warnings.h"
 
 namespace torchrig::detail {
 namespace {
 
 enum StreamDraws : uint8_t { kForOpening, kForReading, kForShuffling };
+
+// Whether the numbers and tensors in two states are the same.
+bool is_same_state(const c10::IValue& a, const c10::IValue& b) {
+  if (a.isTensor() && b.isTensor() && a.toTensor().defined() && b.toTensor().defined()) {
+    const at::Tensor x = a.toTensor().cpu();
+    const at::Tensor y = b.toTensor().cpu();
+    return x.sizes() == y.sizes() && (x.eq(y) | (x.ne(x) & y.ne(y))).all().item<bool>();
+  }
+  if (a.isGenericDict() && b.isGenericDict()) {
+    const auto other = b.toGenericDict();
+    return std::all_of(a.toGenericDict().begin(), a.toGenericDict().end(), [&](const auto& entry) {
+      return other.contains(entry.key()) && is_same_state(entry.value(), other.at(entry.key()));
+    });
+  }
+  if ((a.isList() || a.isTuple()) && (b.isList() || b.isTuple()))
+    return std::ranges::equal(items_of(a, ""), items_of(b, ""), is_same_state);
+  return concat(a) == concat(b);
+}
 
 }  // namespace
 
@@ -63,6 +85,12 @@ void ShuffledStream::replay(const StreamPlace& place) {
     }
     if (const auto found = wanted.find(index); found != wanted.end())
       *found->second = std::move(sample);
+    if (place.later_state && reader_.state && index + 1 == place.later_from &&
+        !is_same_state(*place.later_state, reader_.state())) {
+      warn_once(
+          "A stream does not resume exactly: reading again from its saved state has led to another "
+          "state. If its samples depend on the model, use no shuffle buffer.");
+    }
   }
   marks_.front().waiting = std::ssize(buffer_);
 }
@@ -86,7 +114,11 @@ StreamPlace ShuffledStream::place() {
   if (reader_.state && !ended_ && std::cmp_greater_equal(read_ - marks_.back().from, capacity_))
     marks_.push_back({std::make_shared<c10::IValue>(reader_.state().deepcopy()), read_});
   while (marks_.size() > 1 && marks_.front().waiting == 0) marks_.pop_front();
-  return {given_, read_, marks_.front().state, marks_.front().from};
+  StreamPlace place{given_, read_, marks_.front().state, marks_.front().from};
+  if (marks_.size() > 1)
+    std::tie(place.later_state, place.later_from) =
+        std::tie(marks_.back().state, marks_.back().from);
+  return place;
 }
 
 }  // namespace torchrig::detail

@@ -16,6 +16,9 @@ struct StreamPlace {
   /// The reader's state when it had given `from` samples. Null for a reader that was just opened.
   std::shared_ptr<const c10::IValue> state = nullptr;
   int64_t from = 0;
+  /// A later state, if there is one. Reading again must lead to it.
+  std::shared_ptr<const c10::IValue> later_state = nullptr;
+  int64_t later_from = 0;
 };
 
 /// A reader's samples, through a buffer from which each is drawn at random.

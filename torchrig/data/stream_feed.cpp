@@ -75,6 +75,10 @@ class StreamFeed : public Feed {
     state.insert("read", place_.read);
     if (place_.state) state.insert("reader", *place_.state);
     state.insert("reader_at", place_.from);
+    if (place_.later_state) {
+      state.insert("later_reader", *place_.later_state);
+      state.insert("later_reader_at", place_.later_from);
+    }
     state.insert("shuffle_buffer", source_.options.shuffle_buffer);
     state.insert("streams", deal_.ranks / sharers_);
   }
@@ -99,6 +103,10 @@ class StreamFeed : public Feed {
     if (place.from < 0 || place.given < 0 || place.read < std::max(place.from, place.given))
       fail("The stream's saved place makes no sense.");
     if (has_state) place.state = std::make_shared<c10::IValue>(lookup(state, "reader").deepcopy());
+    if (state.toGenericDict().contains("later_reader")) {
+      place.later_state = std::make_shared<c10::IValue>(lookup(state, "later_reader").deepcopy());
+      place.later_from = saved_integer(state, "later_reader_at");
+    }
     return [this, place] { place_ = place; };
   }
 

@@ -61,7 +61,8 @@ class DistributedLister {
   explicit DistributedLister(const std::filesystem::path& folder)
       : file_(std::make_shared<InputFile>(folder / kDistributedMetadata)),
         bytes_(read_metadata(*file_)),
-        reader_(bytes_, file_->path()),
+        // It has about 28 values in 140 bytes for each chunk, and a large job has many chunks.
+        reader_(bytes_, file_->path(), std::max(PickleReader::kMaxValues, bytes_.size() / 4)),
         limits_(file_->path(), bytes_.size()) {}
 
   Contents list() && {
@@ -177,7 +178,7 @@ class DistributedLister {
     if (!open_ || open_->path() != record.path) open_ = std::make_shared<InputFile>(record.path);
     Contents inside = record.list(open_);
     for (StoredTensor& tensor : inside.tensors) {
-      tensor.name = name + '.' + tensor.name;
+      tensor.name = tensor.name == "tensor" ? name : name + '.' + tensor.name;
       tensor.incidental = true;
       contents_.tensors.push_back(std::move(tensor));
     }

@@ -44,7 +44,7 @@ const PickleValue& PickleReader::next() {
   stack_.clear();
   marks_.clear();
   memo_.clear();
-  for (size_t steps = 0; steps < 4 * kMaxValues; ++steps) {
+  for (size_t steps = 0; steps < 4 * max_values_; ++steps) {
     const auto code = static_cast<uint8_t>(take_unsigned(1));
     if (code == opcode::kStop) return *pop();
     if (!read_bookkeeping(code) && !read_atom(code) && !read_container(code) &&
@@ -52,7 +52,7 @@ const PickleValue& PickleReader::next() {
       damaged(concat("the unknown opcode ", int{code}));
     }
   }
-  fail_on(source_, "its pickle is past the limit of ", format_count(kMaxValues), " values.");
+  fail_on(source_, "its pickle is past the limit of ", format_count(max_values_), " values.");
 }
 
 bool PickleReader::read_atom(uint8_t opcode) {
@@ -191,7 +191,11 @@ bool PickleReader::read_object(uint8_t opcode) {
     case kReduce:
     case kNewObj:
     case kNewObjEx: {
-      const auto parts = pop_many(opcode == kNewObjEx ? 3 : 2);
+      auto parts = pop_many(opcode == kNewObjEx ? 3 : 2);
+      if (opcode == kNewObjEx && !parts[2]->items.empty()) {
+        push({.kind = Kind::Sequence, .is_tuple = true, .items = {parts[1], parts[2]}});
+        parts[1] = pop();
+      }
       push({.kind = Kind::Call,
             .is_tuple = opcode == kNewObj,
             .callee = parts[0],
@@ -306,8 +310,8 @@ void PickleReader::push_global(std::string_view text) {
 }
 
 void PickleReader::push(PickleValue value) {
-  if (values_.size() >= kMaxValues) {
-    fail_on(source_, "its pickle is past the limit of ", format_count(kMaxValues), " values.");
+  if (values_.size() >= max_values_) {
+    fail_on(source_, "its pickle is past the limit of ", format_count(max_values_), " values.");
   }
   stack_.push_back(&values_.emplace_back(std::move(value)));
 }

@@ -51,8 +51,8 @@ class PickleReader {
  public:
   static constexpr size_t kMaxValues = 3'000'000;
 
-  PickleReader(std::string_view bytes, std::filesystem::path source)
-      : bytes_(bytes), source_(std::move(source)) {}
+  PickleReader(std::string_view bytes, std::filesystem::path source, size_t max_values = kMaxValues)
+      : bytes_(bytes), source_(std::move(source)), max_values_(max_values) {}
 
   const PickleValue& next();
   size_t position() const { return position_; }
@@ -83,6 +83,7 @@ class PickleReader {
 
   std::string_view bytes_;
   std::filesystem::path source_;
+  size_t max_values_;
   size_t position_ = 0;
   std::deque<PickleValue> values_;
   std::deque<std::string> names_;

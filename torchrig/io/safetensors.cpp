@@ -209,9 +209,13 @@ Contents read_header(uint64_t length, const std::shared_ptr<const Blob>& data) {
     return contents;
   }
   // Python's save_model() gives each name that it drops the name that it keeps.
+  std::vector<std::string> ties;
   for (const auto& [name, source] : contents.metadata) {
+    const size_t before = tensors.size();
     if (name != "format") add_tie(contents, index, name, source, true);
+    if (tensors.size() > before) ties.push_back(quote(name) + " is " + quote(source));
   }
+  if (!ties.empty()) contents.notes.push_back("by its metadata, " + comma_list(ties, 10));
   return contents;
 }
 

@@ -97,6 +97,13 @@ class TensorLister {
     }
   };
 
+  // The tensors that were found in a value.
+  struct Listed {
+    size_t name_length;
+    size_t begin;
+    size_t end;
+  };
+
   size_t found() const { return contents_.tensors.size() + contents_.unreadable.size(); }
 
   void visit(const PickleValue& tagged, const Place& place) {
@@ -106,7 +113,7 @@ class TensorLister {
     if (const auto tensor = tensors_.find(value, place.depth == 0 ? "tensor" : place.name))
       return add(*tensor, place);
     if (value.kind == ValueKind::Call && (python_bytes(value) || plain_value(value))) return;
-    if (place.in_object && !seen_.insert(&value).second) return;
+    if (place.in_object && !seen_.insert(&value).second) return repeat(value, place);
     if (is_python_module(value)) {
       return pass_over(value, place,
                        "a whole pickled model, which only its Python classes can open. In Python, "
@@ -115,8 +122,24 @@ class TensorLister {
     if (place.in_object && limits_.depth() + 1 >= kMaxNesting)
       return pass_over(value, place, "nested too deeply. Save its tensors in a dict");
     if (!limits_.enter(value)) return;
+    const size_t before = contents_.tensors.size();
     visit_members(value, place);
     limits_.leave();
+    if (contents_.tensors.size() > before && seen_.contains(&value))
+      listed_.emplace(&value, Listed{place.name.size(), before, contents_.tensors.size()});
+  }
+
+  // Near the top, where it may be chosen as an entry, an object's second name has its tensors too.
+  void repeat(const PickleValue& value, const Place& place) {
+    const auto earlier = listed_.find(&value);
+    if (earlier == listed_.end() || place.depth > 2) return;
+    for (size_t i = earlier->second.begin; i < earlier->second.end; ++i) {
+      StoredTensor stored = contents_.tensors[i];
+      stored.name.replace(0, earlier->second.name_length, place.name);
+      limits_.spend(256 + stored.name.size());
+      if (names_.emplace(stored.name, contents_.tensors.size()).second)
+        contents_.tensors.push_back(std::move(stored));
+    }
   }
 
   void visit_members(const PickleValue& value, const Place& place) {
@@ -131,7 +154,7 @@ class TensorLister {
     if (value.kind != ValueKind::Call) return;
     // Some dicts are their own attributes too.
     if (entries || sequence) return visit_state(value, inside, /*keep_names=*/true);
-    if (!place.in_object && !seen_.insert(&value).second) return;
+    if (!place.in_object && !seen_.insert(&value).second) return repeat(value, place);
     if (!value.is_reconstructed()) visit_items(value.arguments->items, inside);
     visit_state(value, inside, found() > before);
     if (found() == before && !place.in_object) skipped_.add(place.name, value.class_name());
@@ -254,6 +277,7 @@ class TensorLister {
   SkippedObjects skipped_;
   std::unordered_map<std::string, size_t> names_;
   std::unordered_set<const PickleValue*> seen_;
+  std::unordered_map<const PickleValue*, Listed> listed_;
   std::unordered_set<const PickleValue*> without_tensors_;
   std::vector<StoredTensor> in_script_lists_;
   int64_t quantized_ = 0;
