@@ -7,7 +7,6 @@
 #include <thread>
 
 #include <nlohmann/json.hpp>
-#include <torch/script.h>
 #include <torch/torch.h>
 #include <torchrig/torchrig.h>
 
@@ -175,7 +174,9 @@ json measure(const std::string& name, const fs::path& folder) {
     return result;
   }
   if (name == "bert")
-    return switches([&] { return torch::jit::load(folder / "traced.pt"); }, folder, {});
+    return switches(
+        [&] { return rig::load_exported(folder / "model.pt2", {.load_weights = false}); }, folder,
+        {});
   const auto skipping = [](auto make) {
     return [make] {
       const rig::SkipInit scope;

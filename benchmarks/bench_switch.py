@@ -6,7 +6,6 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import torch
 from harness import (
     DEVICE,
     ROOT,
@@ -114,9 +113,6 @@ def main() -> None:
         if name == "bert" and args.generated:
             continue
         if not has_packages(title, "safetensors", "timm" if name == "resnet50" else "transformers"):
-            continue
-        if name == "bert" and not hasattr(torch.jit, "trace"):
-            print(f"\n{title} is left out: this PyTorch writes no TorchScript.")
             continue
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             run([*peer("switch"), "generate" if args.generated else "prepare", name, folder])

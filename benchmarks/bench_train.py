@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from finetuning import finetune, make_tokens
+from finetuning import export_model, finetune, make_tokens
 from harness import (
     DEVICE,
     ROOT,
@@ -120,7 +120,7 @@ def finetuning(part: str, args: argparse.Namespace) -> None:
         tokens = make_tokens(Path(folder))
 
         def side(name: str, /, **variables: str) -> Result:
-            return finetune(name, tokens, steps, context, None, ranks, **variables)
+            return finetune(name, tokens, steps, context, None, ranks, "distilgpt2", **variables)
 
         sides: dict[str, Side] = {
             "Accelerate": Peer(partial(side, "python")),
@@ -129,10 +129,15 @@ def finetuning(part: str, args: argparse.Namespace) -> None:
         }
         if part == "finetune":
             sides["torchrig, sharded"] = partial(side, "sharded")
+            export_model(Path(folder))
+            sides["torchrig, exported"] = partial(side, "exported")
         measured = measure(sides, args)
     for name in sides:
         measured.require_agreement(name, "Accelerate", "loss", 1e-3)
     print_sides(f"Fine-tuning distilgpt2 in fp32: {title}", measured)
+    if "torchrig, exported" in sides:
+        speed = measured.speedup("torchrig, exported", "torchrig")
+        print(f"\nThe exported program has {speed:.2f} times the speed of the C++ model.")
 
 
 def recomputing(args: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
-"""Runs the fine-tuning example and its peer in Accelerate on the same job."""
+"""Runs the fine-tuning examples and their peer in Accelerate on the same job."""
 
+import json
 import os
 import re
 import statistics
@@ -14,13 +15,23 @@ from harness import ROOT, Result, peer
 from published import download
 
 
-def make_tokens(folder: Path) -> Path:
+def make_tokens(folder: Path, model: str = "distilgpt2") -> Path:
     """Tokens of the project's own licence, repeated."""
     text, tokens = folder / "text.txt", folder / "tokens.safetensors"
     text.write_text(16 * " ".join((ROOT / "LICENSE").read_text().split()))
     script = ROOT / "examples" / "make_tokens.py"
-    subprocess.run([sys.executable, script, download("distilgpt2"), text, tokens], check=True)
+    subprocess.run([sys.executable, script, download(model), text, tokens], check=True)
     return tokens
+
+
+def export_model(folder: Path, model: str = "distilgpt2") -> None:
+    """Writes FOLDER/exported with the example's script, and with no dropout."""
+    (folder / "model.safetensors").symlink_to(download(model) / "model.safetensors")
+    config = json.loads((download(model) / "config.json").read_text())
+    config |= {key: 0.0 for key in config if key.endswith("pdrop")}
+    (folder / "config.json").write_text(json.dumps(config))
+    script = ROOT / "examples" / "export_model.py"
+    subprocess.run([sys.executable, script, folder, folder / "exported"], check=True)
 
 
 def peak_mib(process: int) -> float:
@@ -38,20 +49,24 @@ def finetune(
     context: int,
     out: Path | None = None,
     ranks: int = 2,
+    model: str = "distilgpt2",
     **variables: str,
 ) -> Result:
     """The losses, the median time between steps, and a rank's peak memory, on two threads in all.
 
-    `side` is ours, sharded, recomputed, python or compiled. Without `out` the job is ended after
-    `steps`, which spares the save that only our side would make.
+    `side` is ours, sharded, recomputed, exported, python or compiled; exported needs export_model()
+    beside `tokens`. Without `out` the job is ended after `steps`, which spares the save that only
+    our side would make.
     """
-    job = [download("distilgpt2"), tokens, "--steps", steps if out else max(steps, 10) + 1]
+    job = [download(model), tokens, "--steps", steps if out else max(steps, 10) + 1]
     job += ["--warmup", 5, "--context", context, "--batch-size", 1, "--accumulate", 2]
     with tempfile.TemporaryDirectory(dir=tokens.parent) as scratch:
         ours = ["finetune", *job, out or scratch, "--precision=fp32", "--dropout=0", "--in-order"]
         python = [*peer("finetune"), *job]
         sides = {"ours": ours, "sharded": [*ours, "--sharded"]}
         sides |= {"recomputed": [*ours, "--recompute"]}
+        exported = tokens.parent / "exported"
+        sides["exported"] = ["finetune_exported", exported, *job[1:], out or scratch, "--in-order"]
         sides |= {"python": python, "compiled": [*python, "--compile"]}
         command = ["torchrig", "run", "-n", str(ranks), "--", *map(str, sides[side])]
         variables = os.environ | variables | {"OMP_NUM_THREADS": str(2 // ranks)}

@@ -10,6 +10,8 @@ REPOSITORIES = {
     "resnet50": "timm/resnet50.a1_in1k",
     "bert": "google-bert/bert-base-uncased",
     "distilgpt2": "distilbert/distilgpt2",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 
 

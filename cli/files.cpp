@@ -6,6 +6,7 @@
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
+#include "torchrig/io/pt2_archive.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/tensor_file.h"
 #include "torchrig/pool/pack.h"
@@ -100,9 +101,13 @@ int diff(const std::string& first, const std::string& second, const std::string&
   };
   const TensorFile file_a(first);
   const TensorFile file_b(second);
-  const NamedTensors a =
-      read_with_notes(file_a.select(has_key(file_a) || !has_key(file_b) ? key : ""));
-  const NamedTensors b = read_with_notes(file_b.select(has_key(file_b) ? key : ""));
+  // Two programs differ if their constants do.
+  const bool is_whole =
+      key.empty() && file_a.format() == detail::kPt2Format && file_b.format() == detail::kPt2Format;
+  const NamedTensors a = read_with_notes(
+      is_whole ? file_a : file_a.select(has_key(file_a) || !has_key(file_b) ? key : ""));
+  const NamedTensors b =
+      read_with_notes(is_whole ? file_b : file_b.select(has_key(file_b) ? key : ""));
   int64_t differences = 0;
   const auto report = [&](const std::string& name, const std::string& what) {
     std::cout << escape(name) << ": " << what << '\n';

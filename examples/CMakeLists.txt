@@ -11,6 +11,6 @@ torchrig_example(digits digits/images.cpp digits/main.cpp)
 target_link_libraries(digits PRIVATE ZLIB::ZLIB torchrig_rapidjson)
 target_compile_definitions(digits PRIVATE DIGITS_CSV="${CMAKE_CURRENT_SOURCE_DIR}/data/digits.csv")
 
-foreach(name finetune lora pretrained serve)
+foreach(name finetune finetune_exported lora pretrained serve)
   torchrig_example(${name} ${name}.cpp)
 endforeach()

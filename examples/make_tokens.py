@@ -1,4 +1,4 @@
-"""Turns a text file into the token ids that the finetune and lora examples read."""
+"""Turns a text file into the token ids that the fine-tuning examples read."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="the downloaded folder of distilbert/distilgpt2")
+    parser.add_argument("model", type=Path, help="a folder with a tokenizer.json")
     parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path, help="a .safetensors file")
     parser.add_argument("--encoding", help="by default UTF-8, or UTF-16 with a byte order mark")

@@ -21,10 +21,15 @@ struct Settings {
   std::string resnet18;
   std::string resnet50;
   std::string gpt2;
+  std::string exported;
   std::string timeline;
   int64_t capacity_mib = 360;
   int requests = 12;
 };
+
+torch::Tensor logits_in(const c10::IValue& output) {
+  return (output.isTensor() ? output : output.toGenericDict().at("logits")).toTensor();
+}
 
 void serve(const Settings& settings) {
   const torch::Device device = rig::World().device();
@@ -38,6 +43,11 @@ void serve(const Settings& settings) {
         pool.add(ResNet(50), settings.resnet50, {.name = "resnet50"}),
         pool.add(Gpt2(), settings.gpt2, {.name = "distilgpt2", .load = Gpt2Impl::load_options()}));
   }();
+  std::optional<rig::ModelHandle<rig::ExportedImpl>> exported;
+  if (!settings.exported.empty()) {
+    const std::string& path = settings.exported;
+    exported = pool.add(rig::load_exported(path, {.load_weights = false}), path);
+  }
 
   DigitNet learner(28, 28, 10);
   rig::move_to(learner, device);
@@ -55,11 +65,11 @@ void serve(const Settings& settings) {
 
   const torch::Tensor image = torch::rand({1, 3, 224, 224}, device);
   const torch::Tensor tokens =
-      torch::randint(50'000, {1, 32}, torch::dtype(torch::kLong).device(device));
+      torch::randint(30'000, {1, 32}, torch::dtype(torch::kLong).device(device));
   const auto request = [](const char* name, const auto& model, const torch::Tensor& input) {
     const bool was_resident = model.is_resident();
     const auto start = std::chrono::steady_clock::now();
-    const torch::Tensor logits = model(input).cpu();
+    const torch::Tensor logits = logits_in(model(input)).cpu();
     const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
     std::cout << std::left << std::setw(12) << name << (was_resident ? "resident " : "switched ")
               << std::fixed << std::setprecision(1) << time.count() << " ms\n";
@@ -69,6 +79,7 @@ void serve(const Settings& settings) {
     if (i % 2 == 0) request("resnet18", small, image);
     if (i % 4 == 1) request("resnet50", large, image);
     if (i % 4 == 3) request("distilgpt2", gpt2, tokens);
+    if (i % 4 == 2 && exported) request("exported", *exported, tokens);
   }
 
   training.stop();
@@ -88,6 +99,7 @@ int main(int argc, char** argv) try {
       ->required();
   app.add_option("RESNET50", settings.resnet50, "That of timm/resnet50.a1_in1k")->required();
   app.add_option("DISTILGPT2", settings.gpt2, "That of distilbert/distilgpt2")->required();
+  app.add_option("--exported", settings.exported, "Serve a model.pt2 from export_model.py too");
   app.add_option("--capacity", settings.capacity_mib, "In MiB")
       ->check(CLI::Range(64, 1 << 24))
       ->capture_default_str();

@@ -20,7 +20,7 @@ torchrig_unit(unit_tests modules
   optim/schedules_test.cpp support/unit_main.cpp)
 torchrig_unit(unit_tests runs
   checkpoint/format_test.cpp checkpoint/property_test.cpp data/sampler_test.cpp data/stream_test.cpp
-  optim/ema_test.cpp)
+  exported/exported_test.cpp optim/ema_test.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
   io/page_cache_test.cpp)
@@ -44,9 +44,14 @@ torchrig_test_program(rank_tests "torchrig;rank_suites")
 torchrig_test_program(device_rank_tests "torchrig_objects;simulated_device;rank_suites" device/ranks_test.cpp)
 
 torchrig_test_program(scenario "torchrig_objects;simulated_device")
-torchrig_unit(scenario scenario scenario/files.cpp scenario/jobs.cpp scenario/main.cpp scenario/peers.cpp scenario/training.cpp)
+torchrig_unit(scenario scenario
+  scenario/exported.cpp scenario/files.cpp scenario/jobs.cpp scenario/main.cpp scenario/peers.cpp
+  scenario/training.cpp)
 
 torchrig_test_program(fuzz_files torchrig_objects EXCLUDE_FROM_ALL io/fuzz_main.cpp)
+foreach(name unit_tests fuzz_files)
+  target_compile_definitions(${name} PRIVATE STORED_PROGRAMS="${CMAKE_CURRENT_SOURCE_DIR}/exported/stored")
+endforeach()
 
 torchrig_test_program(soak torchrig_objects EXCLUDE_FROM_ALL pool/soak.cpp)
 
@@ -75,7 +80,7 @@ foreach(transport auto gloo)
 endforeach()
 
 # The suites that take their device from TORCHRIG_TEST_DEVICE.
-set(device_suites Autocast.Nests* Checkpoints.* Loader.* LoneTeam.* LossScale.* OnDevice.* Optimizer.* Pipeline.* Pool.*
+set(device_suites Autocast.Nests* Checkpoints.* Ema.* Exported.* Loader.* LoneTeam.* LossScale.* OnDevice.* Optimizer.* Pipeline.* Pool.*
   Preemption.* Recompute.* Simulated.*)
 list(JOIN device_suites : device_suites)
 foreach(device simulated cuda)

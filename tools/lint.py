@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # A room includes only itself and those before it.
 TRAINING = ["comm", "parallel", "optim", "data", "report", "checkpoint"]
-ROOMS = ["core", "cpu", "io", "module", *TRAINING, "pool"]
+ROOMS = ["core", "cpu", "io", "module", "exported", *TRAINING, "pool"]
 # Serving needs nothing of training.
 SHUNNED = {"pool": TRAINING}
 EXPORTS = "#pragma GCC visibility push(default)"

@@ -15,12 +15,18 @@ torchrig_unit(torchrig_objects io
   io/tensor_file.cpp io/tensor_writer.cpp
   io/distributed_checkpoint.cpp io/numpy_values.cpp io/pickle.cpp io/pickle_text.cpp io/pickled_tensors.cpp
   io/python_values.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_objects.cpp io/torch_writer.cpp
-  io/zip_archive.cpp)
+  io/pt2_archive.cpp io/zip_archive.cpp)
 torchrig_unit(torchrig_objects module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
   module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp module/ties.cpp
   module/tree.cpp module/unset_weights.cpp)
+torchrig_unit(torchrig_objects exported
+  exported/aliases.cpp exported/batch_norm_forms.cpp exported/call_form.cpp exported/exported.cpp
+  exported/expression.cpp exported/functionalized.cpp exported/graph.cpp exported/graph_reader.cpp
+  exported/interpreter.cpp exported/layers.cpp exported/modes.cpp exported/native_package.cpp
+  exported/numbers.cpp exported/operands.cpp exported/passes.cpp exported/payloads.cpp exported/program.cpp
+  exported/signature.cpp exported/structure.cpp)
 torchrig_unit(torchrig_objects transports
   comm/transports/c10d_transport.cpp comm/transports/device_backend.cpp comm/transports/reduce_kernel.cpp
   comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp

@@ -11,6 +11,7 @@
 #include "torchrig/data/sampler.h"
 #include "torchrig/data/seeds.h"
 #include "torchrig/data/stream.h"
+#include "torchrig/exported/exported.h"
 #include "torchrig/io/tensor_file.h"
 #include "torchrig/module/evaluation.h"
 #include "torchrig/module/move.h"

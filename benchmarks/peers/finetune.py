@@ -1,4 +1,4 @@
-"""The job of examples/finetune.cpp in Accelerate, in order and in fp32 with dropout off."""
+"""The job of the fine-tuning examples in Accelerate, in order and in fp32 with dropout off."""
 
 import argparse
 import os
@@ -27,8 +27,10 @@ def main() -> None:
         gradient_accumulation_steps=args.accumulate,
         kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
     )
-    net = transformers.GPT2LMHeadModel.from_pretrained(
-        args.model, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False
+    config = transformers.AutoConfig.from_pretrained(args.model, use_cache=False)
+    config.update({key: 0.0 for key in config.to_dict() if key.endswith("pdrop")})
+    net = transformers.AutoModelForCausalLM.from_pretrained(
+        args.model, config=config, dtype=torch.float32
     ).train()
     groups = [
         {

@@ -56,11 +56,9 @@ def prepare(name: str, folder: Path) -> None:
         shutil.copyfile(download(name) / "model.safetensors", folder / "model.safetensors")
         return
     # The published file has older names and two unused heads, so both sides read this one.
-    traced = torch.jit.trace(build(name), sample, check_trace=False)
-    traced.save(folder / "traced.pt")
-    save_file(
-        {k: v.contiguous() for k, v in traced.state_dict().items()}, folder / "model.safetensors"
-    )
+    net = build(name)
+    torch.export.save(torch.export.export(net, (sample,)), folder / "model.pt2")
+    save_file(net.state_dict(), folder / "model.safetensors")
 
 
 def measure(name: str, folder: Path) -> dict[str, float]:

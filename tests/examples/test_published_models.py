@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from files import call
-from finetuning import finetune, make_tokens
+from finetuning import export_model, finetune, make_tokens
 from processes import run, torchrig_run
 from published import download, import_without_torchvision
 from safetensors.torch import load_file, save_file
@@ -50,15 +50,41 @@ def test_resnet18_gives_pythons_logits_and_goes_back(tmp_path):
     assert torch.equal(net(sample), expected)
 
 
-def test_three_models_are_served_under_a_cap_while_another_trains():
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm2")
+    make_tokens(folder, "smollm2")
+    export_model(folder, "smollm2")
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_four_models_are_served_under_a_cap_while_another_trains(smollm2):
+    models = map(download, ("resnet18", "resnet50", "distilgpt2"))
     output = call(
-        "serve", *map(download, ("resnet18", "resnet50", "distilgpt2")), "--requests", 6
+        "serve", *models, "--exported", smollm2 / "exported/model.pt2", "--requests", 6
     ).out
-    assert len(re.findall(r"(resident|switched) [\d.]+ ms", output)) == 6
+    assert len(re.findall(r"(resident|switched) [\d.]+ ms", output)) == 7
     hits, loads, steps = map(
         int, re.search(r"(\d+) hits, (\d+) loads.*; (\d+) tr", output).groups()
     )
-    assert (hits + loads, loads > 3, steps > 0) == (6, True, True)
+    assert (hits + loads, loads > 4, steps > 0) == (7, True, True)
+
+
+def test_an_exported_model_trains_as_in_accelerate_and_transformers_loads_it(tmp_path, smollm2):
+    job = {"tokens": smollm2 / "tokens.safetensors", "steps": 12, "context": 12, "out": tmp_path}
+    ours, theirs = (finetune(side, **job, model="smollm2") for side in ("exported", "python"))
+    assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-3)
+
+    sample = load_file(job["tokens"])["tokens"][:260].long().view(20, 13)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    with torch.no_grad():
+        before, after = (
+            load(folder, dtype=torch.float32)(sample, labels=sample).loss
+            for folder in (download("smollm2"), tmp_path)
+        )
+    assert after < before - 0.5
+    shutil.rmtree(tmp_path)
 
 
 def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_path, tokens):

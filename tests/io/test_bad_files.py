@@ -229,8 +229,6 @@ def test_known_format_is_named_and_not_called_damaged(tmp_path: Path) -> None:
     numpy.savez(tmp_path / "w.npz", w=numpy.ones(3))
     with tarfile.open(tmp_path / "model.pth.tar", "w") as tar:
         tar.add(tmp_path / "w.npy", "w.npy")
-    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
-    torch.export.save(program, tmp_path / "program.pt2")
     with torch.package.PackageExporter(tmp_path / "package.pt") as package:
         package.extern("**")
         package.save_pickle("model", "model.pkl", weights())
@@ -238,7 +236,6 @@ def test_known_format_is_named_and_not_called_damaged(tmp_path: Path) -> None:
         tmp_path / "w.npy": "NumPy",
         tmp_path / "w.npz": "NumPy",
         tmp_path / "model.pth.tar": "tar",
-        tmp_path / "program.pt2": "torch.export",
         tmp_path / "package.pt": "torch.package",
     }
     for (path, word), found in zip(formats.items(), load_cases(*formats), strict=True):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -72,6 +73,15 @@ def test_index_of_a_variant_is_found_in_its_folder(tmp_path: Path) -> None:
         found.assert_is(weights())
 
 
+def test_a_whole_file_comes_before_an_index_of_its_name(tmp_path: Path) -> None:
+    folders = [tmp_path / "stale", tmp_path / "variant"]
+    for folder, index in zip(folders, ["index.json", "index.fp16.json"], strict=True):
+        write_shards(folder, "net-{}.safetensors", f"net.safetensors.{index}")
+        save({"newer": torch.ones(1)}, folder / "net.safetensors")
+    for found in load_cases(*folders):
+        found.assert_is({"newer": torch.ones(1)})
+
+
 def test_trainer_files_are_not_taken_for_a_folders_weights(tmp_path: Path) -> None:
     for folder in tmp_path / "with", tmp_path / "without":
         folder.mkdir()
@@ -92,6 +102,7 @@ def test_tie_that_save_model_records_gives_every_name(tmp_path: Path) -> None:
     read, untied = load_cases(path, case(path, like=model.state_dict()))
     read.assert_is(model.state_dict())
     assert len({tensor.data_ptr() for tensor in read.tensors.values()}) == 1
+    assert 'by its metadata, "b.weight" is "a.weight"' in "".join(read.notes)
     untied.assert_is(model.state_dict())
 
 
@@ -141,6 +152,16 @@ def test_distributed_checkpoint_has_the_sections_of_a_nested_dict(tmp_path: Path
     read.assert_is(expected)
     loaded.assert_is(expected)
     moments.assert_is({"state.fc.bias.exp_avg": torch.ones(3)})
+
+
+def test_distributed_checkpoint_may_have_a_large_jobs_metadata_and_arrays(tmp_path: Path) -> None:
+    checkpoint.save(
+        weights() | {"mean": torch.ones(2).numpy()}, checkpoint_id=tmp_path, no_dist=True
+    )
+    metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
+    metadata.padding = list(range(100_000, 3_200_000))
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    load_cases(tmp_path)[0].assert_is(weights() | {"mean": torch.ones(2)})
 
 
 def test_shards_that_two_ranks_wrote_are_joined_and_a_missing_one_is_named(tmp_path: Path) -> None:

@@ -67,6 +67,7 @@ int main(int argc, char** argv) try {
                                                                {"optimize", optimize},
                                                                {"fault", fault},
                                                                {"load_files", load_files},
+                                                               {"exported", run_exported},
                                                                {"job", resumable_job},
                                                                {"save_memory", save_memory}};
   Args args;

@@ -48,3 +48,4 @@ void fault(const Args& job_args);
 void resumable_job(const Args& args);
 void save_memory(const Args& args);
 void load_files(const Args& args);
+void run_exported(const Args& args);

@@ -5,6 +5,7 @@
 #include "torchrig/io/distributed_checkpoint.h"
 #include "torchrig/io/json.h"
 #include "torchrig/io/pack_format.h"
+#include "torchrig/io/pt2_archive.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/shards.h"
 #include "torchrig/io/torch_archive.h"
@@ -83,11 +84,15 @@ fs::path weights_in(const fs::path& folder) {
   std::ranges::sort(names);
   for (const Patterns& patterns :
        {Patterns{"*.index.json"}, Patterns{"*.index.*.json"}, Patterns{"*.safetensors"},
-        Patterns{"*.pt", "*.pth", "*.pth.tar", "*.bin", "*.ckpt"}}) {
+        Patterns{"*.pt", "*.pth", "*.pth.tar", "*.bin", "*.ckpt"}, Patterns{"*.pt2"}}) {
     std::vector<std::string> found;
     std::ranges::copy_if(names, std::back_inserter(found),
                          [&](const std::string& name) { return matches_any(name, patterns); });
-    if (found.size() == 1) return folder / found[0];
+    if (found.size() == 1) {
+      // As above, a whole file comes before its index, and before a variant's.
+      const std::string whole = found[0].substr(0, found[0].rfind(".index."));
+      return folder / (std::ranges::binary_search(names, whole) ? whole : found[0]);
+    }
     if (found.size() > 1) {
       fail_on(folder, "the folder has several files of weights: ", escape(comma_list(found, 10)),
               ". Name one of them.");
@@ -104,7 +109,13 @@ Contents read_one(const fs::path& path, bool may_be_index) {
     if (!may_be_index) fail_on(path, "an index names this as a shard, but it is JSON.");
     return read_shards(*file, [](const fs::path& shard) { return read_one(shard, false); });
   }
-  TorchArchive archive(file, format == Format::Zip);
+  if (format != Format::Zip) {
+    TorchArchive archive(file, false);
+    return list_tensors(archive);
+  }
+  const ZipArchive zip(file);
+  if (Pt2Archive::is_in(zip)) return Pt2Archive(zip).contents();
+  TorchArchive archive(zip);
   return list_tensors(archive);
 }
 

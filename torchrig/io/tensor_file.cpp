@@ -7,6 +7,7 @@
 
 #include "torchrig/core/tensors.h"
 #include "torchrig/io/formats.h"
+#include "torchrig/io/pt2_archive.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/torch_archive.h"
 
@@ -70,6 +71,47 @@ std::string default_section(const TensorFile& file) {
                   '.');
 }
 
+detail::Contents without_constants(detail::Contents program) {
+  const size_t count =
+      std::erase_if(program.tensors, [](const auto& tensor) { return tensor.incidental; }) +
+      std::erase_if(program.unreadable,
+                    [](const auto& part) { return part.name.starts_with("CONSTANTS."); });
+  if (count > 0) {
+    program.notes.push_back(detail::concat(
+        "left out ", count,
+        " constants that are not in the state dict; the key CONSTANTS selects them"));
+  }
+  return program;
+}
+
+detail::Contents section_of(const TensorFile& file, const std::string& section) {
+  const detail::Contents& whole = contents_of(file);
+  detail::Contents part{.format = whole.format, .metadata = whole.metadata, .notes = whole.notes};
+  for (const auto& tensor : whole.tensors) {
+    if (!tensor.name.starts_with(section + '.')) continue;
+    part.tensors.push_back(tensor);
+    part.tensors.back().name.erase(0, section.size() + 1);
+  }
+  for (const auto& [name, what] : whole.unreadable) {
+    if (name.starts_with(section + '.')) {
+      part.unreadable.push_back({name.substr(section.size() + 1), what});
+    } else if (name == section || section.starts_with(name + '.')) {
+      detail::fail_on(file.path(), detail::Unreadable{name, what}.sentence(), '.');
+    } else if (part.notes.size() < 20) {
+      part.notes.push_back("left out " + detail::quote(name) + ", which cannot be read");
+    }
+  }
+  if (part.tensors.empty()) {
+    part.require_whole(file.path());
+    reject_key(file, section);
+  }
+  if (const size_t rest = whole.tensors.size() - part.tensors.size(); rest > 0) {
+    part.notes.push_back(
+        detail::concat("left out ", rest, " tensors outside ", detail::quote(section)));
+  }
+  return part;
+}
+
 }  // namespace
 
 int64_t TensorInfo::numel() const {
@@ -92,33 +134,10 @@ const detail::Contents& contents_of(const TensorFile& file) {
 
 TensorFile TensorFile::select(const std::string& key) const {
   const std::string section = key.empty() ? default_section(*this) : key;
-  if (section.empty()) return *this;
-  detail::Contents part{
-      .format = format(), .metadata = metadata(), .notes = state_->contents.notes};
-  for (const auto& tensor : state_->contents.tensors) {
-    if (!tensor.name.starts_with(section + '.')) continue;
-    part.tensors.push_back(tensor);
-    part.tensors.back().name.erase(0, section.size() + 1);
-  }
-  for (const auto& [name, what] : state_->contents.unreadable) {
-    if (name.starts_with(section + '.')) {
-      part.unreadable.push_back({name.substr(section.size() + 1), what});
-    } else if (name == section || section.starts_with(name + '.')) {
-      detail::fail_on(path_, detail::Unreadable{name, what}.sentence(), '.');
-    } else if (part.notes.size() < 20) {
-      part.notes.push_back("left out " + detail::quote(name) + ", which cannot be read");
-    }
-  }
-  if (part.tensors.empty()) {
-    part.require_whole(path_);
-    reject_key(*this, section);
-  }
-  if (const size_t rest = state_->contents.tensors.size() - part.tensors.size(); rest > 0) {
-    part.notes.push_back(
-        detail::concat("left out ", rest, " tensors outside ", detail::quote(section)));
-  }
+  if (section.empty() && format() != detail::kPt2Format) return *this;
   TensorFile result = *this;
-  result.state_ = std::make_shared<State>(std::move(part));
+  result.state_ = std::make_shared<State>(section.empty() ? without_constants(state_->contents)
+                                                          : section_of(*this, section));
   return result;
 }
 

@@ -35,15 +35,17 @@ struct TensorInfo {
 };
 
 /// An open file of tensors, whose data is read on demand. The format is told by content:
-/// safetensors, torch.save, TorchScript, torch::save, a pack, an index of shards, a model's folder,
-/// or a folder from torch.distributed.checkpoint. Nothing in a file is executed. In a nested
-/// checkpoint, names are paths with dots. Weights that cannot be read are an error, never left out.
+/// safetensors, torch.save, torch.export, TorchScript, torch::save, a pack, an index of shards, a
+/// model's folder, or a folder from torch.distributed.checkpoint. Nothing in a file is executed. In
+/// a nested checkpoint, names are paths with dots. Weights that cannot be read are an error, never
+/// left out.
 class TensorFile {
  public:
   explicit TensorFile(const std::filesystem::path& path);
 
   /// The tensors below `key`, without that prefix. With no key: those of a lone "state_dict",
-  /// "model" or "model_state_dict" entry if there is one, and otherwise all.
+  /// "model" or "model_state_dict" entry if there is one, and otherwise all. Of an exported
+  /// program, its state dict.
   TensorFile select(const std::string& key = "") const;
 
   const std::filesystem::path& path() const { return path_; }

@@ -24,6 +24,8 @@ std::string format_ending(const std::filesystem::path& path) {
        {".safetensors", ".pt", ".pth", ".pth.tar", ".pt.tar", ".bin", ".ckpt"}) {
     if (lower_case(name).ends_with(ending)) return name.substr(name.size() - ending.size());
   }
+  if (path.extension() == ".pt2")
+    fail_on(path, "a .pt2 needs a program. Write it with save_program() of an exported module.");
   fail_on(path,
           "its extension names no format. Use .safetensors, .pt, .pth, .pth.tar, .bin or .ckpt.");
 }
@@ -83,7 +85,8 @@ class TensorWriter {
       return;
     }
     // Without its index, a mix of old and new shards cannot pass for a model.
-    if (shards.size() > 1) remove(index_);
+    const auto replaces = [](const AtomicFile& file) { return exists(file.path()); };
+    if (shards.size() > 1 && std::ranges::any_of(files, replaces)) remove(index_);
     for (AtomicFile& file : files) file.commit();
     if (shards.size() > 1) write_index(shards, files);
     remove(shards.size() > 1 ? path_ : index_);

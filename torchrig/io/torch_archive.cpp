@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/io/pt2_archive.h"
+
 namespace torchrig::detail {
 namespace {
 
@@ -67,9 +69,8 @@ void TorchArchive::start_reading(std::string_view bytes, std::shared_ptr<const v
 
 void TorchArchive::open_zip(const ZipArchive& zip) {
   if (zip.has("byteorder") && zip.read("byteorder") == "big") reject_big_endian(path());
-  if (zip.has("archive_format") || zip.has("serialized_exported_program.json"))
-    fail_on(path(),
-            "a program from torch.export. In Python, save torch.export.load(path).state_dict.");
+  if (Pt2Archive::is_in(zip))
+    fail_on(path(), "a program from torch.export. Read it with load_exported() or load_tensors().");
   if (zip.has(".data/extern_modules"))
     fail_on(path(), "an archive from torch.package. In Python, save its model's state_dict().");
   format_ = zip.has("constants.pkl") ? "TorchScript" : "torch.save";

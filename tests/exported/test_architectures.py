@@ -1,0 +1,19 @@
+"""Published architectures, exported with dynamic shapes, against the models that they came from."""
+
+import pytest
+from architectures import IN_CI, assert_matches, export_architecture
+
+# In training mode, its layer drop compares a random number, which the exporter refuses.
+EVAL_ONLY = {"Whisper"}
+
+
+@pytest.mark.parametrize("name", IN_CI)
+def test_outputs_gradients_and_buffers_are_pythons(tmp_path, name):
+    model, path = export_architecture(IN_CI[name], tmp_path / "model.pt2", name not in EVAL_ONLY)
+    assert_matches(IN_CI[name], model, path)
+
+
+@pytest.mark.parametrize("name", ["ResNet", "Llama"])
+def test_a_decomposed_program_is_the_same(tmp_path, name):
+    model, path = export_architecture(IN_CI[name], tmp_path / "model.pt2", decompose=True)
+    assert_matches(IN_CI[name], model, path, tolerance=1e-3)

@@ -1,0 +1,145 @@
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "torchrig/exported/numbers.h"
+
+// A program as it is run: operators and arguments resolved, and values numbered. The numbers are
+// unique in the whole program, and a graph reads no value but its inputs and its own nodes'
+// results.
+namespace torchrig::detail {
+
+using ValueId = uint32_t;
+
+/// How to make one argument of a node.
+struct Operand {
+  enum class Kind : uint8_t {
+    Constant,
+    Value,
+    AsTensor,  ///< A value that is a number, where the operator takes a tensor.
+    AsNumber,  ///< The reverse.
+    AsDouble,
+    Device,  ///< The one that the module is on.
+    List,
+    ByMode,  ///< The first item while the node's layer is in training mode, and else the second.
+  };
+
+  static Operand of(c10::IValue constant) { return {.constant = std::move(constant)}; }
+  static Operand reading(ValueId value) { return {.kind = Kind::Value, .value = value}; }
+
+  bool reads_value() const { return kind >= Kind::Value && kind <= Kind::AsDouble; }
+  bool is_none() const { return kind == Kind::Constant && constant.isNone(); }
+
+  Kind kind = Kind::Constant;
+  c10::IValue constant = {};
+  ValueId value = 0;
+  std::vector<Operand> items = {};
+  c10::TypePtr item_type = nullptr;
+};
+
+/// Where one thing that a node returns goes. Without values it is dropped.
+struct Result {
+  std::vector<ValueId> values = {};
+  bool is_list = false;
+};
+
+struct Graph;
+
+struct Node {
+  enum class Kind : uint8_t {
+    Operator,    ///< One operand for each argument of its schema.
+    Arithmetic,  ///< On numbers.
+    WriteState,  ///< (weight or buffer, new value), outside autograd.
+    WriteInput,  ///< (input, new value)
+    Cond,        ///< (condition, inputs...), with a graph for true and one for false.
+    While,       ///< (carried..., others...), with a graph for the condition and one for the body.
+    GradMode,    ///< (enabled, inputs...)
+    Autocast,    ///< (device, dtype, enabled, cache, inputs...)
+    Recompute,   ///< (inputs...), of which the first `kept` are weights and constants.
+  };
+
+  const c10::OperatorHandle& op() const { return *handle; }  // NOLINT(*-unchecked-optional-access)
+  /// Whether it calls this operator, in any overload.
+  bool calls(std::string_view name) const {
+    return kind == Kind::Operator && op().schema().name() == name;
+  }
+  /// An operator's argument by its name, or null.
+  Operand* argument(std::string_view name);
+  const Operand* argument(std::string_view name) const {
+    return const_cast<Node*>(this)->argument(name);
+  }
+  uint32_t layer() const { return layers.back(); }
+
+  Kind kind = Kind::Operator;
+  std::optional<c10::OperatorHandle> handle = {};
+  const NumberFunction* function = nullptr;
+  std::vector<Operand> operands = {};
+  std::vector<Result> results = {};
+  std::vector<Graph> graphs = {};
+  size_t kept = 0;
+  /// The modules that Python was in, from the root inwards.
+  std::vector<uint32_t> layers = {0};
+  /// Whether it is a piece of an InstanceNorm that was decomposed.
+  bool is_of_instance_norm = false;
+  /// If set, the node does not run while its layer is in eval mode, and this is its first result.
+  std::optional<Operand> in_eval = {};
+  /// The values that nothing needs after it.
+  std::vector<ValueId> last_uses = {};
+};
+
+struct Graph {
+  std::vector<ValueId> inputs;
+  std::vector<Node> nodes;
+  std::vector<Operand> outputs;
+  /// The places of the inputs that nothing reads.
+  std::vector<size_t> unread = {};
+};
+
+struct ValueInfo {
+  bool is_tensor = false;
+  /// A number, or a tensor of a fixed shape that is cheap to keep.
+  bool is_small = true;
+  /// A weight, a buffer or a constant: it outlives a call.
+  bool is_lasting = false;
+};
+
+/// A node for an operator, with the defaults of its schema. What has no default is None.
+Node operator_node(const c10::OperatorHandle& op);
+
+/// Calls `visit` with each operand that reads a value, in lists too.
+template <typename OperandType, typename Visit>
+void for_each_read(OperandType& operand, const Visit& visit) {
+  if (operand.reads_value()) visit(operand);
+  for (auto& item : operand.items) for_each_read(item, visit);
+}
+
+/// The values that a node reads, with repeats, and those that it makes.
+std::vector<ValueId> reads_of(const Node& node);
+std::vector<ValueId> reads_of(const std::vector<Operand>& operands);
+std::vector<ValueId> results_of(const Node& node);
+
+/// Has the readers of some values read others.
+class Renaming {
+ public:
+  /// Does nothing unless both are single values.
+  void add(const Result& old, const Operand& replacement);
+  void apply(std::vector<Operand>& operands) const;
+  void apply(Node& node) const;
+
+ private:
+  void apply(Operand& operand) const;
+
+  std::unordered_map<ValueId, ValueId> replacements_;
+};
+
+/// The graph, and all that are inside it, outer ones first.
+std::vector<Graph*> graphs_in(Graph& graph);
+
+/// For each value, how often the graph and those inside it read it.
+std::vector<uint32_t> count_reads(Graph& graph, size_t value_count);
+
+}  // namespace torchrig::detail

@@ -1,0 +1,269 @@
+#include "torchrig/exported/graph_reader.h"
+
+#include <set>
+
+#include "torchrig/exported/functionalized.h"
+#include "torchrig/exported/operands.h"
+
+namespace torchrig::detail {
+namespace {
+
+constexpr std::string_view kOperators = "torch.ops.";
+constexpr std::string_view kHigherOrder = "torch.ops.higher_order.";
+constexpr double kMostSmallElements = 1 << 22;
+
+// "torch.ops.aten.add.Tensor" as aten::add and Tensor.
+c10::OperatorName operator_name(std::string target) {
+  target.erase(0, kOperators.size());
+  const size_t last = target.rfind('.');
+  const std::string overload = target.substr(last + 1);
+  target.resize(std::min(last, target.size()));
+  if (const size_t dot = target.find('.'); dot != std::string::npos) target.replace(dot, 1, "::");
+  return {target, overload == "default" ? "" : overload};
+}
+
+bool does_io(const std::string& name) {
+  return name == "aten::from_file" || name == "aten::_print" || name == "aten::save" ||
+         name.substr(0, name.find(':')).find("c10d") != std::string::npos;
+}
+
+// What a program's graphs have in common while they are read.
+struct Reading {
+  c10::Device home;
+  const Pt2Archive& archive;
+  Layers& layers;
+  std::vector<ValueInfo>& values;
+  std::set<std::string> missing = {};
+};
+
+// Reads one graph, which has names of its own. A node whose operator is missing only gets its
+// results, so that reading can go on to find the others.
+class GraphReader {
+ public:
+  GraphReader(const Json& json, Reading& reading, std::vector<uint32_t> layers)
+      : json_(json), reading_(reading), archive_(reading.archive), layers_(std::move(layers)) {}
+
+  Graph read() && {
+    for (const Json& input : json_.at("inputs")) {
+      const std::string* name = value_name(input);
+      graph_.inputs.push_back(name != nullptr ? define(*name, is_tensor(input)) : new_value({}));
+    }
+    for (const Json& node : json_.at("nodes")) read_node(node);
+    for (const Json& output : json_.at("outputs")) append_flat(operand(output), graph_.outputs);
+    return std::move(graph_);
+  }
+
+ private:
+  static bool is_tensor(const Json& argument) {
+    return argument.contains("as_tensor") || argument.contains("as_optional_tensor");
+  }
+
+  static void append_flat(const Operand& operand, std::vector<Operand>& all) {
+    if (operand.kind != Operand::Kind::List) return all.push_back(operand);
+    for (const Operand& item : operand.items) append_flat(item, all);
+  }
+
+  ValueId new_value(ValueInfo info) {
+    reading_.values.push_back(info);
+    return reading_.values.size() - 1;
+  }
+
+  ValueId define(const std::string& name, bool is_tensor) {
+    double elements = 1;
+    if (const Json& metas = json_.at("tensor_values"); is_tensor) {
+      if (!metas.contains(name)) return by_name_[name] = new_value({true, false});
+      for (const Json& size : metas.at(name).at("sizes"))
+        elements *= size.value("as_int", kMostSmallElements + 1);
+    }
+    return by_name_[name] = new_value({is_tensor, elements <= kMostSmallElements});
+  }
+
+  Operand operand(const Json& argument) {
+    if (const std::string* name = value_name(argument)) {
+      const auto found = by_name_.find(*name);
+      if (found == by_name_.end())
+        archive_.damaged("it uses " + quote(*name) + " before making it");
+      return Operand::reading(found->second);
+    }
+    if (const auto items = list_items(argument)) {
+      Operand list{.kind = Operand::Kind::List};
+      for (const Json& item : *items) list.items.push_back(operand(item));
+      return list;
+    }
+    c10::IValue constant = read_constant(argument, archive_);
+    if (constant.isDevice() && constant.toDevice().type() == reading_.home.type())
+      return {.kind = Operand::Kind::Device};
+    return Operand::of(std::move(constant));
+  }
+
+  Result result(const Json& argument) {
+    if (const std::string* name = value_name(argument))
+      return {{define(*name, is_tensor(argument))}};
+    const auto items = list_items(argument);
+    if (!items) return {};
+    Result list{.is_list = true};
+    for (const Json& item : *items) {
+      const std::string* name = value_name(item);
+      list.values.push_back(name != nullptr ? define(*name, is_tensor(item)) : new_value({}));
+    }
+    return list;
+  }
+
+  void read_node(const Json& json) {
+    const Json& metadata = json.at("metadata");
+    // The exporter's own nodes, which read sizes, are in no module.
+    if (auto layers = reading_.layers.enter(metadata.value("nn_module_stack", "")); !layers.empty())
+      layers_ = std::move(layers);
+    const auto target = json.at("target").get<std::string>();
+    std::optional<Node> node;
+    if (target == "torch.ops.higher_order.auto_functionalized_v2") {
+      for (const Json& plain : unwrap_functionalized(json)) read_node(plain);
+      return;
+    }
+    if (target.starts_with(kHigherOrder)) {
+      node = read_control(target.substr(kHigherOrder.size()), json.at("inputs"));
+    } else if (target.starts_with(kOperators)) {
+      node = read_operator(target, json.at("inputs"));
+    } else {
+      node = read_arithmetic(target, json.at("inputs"));
+    }
+    std::vector<Result> results;
+    for (const Json& output : json.at("outputs")) results.push_back(result(output));
+    if (!node) return;
+    node->is_of_instance_norm =
+        metadata.value("torch_fn", "").find("instance_norm") != std::string::npos;
+    add(std::move(*node), std::move(results));
+  }
+
+  void add(Node node, std::vector<Result> results) {
+    size_t returned = node.kind == Node::Kind::Operator ? node.op().schema().returns().size() : 1;
+    if (!node.graphs.empty()) {
+      returned = node.graphs.back().outputs.size();
+      if (results.size() == 1 && results[0].is_list) {
+        const std::vector<ValueId> flat = std::move(results[0].values);
+        results.clear();
+        for (const ValueId value : flat) results.push_back({{value}});
+      }
+    }
+    // A node that returns nothing may be written as returning None.
+    if (std::ranges::all_of(results, [](const Result& r) { return r.values.empty(); }))
+      results.assign(returned, {});
+    if (results.size() != returned) archive_.damaged("a node has the wrong number of results");
+    node.results = std::move(results);
+    node.layers = layers_;
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  std::optional<Node> read_operator(const std::string& target, const Json& inputs) {
+    const c10::OperatorName name = operator_name(target);
+    if (does_io(name.name)) {
+      fail_on(archive_.path(), "its program calls ", quote(name.name),
+              ", which does input or output, and is refused. Export a model without it.");
+    }
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (!op) return lacking(c10::toString(name));
+    Node node = operator_node(*op);
+    const auto& arguments = op->schema().arguments();
+    std::vector<bool> is_given(arguments.size());
+    for (const Json& input : inputs) {
+      const auto key = input.at("name").get<std::string>();
+      const std::optional<int> index = op->schema().argumentIndexWithName(key);
+      if (!index) misfit(*op, key);
+      node.operands[*index] = operand(input.at("arg"));
+      is_given[*index] = true;
+      if (!fit_to_type(node.operands[*index], arguments[*index].type(),
+                       arguments[*index].N().value_or(0), reading_.values))
+        misfit(*op, key);
+    }
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (!is_given[i] && !arguments[i].default_value()) misfit(*op, arguments[i].name());
+    }
+    return node;
+  }
+
+  [[noreturn]] void misfit(const c10::OperatorHandle& op, const std::string& argument) const {
+    fail_on(archive_.path(), "its program's argument ", quote(argument), " does not fit ",
+            op.schema(), ". Export it with the version of PyTorch that this program is built on.");
+  }
+
+  std::optional<Node> lacking(const std::string& name) {
+    reading_.missing.insert(escape(name));
+    return {};
+  }
+
+  std::optional<Node> read_arithmetic(const std::string& target, const Json& inputs) {
+    Node node{.kind = Node::Kind::Arithmetic, .function = find_number_function(target)};
+    if (node.function == nullptr) return lacking(target);
+    for (const Json& input : inputs) append_flat(operand(input.at("arg")), node.operands);
+    if (!node.function->takes(node.operands.size())) return lacking(target);
+    return node;
+  }
+
+  std::optional<Node> read_control(const std::string& name, const Json& inputs) {
+    struct Form {
+      Node::Kind kind;
+      size_t graphs;
+      size_t settings;
+    };
+    static const std::map<std::string, Form> forms{
+        {"cond", {Node::Kind::Cond, 2, 1}},
+        {"while_loop", {Node::Kind::While, 2, 0}},
+        {"wrap_with_set_grad_enabled", {Node::Kind::GradMode, 1, 1}},
+        {"wrap_with_autocast", {Node::Kind::Autocast, 1, 4}}};
+    const auto found = forms.find(name);
+    if (found == forms.end()) {
+      fail_on(archive_.path(), "its program uses the higher-order operator ", quote(name),
+              ", which cannot be run. Write that part with torch.cond, torch.while_loop or plain "
+              "operators.");
+    }
+    const Form& form = found->second;
+    Node node{.kind = form.kind};
+    for (const Json& input : inputs) {
+      if (const Json& argument = input.at("arg"); argument.contains("as_graph")) {
+        node.graphs.push_back(
+            GraphReader(argument.at("as_graph").at("graph"), reading_, layers_).read());
+      } else {
+        append_flat(operand(argument), node.operands);
+      }
+    }
+    const auto takes_the_operands = [&](const Graph& graph) {
+      return graph.inputs.size() + form.settings == node.operands.size();
+    };
+    if (node.graphs.size() != form.graphs ||
+        !std::ranges::all_of(node.graphs, takes_the_operands) ||
+        node.graphs[0].outputs.size() !=
+            (form.kind == Node::Kind::While ? 1 : node.graphs.back().outputs.size()) ||
+        (form.kind == Node::Kind::While && node.graphs[1].outputs.size() > node.operands.size()))
+      archive_.damaged("the graphs of its " + name + " do not fit");
+    if (form.kind == Node::Kind::Autocast) {
+      Operand& device = node.operands[0];
+      if (!device.constant.isString()) archive_.damaged("its autocast has no device");
+      device = operand({{"as_device", {{"type", device.constant.toStringRef()}}}});
+    }
+    return node;
+  }
+
+  const Json& json_;
+  Reading& reading_;
+  const Pt2Archive& archive_;
+  std::vector<uint32_t> layers_;
+  std::unordered_map<std::string, ValueId> by_name_;
+  Graph graph_;
+};
+
+}  // namespace
+
+Graph read_graph(const Json& graph, c10::Device home, const Pt2Archive& archive, Layers& layers,
+                 std::vector<ValueInfo>& values) {
+  Reading reading{home, archive, layers, values};
+  Graph result = GraphReader(graph, reading, {0}).read();
+  if (!reading.missing.empty()) {
+    fail_on(archive.path(), "its program needs operators that this process lacks: ",
+            comma_list({reading.missing.begin(), reading.missing.end()}, 20),
+            ". Link or dlopen() the library that registers them before load_exported(), or export "
+            "after run_decompositions().");
+  }
+  return result;
+}
+
+}  // namespace torchrig::detail

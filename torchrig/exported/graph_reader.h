@@ -1,0 +1,13 @@
+#pragma once
+
+#include "torchrig/exported/graph.h"
+#include "torchrig/exported/layers.h"
+
+namespace torchrig::detail {
+
+/// Resolves a graph of the archive, and adds its values to `values`. Throws one error that names
+/// all the operators that this process lacks. `home` is the device that the module was on.
+Graph read_graph(const Json& graph, c10::Device home, const Pt2Archive& archive, Layers& layers,
+                 std::vector<ValueInfo>& values);
+
+}  // namespace torchrig::detail

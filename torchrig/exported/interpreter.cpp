@@ -1,0 +1,214 @@
+#include "torchrig/exported/interpreter.h"
+
+#include <ATen/ATen.h>
+#include <ATen/ScalarOps.h>
+#include <ATen/autocast_mode.h>
+
+#include "torchrig/core/autocast_state.h"
+#include "torchrig/core/values.h"
+#include "torchrig/module/recompute.h"
+
+namespace torchrig::detail {
+namespace {
+
+using Stack = std::vector<c10::IValue>;
+
+// The values of one run. It belongs to the thread that makes it.
+class Frame {
+ public:
+  explicit Frame(const std::shared_ptr<const CallSetting>& setting)
+      : setting_(setting), values_(setting->value_count) {}
+
+  // Replaces the graph's inputs on `stack` with its outputs.
+  void run(const Graph& graph, Stack& stack) {
+    for (size_t i = 0; i < graph.inputs.size(); ++i) values_[graph.inputs[i]] = std::move(stack[i]);
+    for (const Node& node : graph.nodes) {
+      try {
+        step(node, stack);
+      } catch (c10::Error& error) {
+        if (node.graphs.empty())
+          error.add_context(
+              concat("in the exported program, at ", setting_->layers->describe(node.layer())));
+        throw;
+      }
+    }
+    stack.clear();
+    for (const Operand& output : graph.outputs) stack.push_back(make(output, true));
+    for (const ValueId input : graph.inputs) values_[input] = {};
+    for (const Operand& output : graph.outputs) {
+      if (output.reads_value()) values_[output.value] = {};
+    }
+  }
+
+ private:
+  c10::IValue make(const Operand& operand, bool training) const {
+    switch (operand.kind) {
+      case Operand::Kind::Constant:
+        return operand.constant;
+      case Operand::Kind::Value:
+        return values_[operand.value];
+      case Operand::Kind::AsTensor:
+        return at::native::wrapped_scalar_tensor(number(operand));
+      case Operand::Kind::AsNumber:
+        return number(operand);
+      case Operand::Kind::AsDouble:
+        return number(operand).toDouble();
+      case Operand::Kind::Device:
+        return setting_->device;
+      case Operand::Kind::ByMode:
+        return make(operand.items[training ? 0 : 1], training);
+      case Operand::Kind::List:
+        break;
+    }
+    const List list(operand.item_type);
+    list.reserve(operand.items.size());
+    for (const Operand& item : operand.items) list.push_back(make(item, training));
+    return list;
+  }
+
+  at::Scalar number(const Operand& operand) const {
+    const c10::IValue& value = values_[operand.value];
+    return value.isTensor() ? value.toTensor().item() : value.toScalar();
+  }
+
+  void step(const Node& node, Stack& stack) {
+    const bool training = setting_->is_training[node.layer()];
+    stack.clear();
+    if (node.in_eval && !training) {
+      stack.push_back(make(*node.in_eval, training));
+    } else {
+      for (const Operand& operand : node.operands) stack.push_back(make(operand, training));
+      call(node, stack);
+    }
+    for (size_t i = 0; i < std::min(stack.size(), node.results.size()); ++i)
+      store(node, node.results[i], stack[i]);
+    for (const ValueId value : node.last_uses) values_[value] = {};
+  }
+
+  void store(const Node& node, const Result& result, c10::IValue& value) {
+    if (result.values.empty()) return;
+    if (!result.is_list) {
+      values_[result.values[0]] = std::move(value);
+      return;
+    }
+    const auto items = value.toListRef();
+    if (items.size() != result.values.size()) {
+      fail("In the exported program, ", setting_->layers->describe(node.layer()), " made ",
+           items.size(), " tensors where it made ", result.values.size(),
+           " at export. Give it inputs of the exported shapes.");
+    }
+    for (size_t i = 0; i < items.size(); ++i) values_[result.values[i]] = items[i];
+  }
+
+  // Replaces the node's arguments with its results.
+  void call(const Node& node, Stack& stack) {
+    switch (node.kind) {
+      case Node::Kind::Operator:
+        return node.op().callBoxed(stack);
+      case Node::Kind::Arithmetic:
+        stack[0] = node.function->call(stack);
+        return;
+      case Node::Kind::WriteState:
+      case Node::Kind::WriteInput:
+        return write(stack[0].toTensor(), stack[1].toTensor(), node.kind == Node::Kind::WriteInput);
+      case Node::Kind::Cond:
+        return run_branch(node.graphs[is_true(take_first(stack)) ? 0 : 1], stack);
+      case Node::Kind::While:
+        return loop(node.graphs[0], node.graphs[1], stack);
+      case Node::Kind::GradMode: {
+        const c10::AutoGradMode mode(is_true(take_first(stack)));
+        return run(node.graphs[0], stack);
+      }
+      case Node::Kind::Autocast:
+        return run_autocast(node.graphs[0], stack);
+      case Node::Kind::Recompute:
+        return run_recomputed(node, stack);
+    }
+  }
+
+  static c10::IValue take_first(Stack& stack) {
+    c10::IValue first = std::move(stack[0]);
+    stack.erase(stack.begin());
+    return first;
+  }
+
+  static void write(const at::Tensor& target, const at::Tensor& value, bool with_gradient) {
+    const c10::AutoGradMode mode(with_gradient && at::GradMode::is_enabled());
+    if (!target.is_same(value)) target.copy_(value);
+  }
+
+  // As in Python, what only the other branch uses gets a gradient of zero. An optimizer would pass
+  // over one that has none.
+  void run_branch(const Graph& graph, Stack& stack) {
+    at::Tensor zero;
+    for (const size_t i : graph.unread) {
+      if (!at::GradMode::is_enabled() || !stack[i].isTensor() ||
+          !stack[i].toTensor().requires_grad())
+        continue;
+      const at::Tensor nothing = at::real(stack[i].toTensor().unsqueeze(0).narrow(0, 0, 0).sum());
+      zero = zero.defined() ? zero + nothing : nothing;
+    }
+    run(graph, stack);
+    for (c10::IValue& output : stack) {
+      if (zero.defined() && output.isTensor() && output.toTensor().is_floating_point())
+        output = output.toTensor() + zero.to(output.toTensor().options());
+    }
+  }
+
+  void loop(const Graph& condition, const Graph& body, Stack& stack) {
+    while (true) {
+      Stack step = stack;
+      run(condition, step);
+      if (!is_true(step[0])) break;
+      step = stack;
+      run(body, step);
+      std::ranges::move(step, stack.begin());
+    }
+    stack.resize(body.outputs.size());
+  }
+
+  void run_autocast(const Graph& graph, Stack& stack) {
+    const c10::DeviceType device = take_first(stack).toDevice().type();
+    const c10::IValue dtype = take_first(stack);
+    const bool enabled = is_true(take_first(stack));
+    take_first(stack);
+    if (!at::autocast::is_autocast_available(device)) return run(graph, stack);
+    AutocastState inside{{{device, enabled, at::autocast::get_autocast_dtype(device)}}};
+    const AutocastState before{
+        {{device, at::autocast::is_autocast_enabled(device), inside.settings[0].dtype}},
+        at::autocast::is_autocast_cache_enabled()};
+    if (!dtype.isNone()) inside.settings[0].dtype = dtype.toScalarType();
+    const AtExit restore([&] { before.apply_to_this_thread(); });
+    inside.apply_to_this_thread();
+    run(graph, stack);
+  }
+
+  // A buffer may change before backward, so only the activations are saved as inputs.
+  void run_recomputed(const Node& node, Stack& stack) const {
+    std::vector<at::Tensor> activations;
+    for (size_t i = node.kept; i < stack.size(); ++i) activations.push_back(stack[i].toTensor());
+    stack.resize(node.kept);
+    stack = recompute(
+        [setting = setting_, graph = &node.graphs[0],
+         kept = stack](const std::vector<at::Tensor>& tensors) {
+          Stack inputs = kept;
+          inputs.insert(inputs.end(), tensors.begin(), tensors.end());
+          Frame(setting).run(*graph, inputs);
+          return inputs;
+        },
+        activations);
+  }
+
+  std::shared_ptr<const CallSetting> setting_;
+  std::vector<c10::IValue> values_;
+};
+
+}  // namespace
+
+std::vector<c10::IValue> interpret(const std::shared_ptr<const CallSetting>& setting,
+                                   std::vector<c10::IValue> inputs) {
+  Frame(setting).run(*setting->graph, inputs);
+  return inputs;
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,49 @@
+#include "torchrig/exported/layers.h"
+
+#include <ranges>
+
+namespace torchrig::detail {
+
+uint32_t Layers::add(const std::string& name) {
+  if (const auto known = find(name)) return *known;
+  constexpr size_t kLongestName = 2000;
+  if (name.size() > kLongestName || std::cmp_greater(std::ranges::count(name, '.'), kMaxNesting))
+    fail_on(path_, "the module ", quote(name), " is past the limit of ", kMaxNesting, " levels or ",
+            kLongestName, " characters.");
+  const size_t dot = name.rfind('.');
+  if (dot == 0 || name.ends_with('.'))
+    fail_on(path_, "a module has the name ", quote(name), ". The file is damaged.");
+  const uint32_t parent = dot == std::string::npos ? 0 : add(name.substr(0, dot));
+  all_.push_back({.name = name, .parent = parent});
+  return by_name_[name] = all_.size() - 1;
+}
+
+std::optional<uint32_t> Layers::find(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  return found != by_name_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+// "L__self__,,Net;L__self__fc,fc,torch.nn.modules.linear.Linear": for each a key, a name and a
+// class.
+std::vector<uint32_t> Layers::enter(std::string_view stack) {
+  std::vector<uint32_t> layers;
+  for (const auto piece : std::views::split(stack, ';')) {
+    const std::string_view entry(piece.begin(), piece.end());
+    const size_t first = entry.find(',');
+    const size_t last = entry.rfind(',');
+    if (first == last) continue;
+    const auto layer = find(std::string(entry.substr(first + 1, last - first - 1)));
+    if (!layer) continue;
+    if (layers.empty() && *layer != 0) layers.push_back(0);
+    layers.push_back(*layer);
+    all_[*layer].class_name = entry.substr(entry.find_last_of(".,") + 1);
+  }
+  return layers;
+}
+
+std::string Layers::describe(size_t index) const {
+  return index == 0 ? "the root module"
+                    : concat(quote(all_[index].name), " (", escape(all_[index].class_name), ')');
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,162 @@
+#include "torchrig/exported/modes.h"
+
+#include <set>
+
+namespace torchrig::detail {
+namespace {
+
+bool is_set(const Operand* operand) {
+  return operand != nullptr &&
+         (operand->reads_value() || (operand->constant.isScalar() && is_true(operand->constant)));
+}
+
+bool has_random_tag(const Node& node) {
+  return node.kind == Node::Kind::Operator && node.op().hasTag(at::Tag::nondeterministic_seeded);
+}
+
+// The argument that eval mode sets to zero or false, unless it would make no difference.
+Operand* mode_argument(Node& node) {
+  if (Operand* rate = node.argument("dropout_p")) return is_set(rate) ? rate : nullptr;
+  if (const Operand* mean = node.argument("running_mean"); mean != nullptr && mean->is_none())
+    return nullptr;
+  for (const char* name : {"p", "dropout"}) {
+    if (const Operand* rate = node.argument(name); rate != nullptr && !is_set(rate)) return nullptr;
+  }
+  for (const char* name : {"train", "training", "use_input_stats"}) {
+    if (Operand* flag = node.argument(name); flag != nullptr && flag->constant.isBool())
+      return flag;
+  }
+  return nullptr;
+}
+
+// One search of a program for what depends on the mode.
+class ModeFinder {
+ public:
+  ModeFinder(Graph& graph, const std::vector<ValueInfo>& values, const std::vector<bool>& counters,
+             Layers& layers)
+      : values_(values),
+        counters_(counters),
+        layers_(layers),
+        reads_(count_reads(graph, values.size())) {
+    for (Graph* each : graphs_in(graph)) {
+      find_stochastic_depth(each->nodes);
+      for (Node& node : each->nodes) visit(node);
+    }
+  }
+
+  std::vector<FixedMode> finish() {
+    const bool is_training = !training_.empty() || evaluating_.empty();
+    for (size_t i = 0; i < layers_.size(); ++i)
+      layers_[i].is_training = is_training && (!evaluating_.contains(i) || training_.contains(i));
+    std::vector<FixedMode> fixed;
+    for (const uint32_t layer : evaluating_) {
+      if (training_.contains(layer)) continue;
+      fixed.push_back(
+          {layer, true,
+           "In the exported program, " + layers_.describe(layer) +
+               " was in eval mode, so train() does not turn its dropout or BatchNorm on. To train "
+               "with them, export after model.train(). To go without, call eval()."});
+    }
+    for (const auto& [layer, what] : unswitched_) {
+      if (!layers_[layer].is_training) continue;
+      fixed.push_back(
+          {layer, false,
+           concat("In the exported program, ", layers_.describe(layer), ' ', what,
+                  " in eval mode too, as it did at export. If Python's does not, export a second "
+                  "program after model.eval(), and load the weights into that.")});
+    }
+    return fixed;
+  }
+
+ private:
+  void visit(Node& node) {
+    if (node.kind != Node::Kind::Operator || node.in_eval) return;
+    const std::string& name = node.op().schema().name();
+    Operand* argument = mode_argument(node);
+    if (node.is_of_instance_norm && name.find("batch_norm") != std::string::npos) {
+      if (is_set(argument) && node.argument("running_mean") != nullptr)
+        unswitched_.emplace(node.layer(), "uses each input's own statistics");
+    } else if (argument != nullptr && !is_set(argument)) {
+      evaluating_.insert(node.layer());
+    } else if (argument != nullptr) {
+      training_.insert(node.layer());
+      if (name.find("dropout") != std::string::npos && has_one_used_result(node)) {
+        node.in_eval = node.operands[0];
+      } else {
+        *argument = {
+            .kind = Operand::Kind::ByMode,
+            .items = {*argument,
+                      Operand::of(argument->constant.isBool() ? c10::IValue(false) : 0.0)}};
+      }
+    } else if ((name == "aten::add_" || name == "aten::add") && node.operands[0].reads_value() &&
+               counters_[node.operands[0].value]) {
+      node.in_eval = node.operands[0];
+    } else if (has_random_tag(node) && node.argument("dropout_p") == nullptr &&
+               node.argument("train") == nullptr) {
+      unswitched_.emplace(node.layer(), "draws random numbers (" + name + ')');
+    }
+  }
+
+  bool has_one_used_result(const Node& node) const {
+    const std::vector<ValueId> results = results_of(node);
+    return !results.empty() && std::all_of(results.begin() + 1, results.end(),
+                                           [&](ValueId extra) { return reads_[extra] == 0; });
+  }
+
+  // timm, torchvision and transformers write this layer with plain operators. In eval mode it
+  // returns its input.
+  void find_stochastic_depth(std::vector<Node>& nodes) {
+    for (auto first = nodes.begin(); first != nodes.end();) {
+      const auto end = std::find_if(
+          first, nodes.end(), [&](const Node& node) { return node.layer() != first->layer(); });
+      const std::string& name = layers_[first->layer()].class_name;
+      if ((name.ends_with("DropPath") || name.ends_with("StochasticDepth")) &&
+          std::any_of(first, end, has_random_tag))
+        bypass_in_eval({first, end});
+      first = end;
+    }
+  }
+
+  void bypass_in_eval(std::span<Node> nodes) {
+    std::vector<Node*> bypassed;
+    std::set<ValueId> inputs;
+    std::map<ValueId, uint32_t> reads_inside;
+    for (Node& node : nodes) {
+      const std::vector<ValueId> results = results_of(node);
+      for (const ValueId value : reads_of(node)) {
+        if (reads_inside.contains(value)) {
+          ++reads_inside[value];
+        } else if (values_[value].is_tensor) {
+          inputs.insert(value);
+        }
+      }
+      if (results.size() != 1 || !values_[results[0]].is_tensor) continue;
+      reads_inside[results[0]] = 0;
+      bypassed.push_back(&node);
+    }
+    const auto is_read_outside = [&](const auto& entry) {
+      return reads_[entry.first] > entry.second;
+    };
+    if (inputs.size() != 1 || std::ranges::count_if(reads_inside, is_read_outside) != 1) return;
+    for (Node* node : bypassed) node->in_eval = Operand::reading(*inputs.begin());
+    training_.insert(nodes[0].layer());
+  }
+
+  const std::vector<ValueInfo>& values_;
+  const std::vector<bool>& counters_;
+  Layers& layers_;
+  std::vector<uint32_t> reads_;
+  // The layers that show the mode that they were exported in.
+  std::set<uint32_t> training_;
+  std::set<uint32_t> evaluating_;
+  std::map<uint32_t, std::string> unswitched_;
+};
+
+}  // namespace
+
+std::vector<FixedMode> follow_modes(Graph& graph, const std::vector<ValueInfo>& values,
+                                    const std::vector<bool>& counters, Layers& layers) {
+  return ModeFinder(graph, values, counters, layers).finish();
+}
+
+}  // namespace torchrig::detail

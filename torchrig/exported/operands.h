@@ -1,0 +1,26 @@
+#pragma once
+
+#include "torchrig/exported/graph.h"
+#include "torchrig/io/pt2_archive.h"
+
+// The archive's arguments, such as {"as_int": 3} or {"as_tensor": {"name": "x"}}.
+namespace torchrig::detail {
+
+/// Whether an entry of the graph's signature is the user's input or output.
+bool is_users(const Json& spec);
+
+/// The name of the one value that an argument refers to. Null for a constant and for a list.
+const std::string* value_name(const Json& argument);
+
+/// The items of a list, each as an argument. Empty for anything else.
+std::optional<std::vector<Json>> list_items(const Json& argument);
+
+/// The value of an argument that is neither a list nor a reference.
+c10::IValue read_constant(const Json& argument, const Pt2Archive& archive);
+
+/// Makes an operand what a schema's argument of this type takes, as Python's parser of arguments
+/// would. `length` is that of a list like `int[2]`. False if it cannot be.
+bool fit_to_type(Operand& operand, const c10::TypePtr& type, size_t length,
+                 const std::vector<ValueInfo>& values);
+
+}  // namespace torchrig::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "torchrig/exported/graph.h"
+
+// Changes to a graph that leave its results as they are, bit for bit.
+namespace torchrig::detail {
+
+/// Removes the nodes that change nothing, and those whose results nothing reads.
+void drop_idle_nodes(Graph& graph, const std::vector<ValueInfo>& values);
+
+/// Moves the nodes that depend on `constants` alone into a graph of their own. That takes the
+/// constants, and gives the values that `graph` needs beside its inputs.
+Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants,
+                     std::vector<ValueInfo>& values);
+
+/// Turns each run of nodes inside a chosen layer into a node that is recomputed in backward.
+void recompute_layers(Graph& graph, const std::vector<bool>& chosen,
+                      const std::vector<ValueInfo>& values);
+
+/// Fills in Node::last_uses and Graph::unread. This comes after all other changes.
+void mark_last_uses(Graph& graph);
+
+}  // namespace torchrig::detail

@@ -1,0 +1,156 @@
+#include "torchrig/exported/payloads.h"
+
+#include <ATen/ATen.h>
+
+#include "torchrig/core/intercept.h"
+#include "torchrig/core/tensors.h"
+
+namespace torchrig::detail {
+namespace {
+
+using Payload = Pt2Archive::Payload;
+
+auto place_of(const StoredTensor& stored) {
+  return std::tuple(stored.start, stored.dtype, stored.sizes, stored.strides);
+}
+
+at::Tensor allocate_like(const StoredTensor& stored, at::Device device) {
+  const auto options = at::dtype(stored.dtype).device(device);
+  const bool is_dense = std::cmp_equal(stored.extent(), stored.nbytes()) &&
+                        std::ranges::count(stored.strides, 0) == 0;
+  return is_dense ? at::empty_strided(stored.sizes, stored.strides, options)
+                  : at::empty(stored.sizes, options);
+}
+
+StoredTensor whole_record(const StoredTensor& stored) {
+  return {.name = stored.name,
+          .dtype = at::kByte,
+          .sizes = {static_cast<int64_t>(stored.blob->size)},
+          .strides = {1},
+          .blob = stored.blob};
+}
+
+at::Tensor view_in_record(const StoredTensor& stored, const at::Tensor& record) {
+  return stored.view_in(record.slice(0, static_cast<int64_t>(stored.start)));
+}
+
+// An expanded tensor has each of its elements once in the record.
+void write_into_record(const StoredTensor& stored, at::Tensor value, const at::Tensor& record) {
+  at::Tensor place = view_in_record(stored, record);
+  for (int64_t d = 0; d < place.dim(); ++d) {
+    if (place.stride(d) != 0 || place.size(d) == 0) continue;
+    place = place.narrow(d, 0, 1);
+    value = value.narrow(d, 0, 1);
+  }
+  place.copy_(value);
+}
+
+at::Tensor new_record(const std::vector<const Payload*>& payloads,
+                      const std::map<std::string, at::Tensor>& values, const Pt2Archive& archive) {
+  const StoredTensor& first = payloads[0]->stored;
+  const at::Tensor record = whole_record(first).read();
+  for (const Payload* payload : payloads) {
+    const at::Tensor& value = values.at(payload->stored.name);
+    require_saveable(value, quote(payload->stored.name));
+    if (value.sizes() != at::IntArrayRef(payload->stored.sizes)) {
+      fail_on(archive.path(), quote(payload->stored.name), " now has shape ", value.sizes(),
+              ", but was exported with ", at::IntArrayRef(payload->stored.sizes),
+              ". Write the weights with save() instead.");
+    }
+    write_into_record(payload->stored, value, record);
+  }
+  for (const Payload* payload : payloads) {
+    const StoredTensor& stored = payload->stored;
+    const auto saved = [&] { return plain_cpu(view_in_record(stored, record)); };
+    if ((payloads.size() > 1 || std::cmp_less(stored.extent(), stored.nbytes())) &&
+        !std::ranges::equal(bytes_of(saved()),
+                            bytes_of(plain_cpu(values.at(stored.name).to(stored.dtype))))) {
+      fail_on(archive.path(), quote(stored.name),
+              " shared its memory at export, and now has values of its own. Write the weights with "
+              "save() instead.");
+    }
+  }
+  return record;
+}
+
+}  // namespace
+
+std::vector<at::Tensor> read_payloads(const std::vector<const Payload*>& payloads, bool with_values,
+                                      const Pt2Archive& archive) {
+  using Place = decltype(place_of(StoredTensor()));
+  std::map<std::string, std::map<Place, at::Tensor>> by_record;
+  for (const Payload* payload : payloads) {
+    if (payload->is_pickled || (with_values && !payload->stored.blob)) {
+      fail_on(archive.path(), payload->obstacle().sentence(),
+              payload->is_state && !payload->is_pickled
+                  ? ", with ExportedOptions::load_weights off."
+                  : ".");
+    }
+    by_record[payload->record][place_of(payload->stored)];
+  }
+  std::map<std::string, std::pair<StoredTensor, at::Tensor>> shared_records;
+  std::vector<std::pair<const StoredTensor*, at::Tensor>> jobs;
+  std::vector<at::Tensor> tensors;
+  for (const Payload* payload : payloads) {
+    const StoredTensor& stored = payload->stored;
+    auto& places = by_record[payload->record];
+    at::Tensor& tensor = places[place_of(stored)];
+    if (!with_values || stored.numel() == 0) {
+      if (!tensor.defined() || stored.numel() == 0)
+        tensor = allocate_like(stored, with_values ? at::kCPU : at::kMeta);
+    } else if (!tensor.defined() && places.size() == 1) {
+      tensor = jobs.emplace_back(&stored, allocate_like(stored, at::kCPU)).second;
+    } else if (!tensor.defined()) {
+      auto& [whole, bytes] = shared_records[payload->record];
+      if (!bytes.defined()) {
+        whole = whole_record(stored);
+        bytes = jobs.emplace_back(&whole, allocate_like(whole, at::kCPU)).second;
+      }
+      tensor = view_in_record(stored, bytes);
+    }
+    tensors.push_back(tensor);
+  }
+  read_all_into(jobs);
+  return tensors;
+}
+
+void write_payloads(const Pt2Archive& archive, const std::map<std::string, at::Tensor>& values,
+                    const std::filesystem::path& path) {
+  const ZipArchive& zip = archive.zip();
+  const auto require_unchanged = [&] {
+    if (zip.file()->has_changed())
+      fail_on(archive.path(),
+              "it was rewritten after the program was loaded from it. Write the weights with "
+              "save() instead.");
+  };
+  require_unchanged();
+  const NoInterception hidden;
+  const at::NoGradGuard no_grad;
+  const std::vector<Payload> payloads = archive.payloads();
+  std::map<std::string, std::vector<const Payload*>> by_record;
+  for (const Payload& payload : payloads) {
+    if (!payload.stored.blob)
+      fail_on(archive.path(),
+              "it was exported from the meta device, and has no room for weights. Write them with "
+              "save() instead.");
+    if (values.contains(payload.stored.name) && payload.stored.numel() > 0)
+      by_record[payload.record].push_back(&payload);
+  }
+  AtomicFile file(path);
+  write_zip(file, [&](const AddRecord& add) {
+    for (const std::string& name : zip.names()) {
+      // Native code has the old weights in it.
+      if (name == ".data/serialization_id" || name.starts_with("data/aotinductor/")) continue;
+      if (by_record.contains(name)) {
+        add(name, bytes_of(new_record(by_record[name], values, archive)));
+      } else {
+        const std::string bytes = zip.read(name);
+        add(name, std::as_bytes(std::span(bytes)));
+      }
+    }
+  });
+  require_unchanged();
+  file.commit();
+}
+
+}  // namespace torchrig::detail

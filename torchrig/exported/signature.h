@@ -1,0 +1,70 @@
+#pragma once
+
+#include <map>
+
+#include "torchrig/exported/expression.h"
+#include "torchrig/exported/values.h"
+#include "torchrig/io/pt2_archive.h"
+
+namespace torchrig::detail {
+
+/// What a program's flat inputs and outputs were at export, and the conditions that its graph rests
+/// on. A graph that is run outside them may give wrong numbers without an error.
+class Signature {
+ public:
+  Signature(const Json& program, const std::vector<std::string>& input_names,
+            const std::vector<std::string>& output_names, const Pt2Archive& archive);
+
+  const std::vector<ExportedValue>& inputs() const { return inputs_; }
+  const std::vector<ExportedValue>& outputs() const { return outputs_; }
+
+  /// Throws unless the program holds for these inputs. A floating one may also have a dtype that
+  /// `accepts`. An int that stands for a float, or the reverse, is converted.
+  void check(std::vector<c10::IValue>& inputs,
+             const std::function<bool(at::ScalarType)>& accepts) const;
+
+ private:
+  /// A number that is read off an input.
+  struct Measure {
+    enum class Kind : uint8_t { Number, Size, Stride, Offset };
+    size_t input;
+    Kind kind;
+    int64_t dimension = 0;
+
+    c10::IValue of(const std::vector<c10::IValue>& inputs) const;
+  };
+  /// A measure must equal an expression. The first rule with a symbol finds its value.
+  struct Rule {
+    Measure measure;
+    Expression expected;
+    ExportedSize size;
+    std::optional<size_t> finds = {};
+  };
+
+  ExportedValue read_value(const std::string& name, const Json& argument, const Json& program,
+                           std::vector<Expression>& sizes, const Pt2Archive& archive);
+  std::pair<Expression, ExportedSize> read_size(const Json& size, const Json& program);
+  void order_rules();
+  void read_guard(const std::string& code);
+  size_t find_measure(const std::vector<std::string>& path);
+
+  void check_kind(size_t index, c10::IValue& value,
+                  const std::function<bool(at::ScalarType)>& accepts) const;
+  void check_sizes(const std::vector<c10::IValue>& inputs) const;
+  void check_guards(const std::vector<c10::IValue>& inputs) const;
+  [[noreturn]] void reject(size_t index, const c10::IValue& given,
+                           const std::string& more = "") const;
+
+  std::vector<ExportedValue> inputs_;
+  std::vector<ExportedValue> outputs_;
+  std::vector<std::string> symbols_;
+  std::map<std::string, size_t> symbol_by_name_;
+  std::vector<Rule> rules_;
+  /// The variables of the guards, and their names.
+  std::vector<Measure> measures_;
+  std::vector<std::string> measure_names_;
+  std::map<std::string, size_t> input_by_name_;
+  std::vector<Expression> guards_;
+};
+
+}  // namespace torchrig::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "torchrig/io/contents.h"
+#include "torchrig/io/json.h"
+#include "torchrig/io/zip_archive.h"
+
+namespace torchrig::detail {
+
+constexpr std::string_view kPt2Format = "torch.export";
+
+/// One program's part of a file from torch.export.save, or of an AOTInductor package. Nothing in it
+/// is executed, and its pickles are never opened.
+class Pt2Archive {
+ public:
+  /// A weight, a buffer or a constant.
+  struct Payload {
+    /// Its blob is null if it cannot be read.
+    StoredTensor stored;
+    std::string record;
+    /// Whether it is in the program's state dict. Constants and non-persistent buffers are not.
+    bool is_state = true;
+    bool is_parameter = false;
+    bool requires_grad = false;
+    bool is_pickled = false;
+
+    /// Why it cannot be read.
+    Unreadable obstacle() const;
+  };
+
+  static bool is_in(const ZipArchive& zip);
+
+  /// An empty name means the only program.
+  explicit Pt2Archive(ZipArchive zip, std::string program = "");
+
+  const ZipArchive& zip() const { return zip_; }
+  const std::filesystem::path& path() const { return zip_.file()->path(); }
+  const std::string& name() const { return name_; }
+  /// Whether the program is compiled code, with no graph beside it.
+  bool is_native() const { return is_native_; }
+
+  /// Throws if its schema is not the one that we read.
+  Json read_program() const;
+  std::vector<Payload> payloads() const;
+  /// What is not in the state dict is incidental, and named "CONSTANTS.NAME".
+  Contents contents() const;
+
+  /// The archive has its own numbers for dtypes.
+  at::ScalarType dtype(const Json& number) const;
+
+  /// Calls `read`, and reports JSON that lacks what it looks for as damage.
+  template <typename Function>
+  auto expecting_schema(const Function& read) const {
+    try {
+      return read();
+    } catch (const Json::exception& error) {
+      damaged(escape(std::string_view(error.what()).substr(0, 200)));
+    }
+  }
+  [[noreturn]] void damaged(const std::string& how) const;
+
+ private:
+  Json read_json_record(const std::string& record) const;
+  void add_payloads(const std::string& kind, std::vector<Payload>& all) const;
+
+  ZipArchive zip_;
+  std::string name_;
+  bool is_native_ = false;
+};
+
+}  // namespace torchrig::detail
