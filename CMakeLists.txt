@@ -3,6 +3,7 @@ project(torchrig VERSION 0.3.0 LANGUAGES C CXX
   DESCRIPTION "Training and serving rigging for LibTorch")
 
 option(TORCHRIG_BUILD_CLI "Build the torchrig command" ON)
+option(TORCHRIG_BUILD_SERVER "Build rig::Server and torchrig serve, which need the headers of Boost" ON)
 option(TORCHRIG_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TORCHRIG_BUILD_TESTS "Build the tests and benchmarks" OFF)
 set(TORCHRIG_SANITIZE "" CACHE STRING "address (with UBSan), thread, or empty")

@@ -14,6 +14,7 @@ dependencies:
   - cli11
   - xxhash
   - libhwy
+  - libboost-headers
   - zlib
   - gtest
   - gmock

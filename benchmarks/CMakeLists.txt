@@ -1,4 +1,4 @@
-foreach(name checkpoint exported io optim products switch train)
+foreach(name checkpoint exported io optim products server switch train)
   add_executable(bench_${name} EXCLUDE_FROM_ALL bench_${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE torchrig_objects torchrig_json)
   target_compile_options(bench_${name} PRIVATE -O1)

@@ -1,33 +1,21 @@
 """Inference with exported programs, on two threads: a short sentence, and the first output."""
 
 import argparse
-import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Sequence
 from functools import partial
 
-from harness import ROOT, Peer, Result, Rounds, Side, peer, print_processor, print_table, run
-
-
-def first_output(command: Sequence[object], **variables: str) -> Result:
-    """The time from the start of a process to its line of JSON."""
-    words = list(map(str, command))
-    start = time.perf_counter()
-    with subprocess.Popen(
-        words,
-        env=os.environ | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-    ) as process:
-        for line in process.stdout or []:
-            if line.startswith("{"):
-                return {"ms": 1000 * (time.perf_counter() - start), **json.loads(line)}
-    sys.exit(f"{' '.join(words)} failed.")
+from harness import (
+    ROOT,
+    Peer,
+    Rounds,
+    Side,
+    first_output,
+    peer,
+    print_processor,
+    print_table,
+    run,
+)
 
 
 def compare(title: str, sides: dict[str, Side], rounds: int) -> None:

@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -39,6 +40,23 @@ def run(command: Sequence[object], ranks: int = 0, **variables: str) -> Result:
     lines = [line for line in done.stdout.splitlines() if line.startswith(("{", "null"))]
     result: Result = json.loads(lines[-1])
     return result
+
+
+def first_output(command: Sequence[object], **variables: str) -> Result:
+    """The time from the start of a process to its line of JSON."""
+    words = list(map(str, command))
+    start = time.perf_counter()
+    with subprocess.Popen(
+        words,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    ) as process:
+        for line in process.stdout or []:
+            if line.startswith("{"):
+                return {"ms": 1000 * (time.perf_counter() - start), **json.loads(line)}
+    sys.exit(f"{' '.join(words)} failed.")
 
 
 def has_lost(own: Sequence[Result], other: Sequence[Result]) -> bool:
@@ -89,11 +107,11 @@ class Rounds:
                     del results["malloc"]
 
     def allocator(self, side: str, figure: str = "ms") -> str:
-        def time(way: str) -> float:
+        def typical(way: str) -> float:
             times: list[float] = [r.get("ms") or r[figure] for r in self.results[side][way]]
             return statistics.median(times)
 
-        return min(self.results[side], key=time)
+        return min(self.results[side], key=typical)
 
     def values(self, side: str, figure: str = "ms") -> list[float]:
         return [result[figure] for result in self.results[side][self.allocator(side, figure)]]

@@ -1,6 +1,7 @@
 """The published models that tests and benchmarks use, in Python."""
 
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
@@ -15,11 +16,15 @@ REPOSITORIES = {
 }
 
 
+@cache
 def download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    patterns = ["model.safetensors", "config.json", "tokenizer.json"]
-    return Path(snapshot_download(REPOSITORIES[name], allow_patterns=patterns))
+    files = ["model.safetensors", "config.json"] + ["tokenizer.json"] * (
+        not name.startswith("resnet")
+    )
+    paths = [hf_hub_download(REPOSITORIES[name], file) for file in files]
+    return Path(paths[0]).parent
 
 
 def generate(name: str) -> Any:

@@ -7,6 +7,7 @@
 
 #include "cli/commands.h"
 #include "cli/run.h"
+#include "cli/serve.h"
 #include "torchrig/core/text.h"
 
 namespace {
@@ -15,6 +16,7 @@ namespace cli = torchrig::cli;
 
 struct Arguments {
   cli::RunOptions run;
+  cli::ServeOptions serve;
   std::string first;
   std::string second;
   std::string key;
@@ -96,13 +98,73 @@ void add_file_commands(CLI::App& app, Arguments& args, std::function<int()>& act
       [&] { action = [&] { return cli::pack(args.first, args.second, args.key, args.plan); }; });
 }
 
+#ifdef TORCHRIG_WITH_SERVER
+void add_serve(CLI::App& app, cli::ServeOptions& options, std::function<int()>& action) {
+  auto* serve = app.add_subcommand(
+      "serve", "Serve a folder of models over HTTP, by the Open Inference Protocol");
+  serve->footer("If TORCHRIG_TOKEN is set, requests need it as a bearer token.");
+  serve->option_defaults()->always_capture_default();
+  serve
+      ->add_option("DIR", options.folder,
+                   "Has NAME.pt2 or NAME/VERSION/model.pt2, or .pt for TorchScript")
+      ->required()
+      ->check(CLI::ExistingDirectory);
+  serve->add_option("--host", options.host, "The address to listen on");
+  serve->add_option("--port", options.port, "0 takes a free one")->check(CLI::Range(0, 65535));
+  const auto add_size = [&](const char* name, int64_t& bytes, const char* purpose,
+                            const char* usual, int64_t most) {
+    serve->add_option(name, bytes, purpose)
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->check(CLI::Range(int64_t{512}, most).description(""))
+        ->type_name("SIZE")
+        ->default_str(usual);
+  };
+  add_size("--capacity", options.capacity_bytes, "Memory for the weights of all models", "4GiB",
+           int64_t{1} << 46);
+  serve
+      ->add_option("--workers", options.workers,
+                   "Processes that run models; 0 runs them in this one")
+      ->check(CLI::Range(0, 256));
+  serve->add_option("--device", options.device, "Such as cuda:0");
+  serve->add_option("--timeout", options.timeout_seconds, "Seconds that a request may wait and run")
+      ->check(CLI::Range(0.001, 1e6));
+  serve
+      ->add_option("--call-timeout", options.call_seconds,
+                   "Seconds after which a worker counts as hung; by default a quarter of --timeout")
+      ->check(CLI::Range(0.001, 1e6))
+      ->default_str("");
+  serve
+      ->add_option("--idle-timeout", options.idle_seconds,
+                   "Seconds that a connection may take to send a request")
+      ->check(CLI::Range(0.001, 1e6));
+  serve->add_option("--max-queue", options.max_queue, "Requests that may wait for one model")
+      ->check(CLI::Range(1, 1'000'000));
+  serve->add_option("--max-connections", options.max_connections)->check(CLI::Range(1, 1'000'000));
+  add_size("--max-body", options.max_body_bytes, "The largest request", "64MiB", 1 << 30);
+  serve->add_option("--library", options.libraries, "A shared library that registers operators")
+      ->check(CLI::ExistingFile)
+      ->allow_extra_args(false)
+      ->default_str("");
+  serve->add_flag("--trust-native-code", options.trust_native_code,
+                  "Serve AOTInductor packages too");
+  serve->callback([&] { action = [&] { return cli::serve(options); }; });
+  app.add_subcommand(cli::kWorkerCommand)->group("")->callback([&] {
+    action = cli::serve_as_worker;
+  });
+}
+#endif
+
 int run_tool(int argc, char** argv) {
   Arguments args;
   std::function<int()> action;
-  CLI::App app("Rigging for LibTorch: runs jobs, and works on files of weights.", "torchrig");
+  CLI::App app("Rigging for LibTorch: runs jobs, serves models, and works on files of weights.",
+               "torchrig");
   app.set_version_flag("--version", cli::version_text());
   app.require_subcommand(1);
   add_run(app, args, action);
+#ifdef TORCHRIG_WITH_SERVER
+  add_serve(app, args.serve, action);
+#endif
   add_file_commands(app, args, action);
   auto* doctor =
       app.add_subcommand("doctor", "Show what this installation can do, and test it on two ranks");

@@ -14,3 +14,6 @@ target_compile_definitions(digits PRIVATE DIGITS_CSV="${CMAKE_CURRENT_SOURCE_DIR
 foreach(name finetune finetune_exported lora pretrained serve)
   torchrig_example(${name} ${name}.cpp)
 endforeach()
+if(TORCHRIG_BUILD_SERVER)
+  torchrig_example(train_and_serve train_and_serve.cpp)
+endif()

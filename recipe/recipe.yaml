@@ -23,6 +23,7 @@ requirements:
     - cli11
     - xxhash
     - libhwy
+    - libboost-headers
   run:
     # LibTorch has no stable C++ ABI.
     - libtorch 2.14.*

@@ -27,7 +27,14 @@ torchrig_unit(unit_tests cpu
 torchrig_unit(unit_tests pool
   device/lone_team_test.cpp device/one_rank_test.cpp device/simulated_test.cpp
   pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
-  pool/row_lookup_test.cpp)
+  pool/row_lookup_test.cpp pool/state_test.cpp)
+
+if(TORCHRIG_BUILD_SERVER)
+  torchrig_unit(unit_tests pool server/server_test.cpp)
+  add_library(faulty_operators MODULE server/faulty_operators.cpp)
+  target_link_libraries(faulty_operators PRIVATE torch)
+  target_compile_options(faulty_operators PRIVATE -O0)
+endif()
 
 # One program has these on the shared library, as users do. The simulated device needs the objects.
 add_library(rank_suites OBJECT)
@@ -81,7 +88,7 @@ endforeach()
 
 # The suites that take their device from TORCHRIG_TEST_DEVICE.
 set(device_suites Autocast.Nests* Checkpoints.* Ema.* Exported.* Loader.* LoneTeam.* LossScale.* OnDevice.* Optimizer.* Pipeline.* Pool.*
-  Preemption.* Recompute.* Simulated.*)
+  Preemption.* Recompute.* Server.* Simulated.*)
 list(JOIN device_suites : device_suites)
 foreach(device simulated cuda)
   # Not brief, so that a crash or a hang shows its test.

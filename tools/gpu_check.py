@@ -43,6 +43,7 @@ class Stage:
 def make_stages(args: argparse.Namespace, cores: int) -> dict[str, Stage]:
     configure: Command = ["cmake", "-S", ROOT, "-B", args.build, "--preset", "default"]
     configure += ["-DTORCHRIG_BUILD_TESTS=ON", "-DTORCHRIG_BUILD_EXAMPLES=OFF"]
+    configure += ["-DTORCHRIG_BUILD_SERVER=OFF"]
     configure += ["-DFETCHCONTENT_FULLY_DISCONNECTED=ON", "--log-level=WARNING"]
     if LIBRARIES.is_dir():
         configure += [f"-DCMAKE_INCLUDE_PATH={LIBRARIES / 'include'}"]

@@ -13,9 +13,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # A room includes only itself and those before it.
 TRAINING = ["comm", "parallel", "optim", "data", "report", "checkpoint"]
-ROOMS = ["core", "cpu", "io", "module", "exported", *TRAINING, "pool"]
+ROOMS = ["core", "cpu", "io", "module", "exported", *TRAINING, "pool", "server"]
 # Serving needs nothing of training.
-SHUNNED = {"pool": TRAINING}
+SHUNNED = {"pool": TRAINING, "server": TRAINING}
 EXPORTS = "#pragma GCC visibility push(default)"
 FOLDERS = ["benchmarks", "cli", "examples", "tests", "tools", "torchrig"]
 

@@ -60,8 +60,21 @@ torchrig_unit(torchrig_objects checkpoint
 torchrig_unit(torchrig_objects pool
   pool/arena.cpp pool/copy_route.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
   pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp
-  pool/residency.cpp pool/row_lookup.cpp pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp
+  pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp pool/timeline.cpp
+  pool/training_task.cpp pool/transfers.cpp
   pool/weights.cpp pool/workers.cpp pool/workspace.cpp pool/workspace_memory.cpp)
+
+if(TORCHRIG_BUILD_SERVER)
+  torchrig_unit(torchrig_objects server
+    server/batching.cpp server/crew.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp
+    server/model_files.cpp server/program_file.cpp server/queues.cpp server/reply_encoder.cpp
+    server/repository.cpp server/request_decoder.cpp server/routes.cpp server/row_flow.cpp server/runner.cpp
+    server/served_model.cpp server/server.cpp server/service.cpp server/shared_arena.cpp
+    server/statistics.cpp server/worker.cpp server/worker_process.cpp)
+  # It needs Boost's headers, and none of LibTorch's.
+  target_sources(torchrig_objects PRIVATE server/http.cpp)
+  target_link_libraries(torchrig_objects PRIVATE torchrig_boost ${CMAKE_DL_LIBS})
+endif()
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type.
@@ -79,6 +92,7 @@ if(TARGET torch_cuda)
   # A wheel brings its own NCCL, whose header must be the one that LibTorch was built with.
   find_path(TORCHRIG_NCCL_INCLUDE_DIR nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include REQUIRED)
   target_include_directories(torchrig_objects SYSTEM PRIVATE ${TORCHRIG_NCCL_INCLUDE_DIR})
+  target_compile_definitions(torchrig_objects PRIVATE TORCHRIG_WITH_CUDA)
 endif()
 
 target_compile_features(torchrig_objects PUBLIC cxx_std_20)

@@ -33,3 +33,4 @@
 #include "torchrig/pool/pack.h"
 #include "torchrig/report/metrics.h"
 #include "torchrig/report/progress.h"
+#include "torchrig/server/server.h"

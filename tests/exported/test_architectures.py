@@ -3,13 +3,10 @@
 import pytest
 from architectures import IN_CI, assert_matches, export_architecture
 
-# In training mode, its layer drop compares a random number, which the exporter refuses.
-EVAL_ONLY = {"Whisper"}
-
 
 @pytest.mark.parametrize("name", IN_CI)
 def test_outputs_gradients_and_buffers_are_pythons(tmp_path, name):
-    model, path = export_architecture(IN_CI[name], tmp_path / "model.pt2", name not in EVAL_ONLY)
+    model, path = export_architecture(IN_CI[name], tmp_path / "model.pt2")
     assert_matches(IN_CI[name], model, path)
 
 

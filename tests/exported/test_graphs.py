@@ -125,6 +125,17 @@ def indexing(net, x):
     return y[:, [1, 3]], torch.einsum("bi,bj->ij", y, x), torch.where(x > 0, y, 0), (y * 2j).abs()
 
 
+def straight_through(net, x):
+    y = net.fc(x)
+    return y + (y.round() - y).detach()
+
+
+def shifting_buffers(net, x):
+    net.scratch.copy_(net.total)
+    net.total.copy_(x[0])
+    return net.fc(x)
+
+
 def own_operators(net, x):
     y = x.clone()
     accumulate(net.total, x[0])
@@ -144,6 +155,8 @@ FUNCTIONS = [
     regions,
     structures,
     indexing,
+    straight_through,
+    shifting_buffers,
     own_operators,
 ]
 
@@ -211,6 +224,28 @@ def test_eval_and_train_switch_dropout_and_batch_norm_by_submodule(tmp_path, dec
         *steps,
         tolerance=1e-5 if decompose else 0,
     )
+
+
+def test_batch_norm_refuses_to_train_on_one_row(tmp_path):
+    error = run(exported(with_modes(), tmp_path), call(rows(1))).steps[0]["error"]
+    assert '"norm" (BatchNorm1d) needs more than one value' in error
+
+
+def test_a_batch_norm_that_runs_twice_or_without_gradients_stops_counting_in_eval(tmp_path):
+    def twice(net, x):
+        with torch.no_grad():
+            frozen = net.norm(x)
+        return net.norm(net.norm(net.fc(x))) + frozen
+
+    net = Net(twice, norm=nn.BatchNorm1d(4))
+    assert_like_python(net, exported(net, tmp_path), call(rows(4)), do("eval"), call(rows(4)))
+
+
+def test_a_frozen_copy_that_shares_memory_gets_no_gradient(tmp_path):
+    net = Net(lambda net, x: net.fc(x) * net.frozen(x), frozen=nn.Linear(4, 4))
+    net.frozen.weight = nn.Parameter(net.fc.weight.detach(), requires_grad=False)
+    torch.export.save(torch.export.export(net, (rows(3),)), tmp_path / "net.pt2")
+    assert_like_python(net, tmp_path / "net.pt2", call(rows(3)))
 
 
 def test_a_frozen_batch_norm_stays_so_and_train_says_once_that_it_must(tmp_path):

@@ -46,7 +46,7 @@ inline void switch_at_random(const rig::detail::PoolHooks& hooks, int calls,
   for (const char* ending : {".safetensors", ".pack", ".pt", ""}) {
     models.emplace_back(pool, folder, models.size(), 64, 3, ending);
     models.emplace_back(pool, folder, models.size(), 40, 1 + models.size(), ending,
-                        rig::ModelOptions{.pipelined = models.size() != 3});
+                        rig::ModelOptions{.pipelined = models.size() != 3, .concurrent = true});
   }
   models.emplace_back(pool, folder, 98, 64, 12, ".pack");
   models.emplace_back(pool, folder, 99, 64, 12, "");

@@ -111,6 +111,29 @@ void OperatorCall::finish(c10::IValue result) {
   stack_.push_back(std::move(result));
 }
 
+std::vector<at::Tensor> tensors_written_by(const OperatorCall& call) {
+  const auto& formals = call.schema().arguments();
+  const auto updates_statistics = [&] {
+    return std::ranges::any_of(std::array{"training", "use_input_stats"}, [&](const char* name) {
+      const auto flag = call.schema().argumentIndexWithName(name);
+      return flag && call.arguments()[*flag].isBool() && call.arguments()[*flag].toBool();
+    });
+  };
+  std::vector<at::Tensor> written;
+  for (size_t i = 0; i < formals.size(); ++i) {
+    const c10::AliasInfo* alias = formals[i].alias_info();
+    if ((alias == nullptr || !alias->isWrite()) &&
+        !(formals[i].name().starts_with("running_") && updates_statistics()))
+      continue;
+    const c10::IValue& value = call.arguments()[i];
+    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+      if (item.isTensor() && item.toTensor().defined() && item.toTensor().has_storage())
+        written.push_back(item.toTensor());
+    }
+  }
+  return written;
+}
+
 std::vector<std::shared_ptr<Interceptor>> interceptors_for_rerun() {
   std::vector<std::shared_ptr<Interceptor>> kept;
   if (const Chain* chain = current_chain()) {

@@ -52,6 +52,9 @@ class OperatorCall {
   Interceptor* watcher_ = nullptr;
 };
 
+/// The arguments that a call writes to, with the running statistics of a norm that is training.
+std::vector<at::Tensor> tensors_written_by(const OperatorCall& call);
+
 /// Stands in for the forward hooks that C++ modules lack.
 class Interceptor {
  public:

@@ -33,11 +33,19 @@ class Descriptor {
   int fd_ = -1;
 };
 
-/// Owns a readable and writable mapping.
+/// A file of zeros that has no name, and takes memory only where it is written.
+inline Descriptor memory_file(const char* label, int64_t size) {
+  Descriptor file(::memfd_create(label, MFD_CLOEXEC));
+  if (!file || ::ftruncate(file.get(), size) != 0)
+    fail("Cannot make ", size, " bytes of shared memory: ", errno_text(), '.');
+  return file;
+}
+
+/// Owns a mapping.
 class Mapping : Immovable {
  public:
-  Mapping(size_t size, int flags, int fd = -1)
-      : data_(::mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, 0)), size_(size) {
+  Mapping(size_t size, int flags, int fd = -1, int access = PROT_READ | PROT_WRITE)
+      : data_(::mmap(nullptr, size, access, flags, fd, 0)), size_(size) {
     if (data_ == MAP_FAILED) fail("Cannot map ", size, " bytes: ", errno_text(), '.');
   }
   ~Mapping() { ::munmap(data_, size_); }

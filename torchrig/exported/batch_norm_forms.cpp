@@ -46,6 +46,7 @@ Node plain_batch_norm(const Node& node, const BatchNormForm& form) {
   }
   plain.results = {node.results[0]};
   plain.layers = node.layers;
+  plain.checks_rows = true;
   return plain;
 }
 
@@ -58,6 +59,7 @@ void unify_batch_norms(Graph& graph, size_t value_count, const Layers& layers) {
     for (Node& node : each->nodes) {
       renaming.apply(node);
       const BatchNormForm* form = batch_norm_form(node);
+      node.checks_rows = node.calls("aten::batch_norm");
       if (form == nullptr) continue;
       const auto statistics = node.results.end() - (form->is_functional ? 2 : 0);
       if (std::any_of(node.results.begin() + 1, statistics, [&](const Result& extra) {

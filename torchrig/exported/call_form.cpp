@@ -38,7 +38,10 @@ void CallForm::reject(const Parts&... parts) const {
 
 std::vector<c10::IValue> CallForm::flatten(const ExportedArguments& arguments,
                                            const std::vector<ExportedValue>& inputs) const {
-  const auto& [positional, named] = arguments;
+  const auto& [positional, named, flat] = arguments;
+  if (flat && flat->values.size() != inputs.size())
+    reject("The program takes ", inputs.size(), " values, but was given ", flat->values.size());
+  if (flat) return flat->values;
   if (positional.size() > names_.size())
     reject("The program takes ", names_.size(), " inputs, but was given ", positional.size());
   std::vector<const c10::IValue*> given(names_.size());

@@ -209,10 +209,12 @@ ExportedImpl::ExportedImpl(std::unique_ptr<State> state)
       state_(std::move(state)) {
   if (state_->native) {
     eval();
-    return;
+  } else {
+    state_->add_layers(*this);
+    state_->add_weights();
   }
-  state_->add_layers(*this);
-  state_->add_weights();
+  // A pool may have thousands of these.
+  if (!state_->loads_weights) state_->archive.zip().file()->rest();
 }
 
 ExportedImpl::~ExportedImpl() = default;
@@ -224,13 +226,14 @@ c10::IValue ExportedImpl::call(const detail::ExportedArguments& arguments) const
   const c10::Device device = state_->device_for(inputs);
   signature.check(inputs,
                   [&](at::ScalarType dtype) { return state_->accepts(dtype, device.type()); });
+  if (arguments.flat && arguments.flat->only_checks) return {};
   std::vector<c10::IValue> all = state_->current_weights();
   std::ranges::move(inputs, std::back_inserter(all));
   std::vector<bool> is_training;
   is_training.reserve(state_->layers.size());
   for (const auto& layer : state_->layers) is_training.push_back(layer->is_training());
   std::vector<c10::IValue> outputs = program.run(std::move(all), device, std::move(is_training));
-  return form.build(outputs);
+  return arguments.flat ? c10::ivalue::Tuple::create(std::move(outputs)) : form.build(outputs);
 }
 
 const std::vector<ExportedValue>& ExportedImpl::inputs() const {
@@ -300,6 +303,7 @@ void ExportedImpl::save_program(const std::filesystem::path& path) const {
   std::map<std::string, at::Tensor> values;
   for (const c10::IValue& weight : state_->current_weights())
     values.emplace(state_->name_of(values.size()), weight.toTensor());
+  state_->archive.zip().file()->wake();
   write_payloads(state_->archive, values, path);
 }
 

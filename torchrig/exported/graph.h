@@ -85,6 +85,8 @@ struct Node {
   std::vector<uint32_t> layers = {0};
   /// Whether it is a piece of an InstanceNorm that was decomposed.
   bool is_of_instance_norm = false;
+  /// Whether it is a BatchNorm, whose Python function refuses one value for each channel.
+  bool checks_rows = false;
   /// If set, the node does not run while its layer is in eval mode, and this is its first result.
   std::optional<Operand> in_eval = {};
   /// The values that nothing needs after it.

@@ -114,7 +114,11 @@ class GraphReader {
     // The exporter's own nodes, which read sizes, are in no module.
     if (auto layers = reading_.layers.enter(metadata.value("nn_module_stack", "")); !layers.empty())
       layers_ = std::move(layers);
-    const auto target = json.at("target").get<std::string>();
+    auto target = json.at("target").get<std::string>();
+    // run_decompositions() writes detach() so, which would let gradients through.
+    if (target == "torch.ops.aten.alias.default" &&
+        metadata.value("torch_fn", "").starts_with("detach"))
+      target = "torch.ops.aten.detach.default";
     std::optional<Node> node;
     if (target == "torch.ops.higher_order.auto_functionalized_v2") {
       for (const Json& plain : unwrap_functionalized(json)) read_node(plain);

@@ -5,6 +5,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "torchrig/core/autocast_state.h"
+#include "torchrig/core/intercept.h"
 #include "torchrig/core/values.h"
 #include "torchrig/module/recompute.h"
 
@@ -104,6 +105,7 @@ class Frame {
   void call(const Node& node, Stack& stack) {
     switch (node.kind) {
       case Node::Kind::Operator:
+        if (node.checks_rows) require_rows(node, stack);
         return node.op().callBoxed(stack);
       case Node::Kind::Arithmetic:
         stack[0] = node.function->call(stack);
@@ -123,6 +125,17 @@ class Frame {
         return run_autocast(node.graphs[0], stack);
       case Node::Kind::Recompute:
         return run_recomputed(node, stack);
+    }
+  }
+
+  // The operator would make the running variance NaN. A synchronised one has other ranks' rows too.
+  void require_rows(const Node& node, const Stack& stack) const {
+    const at::Tensor& input = stack[0].toTensor();
+    if (stack[5].toBool() && input.dim() > 1 && input.numel() > 0 &&
+        input.numel() == input.size(1) && interceptors_for_rerun().empty()) {
+      fail("In training, the BatchNorm in ", setting_->layers->describe(node.layer()),
+           " needs more than one value for each channel, but has the input ", input.sizes(),
+           ". Use drop_last, or call eval().");
     }
   }
 

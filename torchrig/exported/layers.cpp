@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "torchrig/core/warnings.h"
+
 namespace torchrig::detail {
 
 uint32_t Layers::add(const std::string& name) {
@@ -29,10 +31,21 @@ std::vector<uint32_t> Layers::enter(std::string_view stack) {
   std::vector<uint32_t> layers;
   for (const auto piece : std::views::split(stack, ';')) {
     const std::string_view entry(piece.begin(), piece.end());
-    const size_t first = entry.find(',');
-    const size_t last = entry.rfind(',');
+    std::string text(entry);
+    // A module from the front of a list, as in blocks[:2], has "blocks.slice(None, 2, None).0".
+    for (size_t at = 0; (at = text.find(".slice(None, ", at)) != std::string::npos;) {
+      const size_t end = text.find(')', at);
+      if (end == std::string::npos || !text.substr(0, end).ends_with("None")) break;
+      text.erase(at, end + 1 - at);
+    }
+    const size_t first = text.find(',');
+    const size_t last = text.rfind(',');
     if (first == last) continue;
-    const auto layer = find(std::string(entry.substr(first + 1, last - first - 1)));
+    const auto layer = find(text.substr(first + 1, last - first - 1));
+    if (!layer && text.find(".slice(") != std::string::npos)
+      rank_zero_warn_once(
+          "The exported program reaches some layers through a slice of a list, so they cannot be "
+          "chosen by name for eval() or recompute(). Index the list instead.");
     if (!layer) continue;
     if (layers.empty() && *layer != 0) layers.push_back(0);
     layers.push_back(*layer);

@@ -38,10 +38,7 @@ class ModeFinder {
         counters_(counters),
         layers_(layers),
         reads_(count_reads(graph, values.size())) {
-    for (Graph* each : graphs_in(graph)) {
-      find_stochastic_depth(each->nodes);
-      for (Node& node : each->nodes) visit(node);
-    }
+    search(graph);
   }
 
   std::vector<FixedMode> finish() {
@@ -58,7 +55,6 @@ class ModeFinder {
                "with them, export after model.train(). To go without, call eval()."});
     }
     for (const auto& [layer, what] : unswitched_) {
-      if (!layers_[layer].is_training) continue;
       fixed.push_back(
           {layer, false,
            concat("In the exported program, ", layers_.describe(layer), ' ', what,
@@ -69,6 +65,28 @@ class ModeFinder {
   }
 
  private:
+  void search(Graph& graph) {
+    find_stochastic_depth(graph.nodes);
+    for (Node& node : graph.nodes) {
+      for (Graph& inner : node.graphs) search_inside(node, inner);
+      visit(node);
+    }
+  }
+
+  // A count of batches stays one on its way into a region, and out of it.
+  void search_inside(const Node& node, Graph& inner) {
+    const auto is_counter = [&](const Operand& operand) {
+      return operand.reads_value() && counters_[operand.value];
+    };
+    const auto given = std::span(node.operands).last(inner.inputs.size());
+    for (size_t i = 0; i < given.size(); ++i) counters_[inner.inputs[i]] = is_counter(given[i]);
+    search(inner);
+    for (size_t i = 0; i < std::min(node.results.size(), inner.outputs.size()); ++i) {
+      for (const ValueId result : node.results[i].values)
+        counters_[result] = is_counter(inner.outputs[i]);
+    }
+  }
+
   void visit(Node& node) {
     if (node.kind != Node::Kind::Operator || node.in_eval) return;
     const std::string& name = node.op().schema().name();
@@ -80,7 +98,8 @@ class ModeFinder {
       evaluating_.insert(node.layer());
     } else if (argument != nullptr) {
       training_.insert(node.layer());
-      if (name.find("dropout") != std::string::npos && has_one_used_result(node)) {
+      if (name.starts_with("aten::") && name.find("dropout") != std::string::npos &&
+          has_one_used_result(node)) {
         node.in_eval = node.operands[0];
       } else {
         *argument = {
@@ -90,6 +109,7 @@ class ModeFinder {
       }
     } else if ((name == "aten::add_" || name == "aten::add") && node.operands[0].reads_value() &&
                counters_[node.operands[0].value]) {
+      for (const ValueId result : results_of(node)) counters_[result] = true;
       node.in_eval = node.operands[0];
     } else if (has_random_tag(node) && node.argument("dropout_p") == nullptr &&
                node.argument("train") == nullptr) {
@@ -143,7 +163,7 @@ class ModeFinder {
   }
 
   const std::vector<ValueInfo>& values_;
-  const std::vector<bool>& counters_;
+  std::vector<bool> counters_;
   Layers& layers_;
   std::vector<uint32_t> reads_;
   // The layers that show the mode that they were exported in.

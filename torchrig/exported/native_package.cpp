@@ -49,7 +49,7 @@ c10::IValue NativePackage::run(const ExportedArguments& arguments) const {
     fail("The AOTInductor package returned ", results.size(), " tensors, not ", outputs_.size(),
          '.');
   std::vector<c10::IValue> outputs(results.begin(), results.end());
-  return form_.build(outputs);
+  return arguments.flat ? c10::ivalue::Tuple::create(std::move(outputs)) : form_.build(outputs);
 }
 
 }  // namespace torchrig::detail

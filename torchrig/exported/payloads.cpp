@@ -10,8 +10,11 @@ namespace {
 
 using Payload = Pt2Archive::Payload;
 
-auto place_of(const StoredTensor& stored) {
-  return std::tuple(stored.start, stored.dtype, stored.sizes, stored.strides);
+// Tensors that share their memory, but not their part in autograd, are no tie.
+auto place_of(const Payload& payload) {
+  const StoredTensor& stored = payload.stored;
+  return std::tuple(stored.start, stored.dtype, stored.sizes, stored.strides, payload.is_parameter,
+                    payload.requires_grad);
 }
 
 at::Tensor allocate_like(const StoredTensor& stored, at::Device device) {
@@ -77,7 +80,7 @@ at::Tensor new_record(const std::vector<const Payload*>& payloads,
 
 std::vector<at::Tensor> read_payloads(const std::vector<const Payload*>& payloads, bool with_values,
                                       const Pt2Archive& archive) {
-  using Place = decltype(place_of(StoredTensor()));
+  using Place = decltype(place_of(Payload()));
   std::map<std::string, std::map<Place, at::Tensor>> by_record;
   for (const Payload* payload : payloads) {
     if (payload->is_pickled || (with_values && !payload->stored.blob)) {
@@ -86,7 +89,7 @@ std::vector<at::Tensor> read_payloads(const std::vector<const Payload*>& payload
                   ? ", with ExportedOptions::load_weights off."
                   : ".");
     }
-    by_record[payload->record][place_of(payload->stored)];
+    by_record[payload->record][place_of(*payload)];
   }
   std::map<std::string, std::pair<StoredTensor, at::Tensor>> shared_records;
   std::vector<std::pair<const StoredTensor*, at::Tensor>> jobs;
@@ -94,7 +97,7 @@ std::vector<at::Tensor> read_payloads(const std::vector<const Payload*>& payload
   for (const Payload* payload : payloads) {
     const StoredTensor& stored = payload->stored;
     auto& places = by_record[payload->record];
-    at::Tensor& tensor = places[place_of(stored)];
+    at::Tensor& tensor = places[place_of(*payload)];
     if (!with_values || stored.numel() == 0) {
       if (!tensor.defined() || stored.numel() == 0)
         tensor = allocate_like(stored, with_values ? at::kCPU : at::kMeta);

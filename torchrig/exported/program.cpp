@@ -138,6 +138,17 @@ void Program::add_weight(Pt2Archive::Payload payload, bool is_parameter,
 // After run_decompositions(), what the program writes to is among its outputs.
 void Program::bind_outputs(const Json& specs, const std::map<std::string, ValueId>& inputs,
                            const Pt2Archive& archive) {
+  static const auto clone = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
+  // A new value may be another target, or a view of one, so those are copied before any write.
+  std::vector<bool> is_fresh(values_.size());
+  for (const Node& node : plain_.nodes) {
+    for (const ValueId value : results_of(node))
+      is_fresh[value] =
+          node.kind == Node::Kind::Operator &&
+          std::ranges::count(node.op().schema().returns(), nullptr, &c10::Argument::alias_info) ==
+              std::ssize(node.op().schema().returns());
+  }
+  std::vector<Node> writes;
   std::vector<Operand> users;
   for (size_t i = 0; i < specs.size(); ++i) {
     if (is_users(specs[i])) {
@@ -151,9 +162,17 @@ void Program::bind_outputs(const Json& specs, const std::map<std::string, ValueI
     const auto target = inputs.find((is_input ? "input " : "state ") +
                                     specs[i].front().at(kind + "_name").get<std::string>());
     if (target == inputs.end()) archive.damaged("it writes to an input that it has not");
-    plain_.nodes.push_back({.kind = is_input ? Node::Kind::WriteInput : Node::Kind::WriteState,
-                            .operands = {Operand::reading(target->second), plain_.outputs[i]}});
+    Operand source = plain_.outputs[i];
+    if (source.reads_value() && !is_fresh[source.value]) {
+      Node& copying = plain_.nodes.emplace_back(operator_node(clone));
+      copying.operands[0] = std::exchange(source, Operand::reading(values_.size()));
+      copying.results = {{{source.value}}};
+      values_.push_back({.is_tensor = true, .is_small = false});
+    }
+    writes.push_back({.kind = is_input ? Node::Kind::WriteInput : Node::Kind::WriteState,
+                      .operands = {Operand::reading(target->second), source}});
   }
+  std::ranges::move(writes, std::back_inserter(plain_.nodes));
   plain_.outputs = std::move(users);
 }
 
@@ -203,8 +222,20 @@ void Program::find_ties_without_values() {
         return entry.second->key == used->second->key &&
                entry.second->payload.stored.sizes == used->second->payload.stored.sizes;
       });
-      if (own != last) own->second->payload.record = used->second->payload.record;
+      if (own == last) continue;
+      own->second->payload.record = used->second->payload.record;
+      unread.erase(own);
     }
+  }
+  std::vector<std::string> unsure;
+  for (const auto& entry : unread) {
+    if (entry.second->is_parameter) unsure.push_back(quote(entry.second->payload.stored.name));
+  }
+  if (!unsure.empty()) {
+    rank_zero_warn_once(
+        "A program from the meta device does not show whether these unused parameters are tied to "
+        "others: " +
+        comma_list(unsure, 10) + ". If so, call tie() before you load the weights.");
   }
 }
 

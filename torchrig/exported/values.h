@@ -43,7 +43,16 @@ struct ExportedValue {
 
 namespace detail {
 
+/// One value for each of inputs(), without the nesting. The result is then a tuple with one for
+/// each of outputs().
+struct FlatInputs {
+  std::vector<c10::IValue> values;
+  /// If set, the inputs are checked, and nothing runs.
+  bool only_checks = false;
+};
+
 struct ExportedArguments {
+  void add(FlatInputs values) { flat = std::move(values); }
   void add(c10::IValue value) { positional.push_back(std::move(value)); }
   void add(Named value) { named.push_back(std::move(value)); }
   void add(const std::vector<c10::IValue>& values) {
@@ -55,6 +64,7 @@ struct ExportedArguments {
 
   std::vector<c10::IValue> positional;
   std::vector<Named> named;
+  std::optional<FlatInputs> flat;
 };
 
 }  // namespace detail

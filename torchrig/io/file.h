@@ -24,13 +24,29 @@ template <typename... Parts>
   fail(escape(path.string()), ": ", parts...);
 }
 
+/// Tells one version of a file from another.
+struct FileStamp {
+  /// All zeros unless it is a regular file.
+  static FileStamp of(const std::filesystem::path& path);
+  static FileStamp of(int descriptor);
+
+  explicit operator bool() const { return inode != 0; }
+  bool operator==(const FileStamp& other) const = default;
+
+  uint64_t device = 0;
+  uint64_t inode = 0;
+  uint64_t size = 0;
+  int64_t modified_ns = 0;
+};
+
 /// A regular file that any thread may read. It stays the same file if its name is given to another.
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
 
   const std::filesystem::path& path() const { return path_; }
-  uint64_t size() const { return size_; }
+  uint64_t size() const { return stamp_.size; }
+  const FileStamp& stamp() const { return stamp_; }
   int descriptor() const { return fd_.get(); }
 
   /// Throws unless the file holds `size` bytes from `offset` on.
@@ -56,18 +72,22 @@ class InputFile {
   /// Throws if so: what was read since may belong to another version.
   void require_unchanged() const;
 
+  /// Gives up its descriptors until wake(), which opens its name again. If that is another file by
+  /// then, this one counts as changed. No other thread may use it during these.
+  void rest() const;
+  void wake() const;
+
  private:
   void open_direct() const;
   bool has_page_at(uint64_t offset) const;
   size_t read_direct(uint64_t offset, std::span<std::byte> out) const;
 
   std::filesystem::path path_;
-  Descriptor fd_;
-  uint64_t size_ = 0;
-  timespec modified_{};
+  mutable Descriptor fd_;
+  FileStamp stamp_;
   mutable std::atomic<uint64_t> small_reads_ = 0;
   mutable std::atomic<uint64_t> samples_ = 0;
-  mutable std::once_flag direct_opened_;
+  mutable std::mutex opening_;
   mutable Descriptor direct_;
   mutable std::shared_ptr<Mapping> residency_;
 };

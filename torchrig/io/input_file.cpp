@@ -17,22 +17,50 @@ constexpr uint64_t kSmallRead = 256 << 10;
 constexpr uint64_t kMostSmallDirectReads = 100;
 constexpr uint64_t kBounceBytes = 4 << 20;
 
+// O_NONBLOCK keeps the open of a pipe from hanging.
+Descriptor open_to_read(const std::filesystem::path& path) {
+  return Descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+}
+
+FileStamp stamp_from(int status, const struct stat& info) {
+  if (status != 0 || !S_ISREG(info.st_mode)) return {};
+  return {info.st_dev, std::max<uint64_t>(info.st_ino, 1), static_cast<uint64_t>(info.st_size),
+          (info.st_mtim.tv_sec * 1'000'000'000) + info.st_mtim.tv_nsec};
+}
+
 }  // namespace
 
-// O_NONBLOCK keeps the open of a pipe from hanging.
-InputFile::InputFile(std::filesystem::path path)
-    : path_(std::move(path)), fd_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+FileStamp FileStamp::of(const std::filesystem::path& path) {
   struct stat info{};
-  if (!fd_ || ::fstat(fd_.get(), &info) != 0) fail_on(path_, "cannot open it: ", errno_text(), '.');
-  if (!S_ISREG(info.st_mode)) fail_on(path_, "not a regular file. Copy its contents into one.");
-  size_ = info.st_size;
-  modified_ = info.st_mtim;
+  return stamp_from(::stat(path.c_str(), &info), info);
+}
+
+FileStamp FileStamp::of(int descriptor) {
+  struct stat info{};
+  return stamp_from(::fstat(descriptor, &info), info);
+}
+
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), fd_(open_to_read(path_)) {
+  if (!fd_) fail_on(path_, "cannot open it: ", errno_text(), '.');
+  stamp_ = FileStamp::of(fd_.get());
+  if (!stamp_) fail_on(path_, "not a regular file. Copy its contents into one.");
 }
 
 bool InputFile::has_changed() const {
-  struct stat info{};
-  return ::fstat(fd_.get(), &info) != 0 || std::cmp_not_equal(info.st_size, size_) ||
-         info.st_mtim.tv_sec != modified_.tv_sec || info.st_mtim.tv_nsec != modified_.tv_nsec;
+  return FileStamp::of(fd_.get()) != stamp_;
+}
+
+void InputFile::rest() const {
+  fd_ = {};
+  direct_ = {};
+  residency_ = nullptr;
+}
+
+void InputFile::wake() const {
+  if (fd_) return;
+  fd_ = open_to_read(path_);
+  if (has_changed()) fd_ = {};
 }
 
 void InputFile::require_unchanged() const {
@@ -44,16 +72,16 @@ void InputFile::require_unchanged() const {
 }
 
 void InputFile::open_direct() const {
-  std::call_once(direct_opened_, [&] {
-    const std::string self = concat("/proc/self/fd/", fd_.get());
-    direct_ = Descriptor(::open(self.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
-    residency_ = map();
-  });
+  const std::scoped_lock lock(opening_);
+  if (residency_) return;
+  const std::string self = concat("/proc/self/fd/", fd_.get());
+  direct_ = Descriptor(::open(self.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
+  residency_ = map();
 }
 
 void InputFile::require(uint64_t offset, uint64_t size) const {
-  if (offset > size_ || size > size_ - offset) {
-    fail_on(path_, "the file is truncated: it has ", size_, " bytes, but should hold ", size,
+  if (offset > stamp_.size || size > stamp_.size - offset) {
+    fail_on(path_, "the file is truncated: it has ", stamp_.size, " bytes, but should hold ", size,
             " from byte ", offset, " on. If it is a download or a copy, repeat that.");
   }
 }
@@ -144,7 +172,7 @@ size_t InputFile::read_direct(uint64_t offset, std::span<std::byte> out) const {
 }
 
 std::shared_ptr<Mapping> InputFile::map() const {
-  return std::make_shared<Mapping>(size_, MAP_PRIVATE | MAP_NORESERVE, fd_.get());
+  return std::make_shared<Mapping>(stamp_.size, MAP_PRIVATE | MAP_NORESERVE, fd_.get());
 }
 
 }  // namespace torchrig::detail

@@ -6,12 +6,14 @@
 
 namespace torchrig::detail {
 
-Arena::Arena(at::Device device, int64_t capacity) {
+Arena::Arena(at::Device device, int64_t capacity, bool is_shared) {
   const int64_t size = capacity / kBlockBytes * kBlockBytes;
   if (size <= 0) fail("PoolOptions::capacity_bytes is ", capacity, ". Give the pool at least 512.");
   const c10::InferenceMode plain(false);
   if (device.is_cpu()) {
-    mapping_ = std::make_unique<Mapping>(size, MAP_PRIVATE | MAP_ANONYMOUS);
+    if (is_shared) file_ = memory_file("torchrig-arena", size);
+    mapping_ = std::make_unique<Mapping>(size, is_shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS,
+                                         file_.get());
     // Huge pages make direct reads, and the first touch, several times cheaper.
     ::madvise(mapping_->data(), mapping_->size(), MADV_HUGEPAGE);
     memory_ = at::from_blob(mapping_->data(), {size}, at::kByte);

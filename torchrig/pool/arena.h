@@ -14,7 +14,7 @@ namespace torchrig::detail {
 /// guards it.
 class Arena : Immovable {
  public:
-  Arena(at::Device device, int64_t capacity);
+  Arena(at::Device device, int64_t capacity, bool is_shared);
 
   /// Sizes are multiples of 512.
   std::optional<int64_t> allocate(int64_t bytes) { return holes_.take(bytes); }
@@ -26,10 +26,13 @@ class Arena : Immovable {
   at::Tensor bytes(int64_t offset, int64_t count) const { return memory_.narrow(0, offset, count); }
   std::byte* address(int64_t offset) const { return base_ + offset; }
   int64_t capacity() const { return memory_.numel(); }
+  /// Of an arena on the CPU that is shared.
+  int descriptor() const { return file_.get(); }
   int64_t free_bytes() const { return holes_.total(); }
   int64_t largest_hole() const { return holes_.largest(); }
 
  private:
+  Descriptor file_;
   std::unique_ptr<Mapping> mapping_;
   at::Tensor memory_;
   std::byte* base_;

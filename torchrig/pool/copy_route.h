@@ -10,12 +10,14 @@
 
 namespace torchrig::detail {
 
-/// What tests put in the way of a pool.
+/// What tests and the server change in a pool.
 struct PoolHooks {
   /// Runs before each transfer, with the name of its first tensor, and may sleep or throw.
   std::function<void(const std::string&)> before_transfer = {};
   /// Whether memory that is freed is filled with NaNs.
   bool poison = false;
+  /// Whether other processes can map the arena.
+  bool is_shared = false;
 };
 
 /// Takes bytes into the arena. On the CPU they are read straight into it, and there are no fences.

@@ -31,6 +31,7 @@ class Access : Immovable {
     ticket_.reset();
     lock_.unlock();
   }
+  void share_model() { model_.unlock(); }
 
  private:
   // Two calls that each waited for the other's memory would never end.
@@ -84,7 +85,7 @@ bool admit(Pool& pool, PooledModel& model, PoolLock& lock) {
   static const int cores = usable_cores();
   model.copies_on_demand = pool.route.is_direct() && at::get_num_threads() >= cores;
   if (model.placed == model.regions()) {
-    ++pool.stats.hits;
+    pool.count(model, &PoolStats::hits);
   } else if (model.weights->room() > pool.residency.room_for(model)) {
     if (!model.pipelined) reject_size(pool, model, "it is not pipelined");
     if (!pool.residency.clear_for_streaming(model, lock))
@@ -111,19 +112,21 @@ InsidePool::~InsidePool() {
   --pool_depth;
 }
 
-void HandleCore::call(const std::function<void()>& body) const {
-  Pool& pool = *entry_->pool;
-  PooledModel& model = entry_->model;
+void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body) {
+  Pool& pool = *entry.pool;
+  PooledModel& model = entry.model;
   const Request request(pool);
-  Access access(*entry_, /*only_runs=*/true);
+  Access access(entry, /*only_runs=*/true);
   const AtExit hand_over([&] {
     if (!access.lock().owns_lock()) access.lock().lock();
     pool.transfers.end_call(model);
   });
   std::optional<Pipeline> pipeline;
   if (admit(pool, model, access.lock())) pipeline.emplace(pool, model);
-  model.in_use = true;
+  pool.residency.begin_call(model);
   const bool must_settle = !pipeline && !model.is_settled;
+  // One fence must stand for all earlier calls too, whatever their streams.
+  const Fence earlier = model.last_compute;
   access.leave_pool();
 
   const Moment start = now();
@@ -133,24 +136,50 @@ void HandleCore::call(const std::function<void()>& body) const {
     const std::scoped_lock lock(pool.mutex);
     if (succeeded && pipeline) pipeline->plan();
     if (pool.streaming == &model) pool.streaming = nullptr;
+    if (model.last_compute != earlier) pool.route.compute_waits_for(model.last_compute);
     model.last_compute = pool.route.after_compute();
-    model.last_use = ++pool.clock;
-    model.in_use = false;
+    pool.residency.end_call(model);
   });
   if (must_settle) {
     PoolLock lock(pool.mutex);
     bind_all(pool, model, lock);
   }
-  // One fence must stand for all earlier calls too, whatever their streams.
-  pool.route.compute_waits_for(model.last_compute);
+  if (model.concurrent && !pipeline) access.share_model();
+  pool.route.compute_waits_for(earlier);
   const InsidePool inside;
-  const c10::InferenceMode inference;
-  // A kernel that TorchScript has fused would read weights outside any operator.
-  const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
-  std::optional<InterceptScope> scope;
-  if (pipeline) scope.emplace(*pipeline);
-  body();
+  body(pipeline ? &*pipeline : nullptr);
+  if (const std::scoped_lock lock(pool.mutex);
+      model.maps_files && model.weights->source_has_changed())
+    fail("The file of ", quote(model.name),
+         " was rewritten during a call. Try again. To replace a file that is in use, write another "
+         "and rename it.");
   succeeded = true;
+}
+
+void HandleCore::call(const std::function<void()>& body) const {
+  call_in_pool(*entry_, [&](Pipeline* pipeline) {
+    const c10::InferenceMode inference;
+    // A kernel that TorchScript has fused would read weights outside any operator.
+    const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
+    std::optional<InterceptScope> scope;
+    if (pipeline != nullptr) scope.emplace(*pipeline);
+    body();
+  });
+}
+
+bool HandleCore::is_inside_call() {
+  return is_inside_pool();
+}
+
+void HandleCore::require_progress(const std::atomic<bool>& has_started) const {
+  for (const Moment start = now(); is_inside_pool() && !has_started;) {
+    if (seconds_between(start, now()) > 2) {
+      fail("A pooled call or a training step waits for ", quote(entry_->model.name),
+           ", which cannot start: it may need that one's memory or worker. Wait for the future "
+           "after the call.");
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
 }
 
 void HandleCore::post(std::function<void()> task) const {
@@ -158,10 +187,11 @@ void HandleCore::post(std::function<void()> task) const {
   if (!workers)
     fail("submit() needs the ModelPool, which is gone. Keep it, or call the handle directly.");
   // On the caller's stream, the inputs are ready for the call, and its result for the caller.
-  workers->run([task = std::move(task), stream = entry_->pool->route.compute_stream()] {
-    const c10::OptionalStreamGuard guard(stream);
-    task();
-  });
+  workers->run(entry_.get(), entry_->model.concurrent,
+               [task = std::move(task), stream = entry_->pool->route.compute_stream()] {
+                 const c10::OptionalStreamGuard guard(stream);
+                 task();
+               });
 }
 
 bool HandleCore::prefetch() const {
@@ -172,7 +202,6 @@ bool HandleCore::prefetch() const {
   if (model.weights->room() > pool.residency.room_for(model) ||
       !pool.residency.bring_in(model, false, access.lock()))
     return false;
-  model.last_use = ++pool.clock;
   if (debug_mode()) bind_all(pool, model, access.lock());
   return true;
 }
@@ -187,29 +216,52 @@ void HandleCore::pin() const {
       !pool.residency.bring_in(model, true, access.lock())) {
     reject_size(pool, model, "it is to be pinned");
   }
-  model.pinned = true;
+  pool.residency.set_pinned(model, true);
   access.leave_pool();
   PoolLock lock(pool.mutex);
-  const AtExit roll_back([&] { model.pinned = model.pinned && !model.error; });
+  const AtExit roll_back([&] {
+    if (model.error) pool.residency.set_pinned(model, false);
+  });
   for (const Region* region : model.weights->order()) pool.transfers.wait_for(model, *region, lock);
 }
 
 void HandleCore::unpin() const {
   const std::scoped_lock lock(entry_->pool->mutex);
-  entry_->model.pinned = false;
-  entry_->pool->changed.notify_all();
+  entry_->pool->residency.set_pinned(entry_->model, false);
 }
 
 void HandleCore::evict() const {
   Access access(*entry_);
-  entry_->model.pinned = false;
+  entry_->pool->residency.set_pinned(entry_->model, false);
   entry_->pool->residency.evict(entry_->model, access.lock());
 }
 
 bool HandleCore::is_resident() const {
   const std::scoped_lock lock(entry_->pool->mutex);
   const PooledModel& model = entry_->model;
-  return model.placed == model.regions() && model.pending == 0 && !model.error;
+  return model.placed == model.regions() && model.pending == 0 && !model.error &&
+         !model.replacement;
+}
+
+void HandleCore::replace(const std::filesystem::path& path, const LoadOptions& options) const {
+  std::optional sources = entry_->model.weights->sources_in(path, options);
+  const std::scoped_lock lock(entry_->pool->mutex);
+  entry_->model.replacement.swap(sources);
+}
+
+void HandleCore::replace(const NamedTensors& tensors) const {
+  const NoInterception hidden;
+  std::optional sources = entry_->model.weights->sources_in(tensors);
+  const std::scoped_lock lock(entry_->pool->mutex);
+  entry_->model.replacement.swap(sources);
+}
+
+PoolStats HandleCore::stats() const {
+  const std::scoped_lock lock(entry_->pool->mutex);
+  PoolStats stats = entry_->model.stats;
+  for (const Region* region : entry_->model.weights->order())
+    stats.bytes_in_use += region->is_placed() ? region->room() : 0;
+  return stats;
 }
 
 int64_t HandleCore::bytes() const {

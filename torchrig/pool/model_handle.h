@@ -1,12 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <future>
 #include <memory>
 #include <tuple>
 
 #include "torchrig/core/scope.h"
-#include "torchrig/module/module_view.h"
+#include "torchrig/module/state_dict.h"
 #include "torchrig/pool/plan.h"
 
 namespace torchrig::detail {
@@ -15,6 +16,19 @@ struct PoolEntry;
 
 #pragma GCC visibility push(default)
 namespace torchrig {
+
+struct PoolStats {
+  int64_t hits = 0;   ///< Calls whose model had its memory already.
+  int64_t loads = 0;  ///< Times that a model was brought in, or streamed.
+  int64_t evictions = 0;
+  int64_t bytes_loaded = 0;
+  int64_t bytes_in_use = 0;
+  int64_t waits = 0;  ///< Times that an operator waited for a weight.
+  double wait_seconds = 0;
+  int64_t preemptions = 0;   ///< Times that training stood still for a request.
+  int64_t steps_redone = 0;  ///< Training steps that were unwound for their memory.
+};
+
 namespace detail {
 
 /// All of a handle that does not depend on the module's type.
@@ -32,14 +46,27 @@ class HandleCore {
   /// Whether all of its weights are in memory.
   bool is_resident() const;
 
+  /// Gives the model other weights from its next call on, in place of any that it wrote itself. If
+  /// they do not fit, it throws and nothing changes. It waits for no call, so a training step may
+  /// use it. The tensors are copied to host memory.
+  void replace(const std::filesystem::path& path, const LoadOptions& options = {}) const;
+  void replace(const NamedTensors& tensors) const;
+
+  /// This model's part of the pool's figures.
+  PoolStats stats() const;
   /// The arena bytes that it takes.
   int64_t bytes() const;
   /// The order of use and the groups, which its first call learns unless a plan was given.
   LoadPlan plan() const;
 
  protected:
+  friend std::shared_ptr<PoolEntry> entry_of(const HandleCore& handle) { return handle.entry_; }
+
   void call(const std::function<void()>& body) const;
   void post(std::function<void()> task) const;
+  static bool is_inside_call();
+  /// Inside a call, throws unless a submitted one soon starts or ends. It may need this one's turn.
+  void require_progress(const std::atomic<bool>& has_started) const;
   /// Replaces what points into the model's weights with a copy.
   void detach(at::Tensor& tensor) const;
   void detach(c10::IValue& value) const;
@@ -64,7 +91,7 @@ class HandleCore {
 }  // namespace detail
 
 /// A model in a pool, which stays there while a copy of this handle lives. Any thread may call it.
-/// Calls of one model take turns, and run in inference mode.
+/// Calls of one model take turns unless it is `concurrent`, and run in inference mode.
 template <typename Impl>
 class ModelHandle : public detail::HandleCore {
  public:
@@ -103,19 +130,29 @@ class ModelHandle : public detail::HandleCore {
   auto submit(Args... args) const {
     using Result = decltype((*this)(args...));
     auto promise = std::make_shared<std::promise<Result>>();
-    post([self = *this, promise, args...]() mutable {
+    auto has_started = std::make_shared<std::atomic<bool>>();
+    post([self = *this, promise, has_started, args...]() mutable {
+      const auto forward = [&](Impl& module) {
+        *has_started = true;
+        return detail::call_forward(module, args...);
+      };
       try {
         if constexpr (std::is_void_v<Result>) {
-          self(args...);
+          self.run(forward);
           promise->set_value();
         } else {
-          promise->set_value(self(args...));
+          promise->set_value(self.run(forward));
         }
       } catch (...) {
         promise->set_exception(std::current_exception());
       }
+      *has_started = true;
     });
-    return promise->get_future();
+    if (!is_inside_call()) return promise->get_future();
+    return std::async(std::launch::deferred, [self = *this, promise, has_started] {
+      self.require_progress(*has_started);
+      return promise->get_future().get();
+    });
   }
 
  private:

@@ -49,6 +49,7 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
   entry->module = std::move(owner);
   entry->model.name = std::move(name);
   entry->model.pipelined = options.pipelined;
+  entry->model.concurrent = options.concurrent;
   entry->model.has_plan = options.plan.has_value();
   entry->model.weights = std::move(weights);
   pool_->residency.add(entry->model);

@@ -42,18 +42,8 @@ struct ModelOptions {
   /// A saved plan, so that the first call need not learn one.
   std::optional<LoadPlan> plan = {};
   LoadOptions load = {};
-};
-
-struct PoolStats {
-  int64_t hits = 0;   ///< Calls whose model had its memory already.
-  int64_t loads = 0;  ///< Times that a model was brought in, or streamed.
-  int64_t evictions = 0;
-  int64_t bytes_loaded = 0;
-  int64_t bytes_in_use = 0;
-  int64_t waits = 0;  ///< Times that an operator waited for a weight.
-  double wait_seconds = 0;
-  int64_t preemptions = 0;   ///< Times that training stood still for a request.
-  int64_t steps_redone = 0;  ///< Training steps that were unwound for their memory.
+  /// Whether several threads may run it at once, while it is wholly in memory.
+  bool concurrent = false;
 };
 
 /// Serves more models than fit on a device. Their weights share one arena; the least recently used
@@ -66,7 +56,8 @@ class ModelPool : detail::Immovable {
   ~ModelPool();
 
   /// Takes the module's weights away, and puts it in eval mode. They come back from `path`, which
-  /// is anything that load() reads. With an empty path they are kept in host memory.
+  /// is anything that load() reads. With an empty path they are kept in host memory, and the
+  /// module has them back when the last handle goes.
   template <typename Module>
   auto add(Module&& module, const std::filesystem::path& path = {},
            const ModelOptions& options = {}) {

@@ -6,36 +6,33 @@
 
 namespace torchrig::detail {
 
-void Pipeline::collect(const c10::IValue& value, std::vector<Region*>& regions) const {
-  if (value.isTensor()) {
-    Region* region = model_.weights->find(value.toTensor());
-    if (region != nullptr && std::ranges::find(regions, region) == regions.end())
-      regions.push_back(region);
-  } else if (value.isList() && !value.isIntList()) {
-    for (const c10::IValue& item : value.toListRef()) collect(item, regions);
-  }
-}
-
 void Pipeline::intercept(OperatorCall& call) {
-  std::vector<Region*> regions;
-  for (const c10::IValue& argument : call.arguments()) collect(argument, regions);
+  const std::vector<Region*> regions = model_.weights->among(call.arguments());
   if (regions.empty()) {
     call.proceed();
     return;
   }
   if (regions.size() == 1 && look_up_early(call, *regions[0])) return;
-  const auto count_use = [&](int change) {
+  const AtExit done([&] { let_go(regions); });
+  hold(regions);
+  for (const at::Tensor& tensor : tensors_written_by(call)) {
     const std::scoped_lock lock(pool_.mutex);
-    for (Region* region : regions) {
-      region->busy += change;
-      // Its place may be reused at the next operator, so nothing outside one may see it.
-      if (region->busy == 0 && pool_.streaming == &model_) pool_.placement.unbind(model_, *region);
-    }
-  };
-  count_use(1);
-  const AtExit done([&] { count_use(-1); });
-  acquire(regions);
+    if (Region* region = model_.weights->find(tensor)) region->is_dirty = true;
+  }
   call.proceed();
+}
+
+void Pipeline::let_go(const std::vector<Region*>& regions) {
+  const std::scoped_lock lock(pool_.mutex);
+  for (Region* region : regions) {
+    // Its place may be reused at the next operator, so nothing outside one may see it.
+    if (--region->busy == 0 && pool_.streaming == &model_) pool_.placement.unbind(model_, *region);
+  }
+}
+
+void Pipeline::postpone(const Region& region) {
+  const std::scoped_lock lock(pool_.mutex);
+  pool_.transfers.postpone(region);
 }
 
 // An embedding is often a model's first operator, and uses a few rows of its largest weight.
@@ -58,9 +55,10 @@ bool Pipeline::look_up_early(OperatorCall& call, const Region& table) {
   return true;
 }
 
-void Pipeline::acquire(const std::vector<Region*>& regions) {
+void Pipeline::hold(const std::vector<Region*>& regions) {
   if (learns_) wait_on_host(pool_.route.after_compute());
   PoolLock lock(pool_.mutex);
+  for (Region* region : regions) ++region->busy;
   if (!compute_.empty()) compute_.back() += seconds_between(computing_since_, now());
   if (pool_.streaming == &model_) {
     place_now(regions, lock);
@@ -71,8 +69,8 @@ void Pipeline::acquire(const std::vector<Region*>& regions) {
     if (region->pending > 0 || (model_.error && !region->bound)) {
       const Moment start = now();
       pool_.transfers.wait_for(model_, *region, lock);
-      ++pool_.stats.waits;
-      pool_.stats.wait_seconds += seconds_between(start, now());
+      pool_.count(model_, &PoolStats::waits);
+      pool_.count(model_, &PoolStats::wait_seconds, seconds_between(start, now()));
       pool_.timeline.add("wait", region->name(), start);
     }
     const bool is_first_use = region->last_use <= start_clock_;

@@ -14,13 +14,19 @@ class Pipeline : public Interceptor {
 
   void intercept(OperatorCall& call) override;
 
+  /// Waits for the regions of one operator, which keep their places until let_go().
+  void hold(const std::vector<Region*>& regions);
+  void let_go(const std::vector<Region*>& regions);
+  /// Puts a region's copy last.
+  void postpone(const Region& region);
+  bool learns() const { return learns_; }
+  bool streams() const { return streams_; }
+
   /// After a first pass that went well, sets the order of use and the groups. Needs the mutex.
   void plan();
 
  private:
-  void collect(const c10::IValue& value, std::vector<Region*>& regions) const;
   bool look_up_early(OperatorCall& call, const Region& table);
-  void acquire(const std::vector<Region*>& regions);
   void place_now(const std::vector<Region*>& regions, PoolLock& lock);
   void place_ahead();
   bool free_used();
@@ -28,6 +34,7 @@ class Pipeline : public Interceptor {
   Pool& pool_;
   PooledModel& model_;
   bool learns_;
+  bool streams_ = pool_.streaming == &model_;
   uint64_t start_clock_ = pool_.clock;
   size_t ahead_ = 0;
   std::deque<Region*> used_;

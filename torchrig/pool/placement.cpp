@@ -2,18 +2,24 @@
 
 #include <cstring>
 
+#include <ATen/ATen.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "torchrig/core/intercept.h"
 #include "torchrig/core/storage.h"
+#include "torchrig/io/checksum.h"
 
 namespace torchrig::detail {
 
 bool Placement::map_if_warm(PooledModel& model, Region& region) const {
   // Some kernels round differently on other alignments than the allocator's.
   if (!pool_.options.map_cached_files || !pool_.route.is_direct() || !region.is_verbatim() ||
-      !region.verified || region.file_offset() % 64 != 0 ||
+      !region.parts[0].is_parameter || !region.verified || region.file_offset() % 64 != 0 ||
       !region.parts[0].stored.blob->file->is_cached(region.file_offset(), region.bytes)) {
     return false;
   }
   region.mapped = model.weights->mapping_of(region) + region.file_offset();
+  model.maps_files = true;
   pool_.arena.discard(region.offset, region.room());
   return true;
 }
@@ -40,7 +46,48 @@ void Placement::unbind(PooledModel& model, Region& region) const {
   model.is_settled = false;
 }
 
+std::byte* Placement::address_of(const Region& region) const {
+  return region.mapped != nullptr ? region.mapped : pool_.arena.address(region.offset);
+}
+
+// Note [Writes to pooled tensors]
+// A region that may differ from its source goes to host memory when it loses its place, and comes
+// back from there. In-place operators count their writes in a tensor's version. Those through
+// data(), pointers and BatchNorm do not, so on the CPU buffers are hashed too, and a Pipeline marks
+// what the operators that it sees write to.
+uint64_t Placement::fingerprint(const Region& region) const {
+  uint64_t sum = 0;
+  for (const Region::Part& part : region.parts)
+    sum += part.tensor.is_inference() ? 0 : part.tensor._version();
+  if (pool_.route.is_direct() && !std::ranges::all_of(region.parts, &Region::Part::is_parameter))
+    sum +=
+        std::stoull(checksum({address_of(region), static_cast<size_t>(region.bytes)}), nullptr, 16);
+  return sum;
+}
+
+void Placement::keep_writes(const PooledModel& model, Region& region) const {
+  const std::optional<uint64_t> mark = std::exchange(region.mark, std::nullopt);
+  const bool is_dirty = std::exchange(region.is_dirty, false);
+  if (!mark || region.has_left() ||
+      (region.mapped != nullptr && model.weights->source_has_changed()) ||
+      (!is_dirty && mark == fingerprint(region)))
+    return;
+  const NoInterception hidden;
+  const c10::InferenceMode plain(false);
+  const c10::DeviceGuard for_pinning(pool_.options.device);
+  if (!region.host.defined())
+    region.host =
+        at::empty({region.bytes}, at::dtype(at::kByte).pinned_memory(!pool_.route.is_direct()));
+  wait_on_host(pool_.route.after_copies());
+  pool_.route.compute_waits_for(model.last_compute);
+  region.host.copy_(region.mapped != nullptr
+                        ? at::from_blob(region.mapped, {region.bytes}, at::kByte)
+                        : pool_.arena.bytes(region.offset, region.bytes));
+  region.verified = true;
+}
+
 void Placement::unplace(PooledModel& model, Region& region) {
+  keep_writes(model, region);
   unbind(model, region);
   if (region.mapped != nullptr) discard_pages(std::exchange(region.mapped, nullptr), region.bytes);
   if (pool_.hooks.poison && pool_.route.is_direct())
@@ -51,9 +98,9 @@ void Placement::unplace(PooledModel& model, Region& region) {
 }
 
 void Placement::bind(Region& region) const {
-  if (std::exchange(region.bound, true)) return;
-  make_present(region.storage,
-               region.mapped != nullptr ? region.mapped : pool_.arena.address(region.offset));
+  if (std::exchange(region.bound, true) || region.has_left()) return;
+  make_present(region.storage, address_of(region));
+  if (!region.mark) region.mark = fingerprint(region);
 }
 
 void Placement::unplace_all(PooledModel& model, PoolLock& lock) {
@@ -62,6 +109,7 @@ void Placement::unplace_all(PooledModel& model, PoolLock& lock) {
   for (Region* region : model.weights->order()) {
     if (region->is_placed()) unplace(model, *region);
   }
+  model.maps_files = false;
 }
 
 }  // namespace torchrig::detail

@@ -23,6 +23,9 @@ class Placement : Immovable {
 
  private:
   bool map_if_warm(PooledModel& model, Region& region) const;
+  std::byte* address_of(const Region& region) const;
+  uint64_t fingerprint(const Region& region) const;
+  void keep_writes(const PooledModel& model, Region& region) const;
 
   PoolResources& pool_;
 };

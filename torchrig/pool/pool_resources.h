@@ -11,7 +11,7 @@ struct PoolResources : Immovable {
       : options(pool_options),
         hooks(std::move(pool_hooks)),
         timeline(options.timeline),
-        arena(options.device, options.capacity_bytes),
+        arena(options.device, options.capacity_bytes, hooks.is_shared),
         route(options.device) {}
 
   const PoolOptions options;
@@ -28,8 +28,15 @@ struct PoolResources : Immovable {
   std::atomic<int> requests = 0;
   /// The model that is larger than its room, and is passing through all of it.
   const PooledModel* streaming = nullptr;
-  /// Counts uses of models and regions, for their `last_use`.
+  /// Counts uses of regions, for their `last_use`.
   uint64_t clock = 0;
+
+  template <typename Number>
+  void count(PooledModel& model, Number PoolStats::* figure,
+             std::type_identity_t<Number> amount = 1) {
+    stats.*figure += amount;
+    model.stats.*figure += amount;
+  }
 };
 
 }  // namespace torchrig::detail

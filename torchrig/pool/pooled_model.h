@@ -40,14 +40,17 @@ struct TransferCosts {
 struct PooledModel {
   std::string name;
   bool pipelined = true;
+  bool concurrent = false;
   std::unique_ptr<Weights> weights;
 
-  /// Held for a call, so that a model runs one at a time.
+  /// Held for a call, so that a model runs one at a time. A concurrent one gives it up once
+  /// settled.
   std::mutex call_mutex = {};
 
   // Guarded by the pool's mutex.
-  bool in_use = false;
+  int calls = 0;  ///< That are running.
   bool pinned = false;
+  bool maps_files = false;
   /// Set for a call whose compute takes all cores. Copies from memory would only get in its way in
   /// the background, so its own threads do them, just before each use.
   bool copies_on_demand = false;
@@ -55,7 +58,8 @@ struct PooledModel {
   size_t placed = 0;        ///< How many regions have a place.
   bool is_settled = false;  ///< Whether all regions are bound, and their copies have ended.
   int pending = 0;
-  uint64_t last_use = 0;
+  std::optional<Weights::Sources> replacement;  ///< For the next call.
+  PoolStats stats;
   std::exception_ptr error = nullptr;  ///< Of a transfer. The next call starts afresh.
   Fence last_compute = nullptr;
   TransferCosts costs = {};

@@ -19,7 +19,8 @@ int64_t Region::room() const {
 }
 
 bool Region::is_verbatim() const {
-  const auto& [part_name, layout, stored] = parts[0];
+  const at::Tensor& layout = parts[0].layout;
+  const StoredTensor& stored = parts[0].stored;
   return !host.defined() && parts.size() == 1 && stored.dtype == layout.scalar_type() &&
          !stored.blob->inflate && !stored.conjugate && !stored.negate &&
          layout.is_non_overlapping_and_dense() &&

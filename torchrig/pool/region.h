@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "torchrig/core/streams.h"
@@ -13,6 +14,8 @@ struct Region {
   struct Part {
     std::string name;
     at::Tensor layout;  ///< On the meta device.
+    at::Tensor tensor;  ///< The module's.
+    bool is_parameter;
     StoredTensor stored = {};
   };
 
@@ -21,6 +24,7 @@ struct Region {
   std::vector<Part> parts = {};
   at::Tensor host = {};  ///< Its bytes, if they are kept in host memory.
   bool verified = true;
+  size_t index = 0;  ///< The same in each process that takes the weights out of this model.
   size_t group = 0;
   size_t position = 0;  ///< In the order of use.
 
@@ -32,7 +36,12 @@ struct Region {
   bool bound = false;           ///< Whether its storage points at its memory.
   uint64_t last_use = 0;
   Fence arrival = nullptr;
+  // See Note [Writes to pooled tensors].
+  std::optional<uint64_t> mark = {};  ///< Its fingerprint when it arrived.
+  bool is_dirty = false;              ///< Whether an operator was seen to write to it since.
 
+  /// Whether the model has resized it, and so given it memory that is not the pool's.
+  bool has_left() const { return std::cmp_not_equal(storage.nbytes(), bytes); }
   const std::string& name() const { return parts[0].name; }
   int64_t room() const;
   bool is_placed() const { return offset >= 0; }

@@ -4,71 +4,114 @@ namespace torchrig::detail {
 
 void Residency::add(PooledModel& model) {
   const std::scoped_lock lock(pool_.mutex);
-  models_.push_back(&model);
+  keep_open(model);
+}
+
+// A file has two descriptors, and most of the process's are left for the program.
+void Residency::keep_open(PooledModel& model) {
+  constexpr size_t kMostOpenModels = 64;
+  model.weights->wake();
+  with_open_files_.touch(&model);
+  for (auto next = with_open_files_.begin();
+       with_open_files_.size() > kMostOpenModels && *next != &model;) {
+    PooledModel* old = *next++;
+    if (old->calls > 0 || old->pending > 0 || old == being_admitted_) continue;
+    old->weights->rest();
+    with_open_files_.erase(old);
+  }
+}
+
+void Residency::set_pinned(PooledModel& model, bool pinned) {
+  if (std::exchange(model.pinned, pinned) == pinned) return;
+  pinned_bytes_ += (pinned ? 1 : -1) * model.weights->room();
+  pinned ? pinned_.touch(&model) : pinned_.erase(&model);
+  pool_.changed.notify_all();
+}
+
+void Residency::begin_call(PooledModel& model) {
+  ++model.calls;
+  ++calls_;
+}
+
+void Residency::end_call(PooledModel& model) {
+  --model.calls;
+  --calls_;
+  with_memory_.touch(&model);
+  pool_.changed.notify_all();
 }
 
 // It takes no Ticket: its holder may be waiting for the very call in which this model is dropped.
 void Residency::remove(PooledModel& model) {
   PoolLock lock(pool_.mutex);
   pool_.changed.wait(lock, [&] { return evicting_ != &model; });
-  models_.remove(&model);
+  set_pinned(model, false);
+  with_memory_.erase(&model);
+  with_open_files_.erase(&model);
   ++removing_;
+  if (model.maps_files) model.weights->wake();
   placement_.unplace_all(model, lock);
   --removing_;
   // Its copies may still be reading host memory that goes with it.
   wait_on_host(pool_.route.after_copies());
   wait_on_host(model.last_compute);
+  if (model.replacement && !model.replacement->hosts.empty())
+    model.weights->adopt(std::move(*model.replacement));
   pool_.changed.notify_all();
 }
 
 int64_t Residency::room_for(const PooledModel& model) const {
-  int64_t room = pool_.arena.capacity();
-  for (const PooledModel* other : models_) {
-    if (other->pinned && other != &model) room -= other->weights->room();
-  }
-  return room;
+  return pool_.arena.capacity() - pinned_bytes_ + (model.pinned ? model.weights->room() : 0);
 }
 
 void Residency::evict(PooledModel& model, PoolLock& lock) {
+  pool_.changed.wait(lock, [&] { return model.calls == 0; });
   if (model.placed == 0) return;
   evicting_ = &model;
+  if (model.maps_files) keep_open(model);
+  const AtExit done([&] {
+    evicting_ = nullptr;
+    pool_.changed.notify_all();
+  });
   placement_.unplace_all(model, lock);
-  evicting_ = nullptr;
-  ++pool_.stats.evictions;
-  pool_.changed.notify_all();
+  with_memory_.erase(&model);
+  pool_.count(model, &PoolStats::evictions);
 }
 
 void Residency::recover(PooledModel& model, PoolLock& lock) {
-  if (!model.error && (model.placed == model.regions() || !model.weights->source_has_changed()))
+  being_admitted_ = &model;
+  if (!model.error && !model.replacement && !model.maps_files && model.placed == model.regions())
     return;
+  keep_open(model);
+  if (!model.error && !model.replacement && !model.weights->source_has_changed()) return;
   evict(model, lock);
-  model.weights->reopen();
+  if (std::optional sources = std::exchange(model.replacement, std::nullopt)) {
+    // Copies may still be reading the host memory that goes.
+    wait_on_host(pool_.route.after_copies());
+    model.weights->adopt(std::move(*sources));
+  }
+  if (model.error || model.weights->source_has_changed()) model.weights->reopen();
   model.error = nullptr;
 }
 
 PooledModel* Residency::least_recently_used(const PooledModel* spared) const {
-  PooledModel* oldest = nullptr;
-  for (PooledModel* model : models_) {
-    if (model == spared || model->in_use || model->pinned || model->placed == 0) continue;
-    if (oldest == nullptr || model->last_use < oldest->last_use) oldest = model;
-  }
-  return oldest;
-}
-
-bool Residency::is_quiet() const {
-  return std::ranges::none_of(models_, &PooledModel::in_use) && removing_ == 0;
+  const auto found = std::ranges::find_if(with_memory_, [&](const PooledModel* model) {
+    return model != spared && model->calls == 0 && !model->pinned && model->placed > 0;
+  });
+  return found != with_memory_.end() ? *found : nullptr;
 }
 
 // Pinned models can leave only small holes between them. Loading them again closes the gaps.
 void Residency::compact_pinned(PoolLock& lock) {
   const auto next_pinned = [&](bool placed) {
-    const auto found = std::ranges::find_if(models_, [&](const PooledModel* m) {
-      return m->pinned && m->regions() > 0 && (m->placed > 0) == placed;
+    const auto found = std::ranges::find_if(pinned_, [&](const PooledModel* m) {
+      return m->regions() > 0 && (m->placed > 0) == placed;
     });
-    return found != models_.end() ? *found : nullptr;
+    return found != pinned_.end() ? *found : nullptr;
   };
   while (PooledModel* model = next_pinned(true)) evict(*model, lock);
   while (PooledModel* model = next_pinned(false)) {
+    keep_open(*model);
+    with_memory_.touch(model);
     if (!placement_.place(*model, model->weights->order())) break;
   }
 }
@@ -97,13 +140,15 @@ bool Residency::make_room(PooledModel& model, bool may_wait, PoolLock& lock,
 }
 
 bool Residency::bring_in(PooledModel& model, bool may_wait, PoolLock& lock) {
+  with_memory_.touch(&model);
   if (model.placed == model.regions()) return true;
   evict(model, lock);
   const bool placed = make_room(model, may_wait, lock, [&] {
     return model.placed == model.regions() || (pool_.arena.free_bytes() >= model.weights->room() &&
                                                placement_.place(model, model.weights->order()));
   });
-  if (placed) ++pool_.stats.loads;
+  with_memory_.touch(&model);
+  if (placed) pool_.count(model, &PoolStats::loads);
   return placed;
 }
 
@@ -112,7 +157,7 @@ bool Residency::clear_for_streaming(PooledModel& model, PoolLock& lock) {
   if (!make_room(model, true, lock, [&] { return pool_.arena.largest_hole() >= room_for(model); }))
     return false;
   pool_.streaming = &model;
-  ++pool_.stats.loads;
+  pool_.count(model, &PoolStats::loads);
   return true;
 }
 

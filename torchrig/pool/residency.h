@@ -1,8 +1,7 @@
 #pragma once
 
-#include <list>
-
 #include "torchrig/pool/placement.h"
+#include "torchrig/pool/recent.h"
 #include "torchrig/pool/tickets.h"
 #include "torchrig/pool/workspace.h"
 
@@ -19,11 +18,16 @@ class Residency : Immovable {
   void add(PooledModel& model);
   void remove(PooledModel& model);
 
+  void set_pinned(PooledModel& model, bool pinned);
+  void begin_call(PooledModel& model);
+  void end_call(PooledModel& model);
+
   /// The part of the arena that is not pinned by others.
   int64_t room_for(const PooledModel& model) const;
   /// Whether the model can run without a Ticket, since nobody may take its memory.
   bool is_ready_and_pinned(const PooledModel& model) const {
-    return model.pinned && model.is_settled && evicting_ == nullptr;
+    return model.pinned && model.is_settled && !model.maps_files && !model.replacement &&
+           evicting_ == nullptr;
   }
 
   /// Places all of a model and queues its copies. Without `may_wait`, false if that must wait.
@@ -33,12 +37,14 @@ class Residency : Immovable {
   /// Evicts idle models until a workspace fits. False if it does not yet; throws if it never will.
   bool clear_for_workspace(int64_t bytes, PoolLock& lock);
   void evict(PooledModel& model, PoolLock& lock);
-  /// Evicts a model whose last load failed, or whose file has changed, and opens that file anew.
+  /// Makes a model's source ready to be read. One whose last load failed, whose file has changed,
+  /// or that has a replacement is evicted first.
   void recover(PooledModel& model, PoolLock& lock);
 
  private:
   PooledModel* least_recently_used(const PooledModel* spared) const;
-  bool is_quiet() const;
+  bool is_quiet() const { return calls_ == 0 && removing_ == 0; }
+  void keep_open(PooledModel& model);
   bool make_room(PooledModel& model, bool may_wait, PoolLock& lock,
                  const std::function<bool()>& fits);
   void compact_pinned(PoolLock& lock);
@@ -46,8 +52,15 @@ class Residency : Immovable {
   PoolResources& pool_;
   Placement& placement_;
   Workspace& workspace_;
-  std::list<PooledModel*> models_;
+  /// Each has all the models that it is named for, and `with_memory_` may have more.
+  Recent<PooledModel> with_memory_;
+  Recent<PooledModel> with_open_files_;
+  Recent<PooledModel> pinned_;
+  int64_t pinned_bytes_ = 0;
+  int calls_ = 0;
   const PooledModel* evicting_ = nullptr;
+  /// The last to go through recover(). It may be waiting for room, with its files about to be read.
+  const PooledModel* being_admitted_ = nullptr;
   int removing_ = 0;
 };
 

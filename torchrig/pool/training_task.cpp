@@ -171,19 +171,9 @@ class TrainingTask::State : detail::Interceptor {
   }
 
   bool writes_parameter(const detail::OperatorCall& call) const {
-    const auto is_parameter = [&](const c10::IValue& value) {
-      return value.isTensor() && value.toTensor().defined() && value.toTensor().has_storage() &&
-             parameters_.contains(value.toTensor().storage().unsafeGetStorageImpl());
-    };
-    const auto& formals = call.schema().arguments();
-    for (size_t i = 0; i < formals.size(); ++i) {
-      if (formals[i].alias_info() == nullptr || !formals[i].alias_info()->isWrite()) continue;
-      const c10::IValue& value = call.arguments()[i];
-      if (value.isList() ? std::ranges::any_of(value.toListRef(), is_parameter)
-                         : is_parameter(value))
-        return true;
-    }
-    return false;
+    return std::ranges::any_of(detail::tensors_written_by(call), [&](const at::Tensor& tensor) {
+      return parameters_.contains(tensor.storage().unsafeGetStorageImpl());
+    });
   }
 
   void intercept(detail::OperatorCall& call) override {
@@ -200,12 +190,13 @@ class TrainingTask::State : detail::Interceptor {
 
   void give_way() {
     detail::PoolLock lock(pool_->mutex);
-    if (!is_unwinding_ && !pool_->workspace.is_wanted) {
+    if (!is_unwinding_ && !pool_->workspace.is_wanted && !stopping_) {
       const detail::Moment start = detail::now();
       ++pool_->stats.preemptions;
       // The step may hold a lock that a request needs, so it never stands still for good.
-      pool_->changed.wait_for(lock, std::chrono::seconds(2),
-                              [&] { return pool_->requests == 0 || pool_->workspace.is_wanted; });
+      pool_->changed.wait_for(lock, std::chrono::seconds(2), [&] {
+        return pool_->requests == 0 || pool_->workspace.is_wanted || stopping_;
+      });
       pool_->timeline.add("wait", "training", start);
     }
     if (pool_->workspace.is_wanted && !is_committed_) is_unwinding_ = true;

@@ -28,7 +28,7 @@ bool Transfers::extend_last(const PooledModel& model, Region& region) {
   }
   const bool follows_in_source =
       region.host.defined()
-          ? before.host.is_alias_of(region.host) &&
+          ? before.host.defined() && before.host.is_alias_of(region.host) &&
                 before.host.storage_offset() + before.room() == region.host.storage_offset()
           : before.is_verbatim() && region.is_verbatim() &&
                 before.parts[0].stored.blob->file == region.parts[0].stored.blob->file &&
@@ -144,6 +144,7 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
     drop_queued(model);
   } else {
     stats_.bytes_loaded += transfer.bytes;
+    model.stats.bytes_loaded += transfer.bytes;
     model.costs.add(static_cast<double>(transfer.bytes), seconds / overlapping);
   }
   changed_.notify_all();

@@ -1,15 +1,18 @@
 #include "torchrig/pool/weights.h"
 
-#include <bit>
 #include <numeric>
 
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "torchrig/core/intercept.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/warnings.h"
 #include "torchrig/module/key_matching.h"
 #include "torchrig/module/overlap.h"
+#include "torchrig/pool/host_memory.h"
+#include "torchrig/pool/script_state.h"
 
 namespace torchrig::detail {
 namespace {
@@ -64,37 +67,6 @@ std::vector<StorageSet> storage_sets(const ModuleTree& tree, const std::vector<b
   return sets;
 }
 
-// Hands out host memory for regions whose total is known. LibTorch rounds a pinned allocation up to
-// a power of two, so those come in such sizes, and each is filled before a smaller one is made.
-class HostMemory {
- public:
-  HostMemory(int64_t total, bool pinned) : left_(total), pinned_(pinned) {}
-
-  at::Tensor take(const Region& region) {
-    const int64_t room = region.room();
-    auto chunk = std::ranges::find_if(
-        chunks_, [&](const Chunk& c) { return c.bytes.numel() - c.used >= room; });
-    if (chunk == chunks_.end()) {
-      const auto size = static_cast<int64_t>(
-          pinned_ ? std::max(std::bit_ceil<uint64_t>(room), std::bit_floor<uint64_t>(left_))
-                  : left_);
-      chunk =
-          chunks_.insert(chunk, {at::empty({size}, at::dtype(at::kByte).pinned_memory(pinned_))});
-    }
-    left_ -= room;
-    return chunk->bytes.narrow(0, std::exchange(chunk->used, chunk->used + room), region.bytes);
-  }
-
- private:
-  struct Chunk {
-    at::Tensor bytes;
-    int64_t used = 0;
-  };
-  int64_t left_;
-  bool pinned_;
-  std::vector<Chunk> chunks_;
-};
-
 }  // namespace
 
 Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions options,
@@ -102,11 +74,13 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
     : tree_(std::move(tree)),
       path_(path.empty() ? path : std::filesystem::absolute(path)),
       options_(std::move(options)),
+      device_(device),
       absent_message_(concat("torchrig: the weights of ", quote(name),
                              " are not in memory: a ModelPool has them. Call the ",
                              "model through its handle. If it reads weights outside an operator, "
                              "or on a thread of its own, set ",
                              "ModelOptions::pipelined to false.")) {
+  require_registered_weights(tree_, name);
   LoadReport report;
   const Match match = has_file() ? match_file(tree_, TensorFile(path_), options_, report) : Match();
   std::vector<bool> has_source(tree_.slots.size());
@@ -148,10 +122,15 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
   }
   if (has_file()) use_sources(match);
   if (!has_file() || keep_in_memory) {
-    copy_to_host(device, [&](const Region& region, const at::Tensor& host) {
-      if (has_file()) return region.read(bytes_of(host));
-      for (const auto& part : region.parts) place_in(host, part.layout).copy_(values.at(part.name));
-    });
+    adopt({.hosts = host_copies([&](const Region& region, const at::Tensor& host) {
+             if (has_file()) {
+               region.read(bytes_of(host));
+             } else {
+               for (const auto& part : region.parts)
+                 place_in(host, part.layout).copy_(values.at(part.name));
+             }
+             return true;
+           })});
   }
   for (const Region& region : regions_) {
     make_absent(region);
@@ -160,7 +139,17 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
 }
 
 Weights::~Weights() {
-  for (const Region& region : regions_) set_pooled(region.storage, false);
+  const NoInterception hidden;
+  for (const Region& region : regions_) {
+    set_pooled(region.storage, false);
+    if (!region.host.defined() || region.has_left()) continue;
+    try {
+      make_present(region.storage, region.host.to(device_));
+    } catch (const c10::Error& error) {
+      warn(concat("The pool cannot give ", quote(region.name()),
+                  " back to its module: ", reason(error)));
+    }
+  }
 }
 
 void Weights::add_region(const Slots& slots, const c10::Storage& storage) {
@@ -175,10 +164,11 @@ void Weights::add_region(const Slots& slots, const c10::Storage& storage) {
     }
     const at::Tensor whole =
         at::empty({region.bytes / t.element_size()}, at::dtype(t.dtype()).device(at::kMeta));
-    region.parts.push_back(
-        {slot->name, whole.as_strided(t.sizes(), t.strides(), t.storage_offset())});
+    region.parts.push_back({slot->name,
+                            whole.as_strided(t.sizes(), t.strides(), t.storage_offset()), t,
+                            slot->is_parameter});
   }
-  region.group = region.position = order_.size();
+  region.index = region.group = region.position = order_.size();
   order_.push_back(&region);
   by_storage_.emplace(storage.unsafeGetStorageImpl(), &region);
   room_ += region.room();
@@ -187,10 +177,16 @@ void Weights::add_region(const Slots& slots, const c10::Storage& storage) {
 void Weights::use_sources(const Match& match) {
   std::unordered_map<std::string, const StoredTensor*> by_name;
   for (const auto& [slot, stored] : match) by_name.emplace(slot->name, &stored);
+  for (const Region& region : regions_) {
+    for (const Region::Part& part : region.parts) {
+      if (!by_name.contains(part.name) && !region.host.defined())
+        fail_on(path_, "it no longer has ", quote(part.name), '.');
+    }
+  }
   files_.clear();
   for (Region& region : regions_) {
+    if (region.host.defined()) continue;
     for (Region::Part& part : region.parts) {
-      if (!by_name.contains(part.name)) fail_on(path_, "it no longer has ", quote(part.name), '.');
       part.stored = *by_name[part.name];
       region.verified = !part.stored.has_checksum;
       files_.emplace(part.stored.blob->file, nullptr);
@@ -198,21 +194,77 @@ void Weights::use_sources(const Match& match) {
   }
 }
 
-void Weights::copy_to_host(at::Device device,
-                           const std::function<void(const Region&, const at::Tensor&)>& fill) {
+std::vector<at::Tensor> Weights::host_copies(
+    const std::function<bool(const Region&, const at::Tensor&)>& fill) const {
+  const NoInterception hidden;
   const c10::InferenceMode plain(false);
   const at::NoGradGuard no_grad;
-  const c10::DeviceGuard for_pinning(device);
-  HostMemory memory(room_, !device.is_cpu());
-  for (Region& region : regions_) {
+  const c10::DeviceGuard for_pinning(device_);
+  HostMemory memory(room_, !device_.is_cpu());
+  std::vector<at::Tensor> hosts;
+  for (const Region& region : regions_) {
     const at::Tensor host = memory.take(region);
-    fill(region, host);
-    region.host = host;
+    hosts.push_back(fill(region, host) ? host : at::Tensor());
+  }
+  return hosts;
+}
+
+Weights::Sources Weights::sources_in(const std::filesystem::path& path,
+                                     const LoadOptions& options) const {
+  LoadReport report;
+  Sources sources{std::filesystem::absolute(path), options};
+  sources.match = match_file(tree_, TensorFile(sources.path), options, report);
+  std::unordered_set<std::string> given;
+  for (const auto& entry : sources.match) given.insert(entry.first->name);
+  for (const auto& slot : tree_.slots) {
+    if (slot.is_persistent && find(slot.tensor) != nullptr &&
+        !given.contains(tree_.slots[slot.first].name))
+      fail_on(path, "it gives ", quote(slot.name), " no values. A replacement needs all weights.");
+  }
+  return sources;
+}
+
+Weights::Sources Weights::sources_in(const NamedTensors& tensors) const {
+  const std::vector<at::Tensor> values = tensors.values();
+  Offer offer{.origin = "The replacement", .tensors = {}, .same_values = [&](size_t a, size_t b) {
+                return same_elements(values[a], values[b]) ||
+                       at::equal(values[a], values[b].to(values[a]));
+              }};
+  for (const auto& item : tensors) {
+    require_saveable(*item, quote(item.key()));
+    offer.tensors.push_back({item.key(), item->scalar_type(), item->sizes().vec()});
+  }
+  std::unordered_map<std::string, at::Tensor> by_name;
+  for (const auto& pair : match_keys(tree_, offer, {}).pairs)
+    by_name[pair.slot->name] = values[pair.source];
+  return {.hosts = host_copies([&](const Region& region, const at::Tensor& host) {
+            return std::ranges::all_of(region.parts, [&](const Region::Part& part) {
+              const auto found = by_name.find(part.name);
+              if (found != by_name.end())
+                place_in(host, part.layout).copy_(found->second.reshape(part.layout.sizes()));
+              return found != by_name.end();
+            });
+          })};
+}
+
+void Weights::adopt(Sources sources) {
+  for (const auto& entry : sources.match) {
+    if (Region* region = find(entry.first->tensor)) region->host = at::Tensor();
+  }
+  for (size_t i = 0; i < sources.hosts.size(); ++i) {
+    Region& region = regions_[i];
+    if (sources.hosts[i].defined()) {
+      region.host = std::move(sources.hosts[i]);
+    } else if (!region.host.defined()) {
+      // Only BatchNorm's count of batches may be left out.
+      region.host = at::zeros({region.bytes}, at::kByte);
+    }
     region.verified = true;
     for (Region::Part& part : region.parts) part.stored = {};
   }
-  path_.clear();
-  files_.clear();
+  path_ = std::move(sources.path);
+  options_ = std::move(sources.options);
+  use_sources(sources.match);
 }
 
 Region* Weights::find(const at::Tensor& tensor) const {
@@ -221,13 +273,41 @@ Region* Weights::find(const at::Tensor& tensor) const {
   return found != by_storage_.end() ? found->second : nullptr;
 }
 
+std::vector<Region*> Weights::among(std::span<const c10::IValue> values) const {
+  std::vector<Region*> regions;
+  const auto add = [&](Region* region) {
+    if (region != nullptr && std::ranges::find(regions, region) == regions.end())
+      regions.push_back(region);
+  };
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      add(find(value.toTensor()));
+    } else if (value.isList() && !value.isIntList()) {
+      std::ranges::for_each(among(value.toListRef()), add);
+    }
+  }
+  return regions;
+}
+
 bool Weights::source_has_changed() const {
   return std::ranges::any_of(files_, [](const auto& entry) { return entry.first->has_changed(); });
 }
 
 void Weights::reopen() {
   LoadReport report;
-  if (has_file()) use_sources(match_file(tree_, TensorFile(path_), options_, report));
+  if (is_fixed_) {
+    for (const auto& entry : files_) entry.first->require_unchanged();
+  } else if (has_file()) {
+    use_sources(match_file(tree_, TensorFile(path_), options_, report));
+  }
+}
+
+void Weights::rest() const {
+  for (const auto& entry : files_) entry.first->rest();
+}
+
+void Weights::wake() const {
+  for (const auto& entry : files_) entry.first->wake();
 }
 
 std::byte* Weights::mapping_of(const Region& region) {
@@ -238,7 +318,7 @@ std::byte* Weights::mapping_of(const Region& region) {
 }
 
 void Weights::make_absent(const Region& region) const {
-  detail::make_absent(region.storage, absent_message_);
+  if (!region.has_left()) detail::make_absent(region.storage, absent_message_);
 }
 
 LoadPlan Weights::plan() const {

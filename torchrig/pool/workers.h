@@ -5,6 +5,7 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
 #include "torchrig/core/scope.h"
@@ -18,15 +19,24 @@ class Workers : Immovable {
   /// Finishes the tasks that are queued.
   ~Workers() = default;
 
+  /// The owners of tasks take turns. Unless an owner is `concurrent`, it has one worker at a time.
   /// The task must not throw. In debug mode, or with no workers, it runs at once.
-  void run(std::function<void()> task);
+  void run(const void* owner, bool concurrent, std::function<void()> task);
 
  private:
+  struct Queue {
+    bool is_concurrent = false;
+    std::deque<std::function<void()>> tasks;
+    int running = 0;
+  };
+
   void work(const std::stop_token& stop);
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::deque<std::function<void()>> tasks_;
+  std::unordered_map<const void*, Queue> queues_;
+  /// The owners that have a task that may start, each once.
+  std::deque<const void*> turns_;
   std::vector<std::jthread> threads_;
 };
 

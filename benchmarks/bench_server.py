@@ -1,0 +1,266 @@
+"""torchrig serve against KServe and LitServe, under wrk; and its switches and restarts."""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from harness import (
+    ROOT,
+    Peer,
+    Result,
+    Rounds,
+    Side,
+    first_output,
+    peer,
+    print_processor,
+    print_table,
+    run,
+)
+
+TITLES = {
+    "mlp": "MLP 32-128-128-10",
+    "minilm": "all-MiniLM-L6-v2, 16 tokens",
+    "bert": "BERT base, 16 tokens",
+}
+
+
+@dataclass
+class Running:
+    pid: int
+    port: int
+    body: Path
+
+    def ask(self, name: str) -> Result:
+        start = time.perf_counter()
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        ) as connection:
+            connection.request(
+                "POST",
+                f"/v2/models/{name}/infer",
+                self.body.read_bytes(),
+                {"Content-Type": "application/json"},
+            )
+            data = json.load(connection.getresponse())["outputs"][0]["data"]
+        return {
+            "ms": 1000 * (time.perf_counter() - start),
+            "mean": statistics.fmean(map(abs, data)),
+        }
+
+    def load(self, name: str, connections: int, seconds: int) -> Result:
+        url = f"http://127.0.0.1:{self.port}/v2/models/{name}/infer"
+        return run(
+            [
+                "wrk",
+                "-t1",
+                f"-c{connections}",
+                f"-d{seconds}s",
+                "--timeout",
+                "60s",
+                "-s",
+                ROOT / "benchmarks" / "load.lua",
+                url,
+                "--",
+                self.body,
+            ]
+        )
+
+
+@contextlib.contextmanager
+def serving(
+    command: Sequence[object], folder: Path, name: str, **variables: str
+) -> Iterator[Running]:
+    """The command gets a port as its last word."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    words = [*map(str, command), str(port)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            words, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
+        ) as process,
+    ):
+        try:
+            server, deadline = (
+                Running(process.pid, port, folder / f"{name}.body"),
+                time.monotonic() + 120,
+            )
+            while process.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(OSError, KeyError, ValueError):
+                    server.ask(name)
+                    break
+                time.sleep(0.2)
+            else:
+                log.seek(0)
+                sys.exit(f"{' '.join(words)} does not answer:\n{log.read()}")
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def ours(folder: Path, *options: object) -> list[object]:
+    return ["torchrig", "serve", folder, *options, "--port"]
+
+
+def python(way: str, folder: Path, name: str) -> list[object]:
+    """./dev bench has put the servers into an environment beside the build."""
+    interpreter = Path(os.environ["TORCHRIG_BUILD_DIR"]).parent / "servers" / "bin" / "python3"
+    return [interpreter if word == sys.executable else word for word in peer("server")] + [
+        way,
+        folder,
+        name,
+    ]
+
+
+def under_load(
+    command: Sequence[object],
+    direct: Sequence[object],
+    folder: Path,
+    name: str,
+    /,
+    **variables: str,
+) -> Result:
+    with serving(command, folder, name, **variables) as server:
+        # Until all of a peer's processes have their model.
+        for _ in range(60):
+            if server.load(name, 32, 1)["per_second"] > 30:
+                break
+        server.load(name, 32, 1)
+        result = server.load(name, 32, 4)
+        if result["errors"]:
+            sys.exit(f"{command} failed {result['errors']} requests.")
+        result |= {"ms": 1000 / result["per_second"], "mean": server.ask(name)["mean"]}
+        alone = server.load(name, 1, 1)["median_ms"]
+    own = run(direct, **variables)["ms"] if name == "mlp" else 0
+    return result | {"alone_ms": alone, "added_us": 1000 * (alone - own)}
+
+
+def compare_load(folder: Path, name: str, rounds: int) -> None:
+    def side(command: Sequence[object], direct: Sequence[object]) -> "partial[Result]":
+        return partial(under_load, command, direct, folder, name)
+
+    sides: dict[str, Side] = {
+        title: Peer(side(python(title.lower(), folder, name), python("direct", folder, name)))
+        for title in ("KServe", "LitServe")
+    }
+    for workers in (1, 0):
+        sides[f"torchrig, --workers {workers}"] = side(
+            ours(folder, "--workers", workers), ["bench_server", "resident", folder, name]
+        )
+    measured = Rounds(sides, rounds)
+    faster = min(("KServe", "LitServe"), key=measured.median)
+    last = (
+        ("added_us", "added to one request, us")
+        if name == "mlp"
+        else ("alone_ms", "one request, ms")
+    )
+    rows = [["", "requests a second", "speed", "99th percentile, ms", last[1]]]
+    for each in sides:
+        measured.require_agreement(each, "KServe", "mean", 1e-4)
+        label = ", ".join(filter(None, (each, measured.allocator(each))))
+        rows.append(
+            [
+                label,
+                measured.spread(each, "per_second"),
+                f"{measured.speedup(each, faster):.2f}x",
+                measured.spread(each, "p99_ms"),
+                measured.spread(each, last[0]),
+            ]
+        )
+    print_table(f"{TITLES[name]}, on 32 connections", rows)
+
+
+def evicted(folder: Path, workers: int) -> Result:
+    with serving(
+        ours(folder, "--capacity", "450MiB", "--workers", workers), folder, "bert"
+    ) as server:
+        times = []
+        for turn in range(24):
+            times.append(server.ask(("twin", "bert")[turn % 2])["ms"])
+            time.sleep(0.5 * (turn < 3))
+    return {"ms": statistics.median(times[4:])}
+
+
+def after_a_death(folder: Path, name: str) -> Result:
+    with serving(ours(folder), folder, name) as server:
+        times = []
+        for _ in range(3):
+            time.sleep(1.5)
+            server.ask(name)
+            children = " ".join(
+                path.read_text() for path in Path(f"/proc/{server.pid}").glob("task/*/children")
+            )
+            start = time.perf_counter()
+            os.kill(int(children.split()[0]), signal.SIGKILL)
+            server.ask(name)
+            times.append(1000 * (time.perf_counter() - start))
+    return {"ms": statistics.median(times)}
+
+
+def print_times(title: str, sides: dict[str, Side], rounds: int) -> None:
+    measured, first = Rounds(sides, rounds), next(iter(sides))
+    rows = [
+        [side, measured.spread(side), f"{measured.speedup(side, first):.2f}x"] for side in sides
+    ]
+    print_table(title, [["", "ms", "speed"], *rows])
+
+
+def main() -> None:
+    parts = ["mlp", "minilm", "evicted", "death"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"unknown part '{unknown.pop()}'")
+    print_processor()
+    with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as name:
+        folder = Path(name)
+        for model in TITLES:
+            run(python("prepare", folder, model))
+        (folder / "twin.pt2").hardlink_to(folder / "bert.pt2")
+        for part in args.parts or parts:
+            if part in TITLES:
+                compare_load(folder, part, args.rounds)
+            elif part == "evicted":
+                sides: dict[str, Side] = {
+                    "the pool, in its program": partial(
+                        run, ["bench_server", "evicted", folder, "bert"]
+                    )
+                }
+                sides |= {
+                    f"torchrig, --workers {count}": partial(evicted, folder, count)
+                    for count in (1, 0)
+                }
+                print_times(
+                    f"An evicted model with a warm cache: {TITLES['bert']}", sides, args.rounds
+                )
+            else:
+                for model in ("minilm", "bert"):
+                    sides = {
+                        "starting a process and loading": partial(
+                            first_output, ["bench_server", "first", folder, model]
+                        ),
+                        "the standby": partial(after_a_death, folder, model),
+                    }
+                    print_times(
+                        f"From a worker's death to an answer: {TITLES[model]}", sides, args.rounds
+                    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+#include "cli/serve.h"
+
+#include <semaphore.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "torchrig/core/environment.h"
+#include "torchrig/cpu/tuning.h"
+#include "torchrig/server/service.h"
+#include "torchrig/server/worker.h"
+
+namespace torchrig::cli {
+namespace {
+
+std::chrono::milliseconds in_milliseconds(double seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+// Only the first few programs are read, so that a large folder starts as quickly as a small one.
+void print_welcome(detail::Service& service, const ServeOptions& options, bool has_token) {
+  constexpr size_t kMostListed = 50;
+  constexpr size_t kMostRead = 5;
+  const std::string url = service.http().url();
+  const auto records = service.repository().all();
+  std::string text =
+      detail::concat("Serving ", detail::escape(options.folder), " at ", url, ", with ",
+                     options.workers, options.workers == 1 ? " worker and " : " workers and ",
+                     detail::format_bytes(options.capacity_bytes), " for weights\n");
+  std::string command;
+  for (size_t i = 0; i < std::min(records.size(), kMostListed); ++i) {
+    const detail::ModelRecord& record = *records[i];
+    text += detail::concat("  ", detail::escape(record.name), ", version ", record.version, '\n');
+    if (!command.empty() || i >= kMostRead) continue;
+    try {
+      command = detail::curl_command(url, record.name,
+                                     service.repository().find(record.name, "").ready(), has_token);
+    } catch (const detail::Refusal&) {
+      continue;
+    }
+  }
+  if (records.size() > kMostListed)
+    text += detail::concat("  and ", records.size() - kMostListed, " more\n");
+  if (records.empty())
+    text += "  It has no models yet. Put NAME.pt2 there, or NAME/VERSION/model.pt2.\n";
+  if (command.empty())
+    command = detail::concat("curl -X POST ", url, "/v2/repository/index",
+                             has_token ? R"( -H "Authorization: Bearer $TORCHRIG_TOKEN")" : "");
+  std::cout << text << "Try:\n" << command << '\n' << std::flush;
+}
+
+}  // namespace
+
+int serve(const ServeOptions& options) {
+  // A handler, since libraries may have started threads that a mask would not reach.
+  static sem_t asked_to_stop;
+  ::sem_init(&asked_to_stop, 0, 0);
+  struct sigaction action{};
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  action.sa_handler = [](int /*signal*/) { ::sem_post(&asked_to_stop); };
+  for (const int signal : {SIGTERM, SIGINT}) ::sigaction(signal, &action, nullptr);
+  std::ignore = std::signal(SIGPIPE, SIG_IGN);
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+  }
+
+  detail::remove_openmp_file();
+  const CpuTuning tuning;
+  const ServerOptions server{.host = options.host,
+                             .port = options.port,
+                             .token = detail::env_text("TORCHRIG_TOKEN").value_or(""),
+                             .timeout = in_milliseconds(options.timeout_seconds),
+                             .idle_timeout = in_milliseconds(options.idle_seconds),
+                             .max_queue = options.max_queue,
+                             .max_connections = options.max_connections,
+                             .max_body_bytes = options.max_body_bytes};
+  detail::FolderOptions folder{std::filesystem::absolute(options.folder),
+                               at::Device(options.device), options.capacity_bytes, options.workers};
+  folder.worker_command = {"torchrig", kWorkerCommand};
+  for (const std::string& library : options.libraries)
+    folder.libraries.push_back(std::filesystem::absolute(library));
+  folder.call_timeout = in_milliseconds(options.call_seconds > 0 ? options.call_seconds
+                                                                 : options.timeout_seconds / 4);
+  folder.trust_native_code = options.trust_native_code;
+  detail::Service service(server, folder);
+  print_welcome(service, options, !server.token.empty());
+  while (::sem_wait(&asked_to_stop) != 0) {
+  }
+  service.finish();
+  // Without workers, a model that hangs would keep the destructors waiting.
+  std::_Exit(0);
+}
+
+int serve_as_worker() {
+  return detail::run_worker();
+}
+
+}  // namespace torchrig::cli

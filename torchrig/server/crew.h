@@ -1,0 +1,56 @@
+#pragma once
+
+#include "torchrig/server/worker_process.h"
+
+namespace torchrig::detail {
+
+/// A worker for each runner, and one more that stands by with the recent models loaded. A thread of
+/// its own starts, warms and buries them. Any thread may call it.
+class Crew : Immovable {
+ public:
+  /// Returns once all are warm.
+  Crew(WorkerSetup setup, int count);
+  ~Crew() { stop(); }
+
+  /// Waits if there is none just now, and throws a Refusal if none comes.
+  std::shared_ptr<WorkerProcess> worker_of(int runner);
+  /// Has the standby load a model that has just run well, and run it once on those inputs if they
+  /// are few.
+  void remember(const std::shared_ptr<const RemoteModel>& model, const Tensors& inputs);
+  /// Ends all workers.
+  void stop();
+
+  int64_t restarts() const { return restarts_; }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct Remembered {
+    std::weak_ptr<const RemoteModel> model;
+    Tensors inputs;
+  };
+
+  void keep(const std::stop_token& stop);
+  bool work_once(Lock& lock);
+  void start_standby(Lock& lock);
+  bool warm_standby(Lock& lock);
+  void replace_the_dead();
+
+  const WorkerSetup setup_;
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::vector<std::shared_ptr<WorkerProcess>> workers_;
+  std::shared_ptr<WorkerProcess> standby_;
+  bool is_warming_ = false;
+  std::vector<std::shared_ptr<WorkerProcess>> dead_;
+  /// The latest last.
+  std::deque<Remembered> recent_;
+  /// Until then, the cores are left to the requests that were waiting.
+  ServerClock::time_point quiet_until_;
+  std::string problem_;
+  bool has_started_ = false;
+  std::atomic<int64_t> restarts_ = 0;
+  std::jthread keeper_;
+};
+
+}  // namespace torchrig::detail

@@ -1,0 +1,422 @@
+#include "torchrig/server/http.h"
+
+#include <sys/resource.h>
+
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/write.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <boost/beast/http/write.hpp>
+#include <optional>
+#include <thread>
+#include <unordered_set>
+
+namespace torchrig::detail {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using ErrorCode = boost::system::error_code;
+
+constexpr uint32_t kMaxHttpHeaderBytes = 16 << 10;
+// Bodies above the first size share room for as many of the largest as the second says.
+constexpr uint64_t kSmallBody = 64 << 10;
+constexpr uint64_t kLargestBodiesAtOnce = 8;
+
+class Connection;
+
+}  // namespace
+
+struct HttpServer::State {
+  void listen();
+  void accept();
+  void close_all_that_are_idle();
+
+  HttpOptions options;
+  Handler handler;
+  std::unordered_set<Connection*> connections = {};
+  std::atomic<uint64_t> request_bytes = 0;
+  std::atomic<uint64_t> answer_bytes = 0;
+  bool is_draining = false;
+  asio::io_context context = asio::io_context(1);
+  tcp::acceptor acceptor = tcp::acceptor(context);
+  asio::steady_timer pause = asio::steady_timer(context);
+  tcp::endpoint address = {};
+  std::thread thread = {};
+};
+
+namespace {
+
+// It takes as long however much of the token is right.
+bool has_token(std::string_view header, const std::string& token) {
+  constexpr std::string_view kScheme = "bearer ";
+  if (header.size() != kScheme.size() + token.size() ||
+      lower_case(std::string(header.substr(0, kScheme.size()))) != kScheme)
+    return false;
+  volatile unsigned differences = 0;
+  for (size_t i = 0; i < token.size(); ++i)
+    differences = differences | (header[kScheme.size() + i] != token[i] ? 1U : 0U);
+  return differences == 0;
+}
+
+// Room for a large body. A request holds it until it has left all queues, and an answer until it is
+// sent.
+class BodyRoom : Immovable {
+ public:
+  BodyRoom(std::atomic<uint64_t>& total, const HttpOptions& options)
+      : total_(total), most_(kLargestBodiesAtOnce * options.max_body_bytes) {}
+  ~BodyRoom() { total_ -= bytes_; }
+
+  /// One that is alone always has room.
+  bool grow_to(uint64_t bytes) {
+    if (bytes <= std::max(kSmallBody, bytes_)) return true;
+    if (total_ > bytes_ && total_ - bytes_ + bytes > most_) return false;
+    total_ += bytes - std::exchange(bytes_, bytes);
+    return true;
+  }
+
+ private:
+  std::atomic<uint64_t>& total_;
+  uint64_t most_;
+  uint64_t bytes_ = 0;
+};
+
+// Reads a request, waits for its answer, writes that, and starts again. Only the server's thread
+// touches it, and it lives while something waits on its socket or its timer.
+class Connection : public std::enable_shared_from_this<Connection>, Immovable {
+ public:
+  Connection(HttpServer::State& server, tcp::socket socket)
+      : server_(server), socket_(std::move(socket)), timer_(server.context) {
+    server_.connections.insert(this);
+  }
+  ~Connection() { server_.connections.erase(this); }
+
+  void start() {
+    ErrorCode ignored;
+    std::ignore = socket_.set_option(tcp::no_delay(true), ignored);
+    if (std::cmp_less_equal(server_.connections.size(), server_.options.max_connections))
+      return read_header();
+    refuse(Refusal(kUnavailable, "The server is at its limit of ", server_.options.max_connections,
+                   " connections. Try again."));
+  }
+
+  void close_if_idle() {
+    ErrorCode ignored;
+    if (parser_ && !parser_->got_some() && buffer_.size() == 0 && socket_.available(ignored) == 0)
+      close();
+  }
+
+ private:
+  using Parser = http::request_parser<http::string_body>;
+
+  class Call : public HttpCall {
+   public:
+    explicit Call(Connection& connection)
+        : context_(connection.server_.context),
+          connection_(connection.weak_from_this()),
+          number_(connection.number_),
+          room_(std::move(connection.room_)) {}
+
+    void answer(HttpReply reply) override {
+      on_connection([reply = std::move(reply)](Connection& connection) mutable {
+        connection.send(std::move(reply));
+      });
+    }
+
+    void limit_time(std::chrono::microseconds time) override {
+      on_connection([deadline = arrival + time](Connection& connection) {
+        if (deadline < connection.deadline_) connection.expire_at(deadline);
+      });
+    }
+
+   private:
+    template <typename Action>
+    void on_connection(Action action) {
+      asio::post(context_,
+                 [weak = connection_, number = number_, action = std::move(action)]() mutable {
+                   if (const auto connection = weak.lock();
+                       connection && connection->call_ && connection->number_ == number)
+                     action(*connection);
+                 });
+    }
+
+    asio::io_context& context_;
+    std::weak_ptr<Connection> connection_;
+    uint64_t number_;
+    std::unique_ptr<BodyRoom> room_;
+  };
+
+  // A handler that goes on with a method, unless the connection has failed.
+  auto then(void (Connection::*next)()) {
+    return [self = shared_from_this(), next](const ErrorCode& error, size_t /*bytes*/) {
+      error ? self->on_failure(error) : ((*self).*next)();
+    };
+  }
+
+  // Setting a timer takes a system call, so one that would ring early is left to do so.
+  void expire_at(ServerClock::time_point moment) {
+    deadline_ = moment;
+    if (std::exchange(is_timed_, true) && timer_.expiry() <= moment) return;
+    timer_.expires_at(moment);
+    timer_.async_wait([self = shared_from_this()](const ErrorCode& error) {
+      if (!error && self->socket_.is_open()) self->on_timer();
+    });
+  }
+
+  void on_timer() {
+    is_timed_ = false;
+    if (ServerClock::now() < deadline_) return expire_at(deadline_);
+    if (!call_) return close();
+    call_->is_overdue = true;
+    send(error_reply(kUnavailable,
+                     "The request has passed its deadline. Try again, or allow it more time."));
+  }
+
+  void close() {
+    ErrorCode ignored;
+    std::ignore = socket_.close(ignored);
+    timer_.cancel();
+  }
+
+  void read_header() {
+    Parser& parser = parser_.emplace();
+    parser.header_limit(kMaxHttpHeaderBytes);
+    parser.body_limit(server_.options.max_body_bytes);
+    expire_at(ServerClock::now() + server_.options.idle_timeout);
+    http::async_read_header(socket_, buffer_, parser, then(&Connection::on_header));
+  }
+
+  Parser& parser() { return *parser_; }  // NOLINT(*-unchecked-optional-access)
+
+  std::string header(const char* name) { return std::string(parser().get()[name]); }
+
+  void on_header() {
+    const auto& request = parser().get();
+    const std::string& token = server_.options.token;
+    try {
+      if (!token.empty() && request.target() != "/v2/health/live" &&
+          request.target() != "/v2/health/ready" && !has_token(header("Authorization"), token))
+        throw Refusal(kUnauthorized,
+                      "The request needs the header \"Authorization: Bearer TOKEN\", with this "
+                      "server's token.");
+      if (request.method() != http::verb::get && request.method() != http::verb::post)
+        throw Refusal(kWrongMethod, "The server takes only GET and POST.");
+      if (const std::string encoding = lower_case(header("Content-Encoding"));
+          !encoding.empty() && encoding != "identity")
+        throw Refusal(kUnsupported,
+                      "The body is compressed. Send it plain, with large tensors as binary data.");
+    } catch (const Refusal& refusal) {
+      return refuse(refusal);
+    }
+    if (parser().is_done()) return on_request();
+    room_ = std::make_unique<BodyRoom>(server_.request_bytes, server_.options);
+    parser().eager(true);
+    if (lower_case(header("Expect")) != "100-continue") return read_body();
+    static constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
+    asio::async_write(socket_, asio::buffer(kContinue.data(), kContinue.size()),
+                      then(&Connection::read_body));
+  }
+
+  void read_body() {
+    if (room_ && !room_->grow_to(parser().get().body().size()))
+      return refuse(
+          Refusal(kUnavailable, "The server has too many large requests at once. Try again."));
+    if (parser().is_done()) return on_request();
+    // Beast reads as much at a time as the buffer has room for.
+    buffer_.reserve(std::min(parser().content_length().value_or(kSmallBody), kSmallBody));
+    http::async_read_some(socket_, buffer_, parser(), then(&Connection::read_body));
+  }
+
+  void on_request() {
+    ++number_;
+    call_ = std::make_shared<Call>(*this);
+    auto& request = parser().get();
+    call_->is_post = request.method() == http::verb::post;
+    call_->path = std::string(request.target().substr(0, request.target().find('?')));
+    call_->json_bytes = header("Inference-Header-Content-Length");
+    call_->body = std::move(request.body());
+    keeps_alive_ = request.keep_alive();
+    version_ = request.version();
+    parser_.reset();
+    expire_at(call_->arrival + server_.options.timeout);
+    watch_for_leaving();
+    server_.handler(call_);
+  }
+
+  void watch_for_leaving() {
+    if (std::exchange(is_watching_, true)) return;
+    socket_.async_receive(asio::buffer(&peeked_, 1), tcp::socket::message_peek,
+                          [self = shared_from_this()](const ErrorCode& error, size_t /*bytes*/) {
+                            self->is_watching_ = false;
+                            if (error) self->on_end_of_input();
+                          });
+  }
+
+  // The system reports it only once, so a read would now wait for the timer.
+  void on_end_of_input() {
+    input_has_ended_ = true;
+    if (call_) call_->client_has_left = true;
+    if (parser_ && buffer_.size() == 0) close();
+  }
+
+  void on_failure(const ErrorCode& error) {
+    const HttpOptions& options = server_.options;
+    if (error == http::error::body_limit) {
+      refuse(Refusal(kTooLarge, "The body is past the limit of ",
+                     format_bytes(options.max_body_bytes), '.'));
+    } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
+      refuse(Refusal(kHeadersTooLarge, "The headers are past the limit of ",
+                     format_bytes(kMaxHttpHeaderBytes), '.'));
+    } else if (error != http::error::end_of_stream &&
+               error.category() == make_error_code(http::error::bad_method).category()) {
+      refuse(Refusal(kBadRequest, "The request is not plain HTTP/1.1: ", error.message(), '.'));
+    } else {
+      close();
+    }
+  }
+
+  // For a request that has not been read to its end.
+  void refuse(const Refusal& refusal) {
+    keeps_alive_ = false;
+    room_.reset();
+    parser_.reset();
+    send(error_reply(refusal.status, refusal.what()));
+  }
+
+  void send(HttpReply reply) {
+    call_.reset();
+    room_ = std::make_unique<BodyRoom>(server_.answer_bytes, server_.options);
+    if (!room_->grow_to(reply.body.size()))
+      reply =
+          error_reply(kUnavailable, "The server has too many large answers at once. Try again.");
+    response_ = {static_cast<http::status>(reply.status), version_, std::move(reply.body)};
+    response_.set(http::field::content_type, reply.content_type);
+    if (reply.json_bytes > 0)
+      response_.set("Inference-Header-Content-Length", std::to_string(reply.json_bytes));
+    if (reply.status == kUnauthorized) response_.set(http::field::www_authenticate, "Bearer");
+    if (reply.status == kWrongMethod) response_.set(http::field::allow, "GET, POST");
+    response_.keep_alive(keeps_alive_ && !server_.is_draining);
+    response_.prepare_payload();
+    expire_at(ServerClock::now() + server_.options.idle_timeout);
+    http::async_write(socket_, response_, then(&Connection::on_sent));
+  }
+
+  void on_sent() {
+    const bool goes_on = response_.keep_alive();
+    std::string().swap(response_.body());
+    room_.reset();
+    if (input_has_ended_ && buffer_.size() == 0) return close();
+    if (goes_on) {
+      read_header();
+      if (server_.is_draining) close_if_idle();
+      return;
+    }
+    // Closing with bytes unread would reset the connection, and the client could lose the answer.
+    ErrorCode ignored;
+    std::ignore = socket_.shutdown(tcp::socket::shutdown_send, ignored);
+    expire_at(ServerClock::now() + std::chrono::seconds(1));
+    discard_the_rest();
+  }
+
+  void discard_the_rest() {
+    static thread_local std::array<char, kSmallBody> unread;
+    socket_.async_read_some(asio::buffer(unread), then(&Connection::discard_the_rest));
+  }
+
+  HttpServer::State& server_;
+  tcp::socket socket_;
+  asio::steady_timer timer_;
+  bool is_timed_ = false;
+  ServerClock::time_point deadline_;
+  boost::beast::flat_buffer buffer_{2 * kSmallBody};
+  std::optional<Parser> parser_;
+  std::unique_ptr<BodyRoom> room_;
+  std::shared_ptr<Call> call_;
+  uint64_t number_ = 0;
+  http::response<http::string_body> response_;
+  unsigned version_ = 11;
+  bool keeps_alive_ = false;
+  bool is_watching_ = false;
+  bool input_has_ended_ = false;
+  char peeked_ = 0;
+};
+
+}  // namespace
+
+void HttpServer::State::listen() {
+  try {
+    tcp::resolver resolver(context);
+    const tcp::endpoint wanted =
+        *resolver.resolve(options.host, std::to_string(options.port)).begin();
+    acceptor = tcp::acceptor(context, wanted);
+    address = acceptor.local_endpoint();
+  } catch (const boost::system::system_error& error) {
+    fail("Cannot listen on ", quote(options.host), ", port ", options.port, ": ",
+         error.code().message(), ". Choose a free port, and an address of this machine.");
+  }
+  // The rest of the descriptors are for files of weights, and for the program.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0)
+    options.max_connections =
+        static_cast<int>(std::min<rlim_t>(options.max_connections, limit.rlim_cur / 4 * 3));
+}
+
+void HttpServer::State::accept() {
+  acceptor.async_accept([this](const ErrorCode& error, tcp::socket socket) {
+    if (!error) std::make_shared<Connection>(*this, std::move(socket))->start();
+    if (!acceptor.is_open()) return;
+    if (!error && std::cmp_less(connections.size(), options.max_connections + 64)) return accept();
+    // Descriptors have run out, or are about to. New connections wait in the system's queue.
+    pause.expires_after(std::chrono::milliseconds(50));
+    pause.async_wait([this](const ErrorCode& /*error*/) { accept(); });
+  });
+}
+
+void HttpServer::State::close_all_that_are_idle() {
+  is_draining = true;
+  acceptor.close();
+  for (Connection* connection : connections) connection->close_if_idle();
+}
+
+HttpServer::HttpServer(const HttpOptions& options, Handler handler)
+    : state_(new State{options, std::move(handler)}) {
+  state_->listen();
+  state_->accept();
+  state_->thread = std::thread([this] {
+    while (!state_->context.stopped()) {
+      try {
+        state_->context.run();
+      } catch (const std::bad_alloc&) {
+        continue;  // That connection's timer closes it.
+      }
+    }
+  });
+}
+
+HttpServer::~HttpServer() {
+  state_->context.stop();
+  if (state_->thread.joinable()) state_->thread.join();
+}
+
+void HttpServer::drain() {
+  asio::post(state_->context, [this] { state_->close_all_that_are_idle(); });
+  if (state_->thread.joinable()) state_->thread.join();
+}
+
+int HttpServer::port() const {
+  return state_->address.port();
+}
+
+std::string HttpServer::url() const {
+  return concat("http://", state_->address);
+}
+
+bool HttpServer::is_on_loopback() const {
+  return state_->address.address().is_loopback();
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "torchrig/exported/exported.h"
+#include "torchrig/io/file.h"
+#include "torchrig/server/served_model.h"
+
+namespace torchrig::detail {
+
+/// One version of a model's file.
+struct ProgramFile {
+  std::filesystem::path path;
+  FileStamp stamp;
+  bool trusts_native_code = false;
+
+  void require_unchanged() const {
+    if (FileStamp::of(path) != stamp) throw FileHasChanged();
+  }
+  bool is_script() const { return path.extension() == ".pt"; }
+  /// Whether it is an AOTInductor package. Asking loads none of its code.
+  bool is_native() const;
+};
+
+/// An exported program without its weights, a TorchScript module, or an AOTInductor package, with
+/// one way to call them all. The front and each worker have their own.
+class LoadedProgram {
+ public:
+  /// Is told of each of the model's own tensors just before an operator writes to it.
+  using BeforeWrite = std::function<void(const at::Tensor&)>;
+
+  LoadedProgram(const ProgramFile& file, at::Device device);
+
+  ModuleView module() const;
+  /// Call this once a pool or a Weights has the module.
+  void find_own_tensors();
+
+  /// For TorchScript, only the names in it are real.
+  ServedSignature signature() const;
+  /// The most that the first size of its inputs may be.
+  int64_t most_rows() const;
+  bool is_exported() const { return !script_; }
+  /// Throws a Refusal for inputs that an exported program does not take.
+  void check(const Tensors& inputs) const;
+
+  /// Without `before_write`, a call that would write to the model throws WritesToItself.
+  TensorsByName call(const Tensors& inputs, const BeforeWrite& before_write) const;
+
+ private:
+  detail::FlatInputs flat_inputs(const Tensors& inputs, at::Device device) const;
+  TensorsByName call_unwatched(const Tensors& inputs) const;
+
+  at::Device device_;
+  Exported exported_ = nullptr;
+  std::shared_ptr<torch::jit::Module> script_;
+  std::unordered_set<const void*> own_storages_;
+};
+
+}  // namespace torchrig::detail

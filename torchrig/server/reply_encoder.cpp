@@ -1,0 +1,117 @@
+#include <charconv>
+
+#include <ATen/ATen.h>
+#include <ATen/Dispatch_v2.h>
+
+#include "torchrig/core/tensors.h"
+#include "torchrig/server/protocol.h"
+
+namespace torchrig::detail {
+namespace {
+
+// With the fewest digits that read back as the same value. JSON has no words for those that are not
+// finite, so they get Python's and JavaScript's.
+template <typename Element>
+char* write_number(char* at, Element value) {
+  constexpr size_t kLongest = 30;
+  const auto word = [&](std::string_view text) { return std::ranges::copy(text, at).out; };
+  if constexpr (std::is_same_v<Element, bool>) {
+    return word(value ? "true" : "false");
+  } else if constexpr (std::is_integral_v<Element>) {
+    return std::to_chars(at, at + kLongest, value).ptr;
+  } else {
+    const std::conditional_t<std::is_same_v<Element, double>, double, float> number = value;
+    if (std::isfinite(number)) return std::to_chars(at, at + kLongest, number).ptr;
+    return word(std::isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
+  }
+}
+
+template <typename Element>
+void append_numbers(const at::Tensor& tensor, std::string& text) {
+  std::array<char, 32> digits{};
+  for (const Element value : std::span(tensor.const_data_ptr<Element>(), tensor.numel())) {
+    char* end = write_number(digits.data(), value);
+    *end++ = ',';
+    text.append(digits.data(), end - digits.data());
+  }
+}
+
+// Each list ends in a comma until it is closed.
+void close_list(std::string& text) {
+  if (text.back() == ',') text.pop_back();
+  text += ']';
+}
+
+void append_output(const std::string& name, const at::Tensor& tensor, bool is_binary,
+                   std::string& text) {
+  const std::string_view datatype = datatype_name(tensor.scalar_type());
+  if (datatype.empty())
+    throw Refusal(kModelFailed, "The output ", quote(name), " is ",
+                  dtype_name(tensor.scalar_type()),
+                  ", which the protocol lacks. Have the model convert it.");
+  text += R"({"name":)" + json_text(name) + R"(,"datatype":")";
+  text += datatype;
+  text += R"(","shape":[)";
+  for (const int64_t size : tensor.sizes()) text += std::to_string(size) + ',';
+  close_list(text);
+  if (is_binary) {
+    text += R"(,"parameters":{"binary_data_size":)" + std::to_string(tensor.nbytes()) + "}},";
+    return;
+  }
+  text += R"(,"data":[)";
+  text.reserve(text.size() + (12 * tensor.numel()));
+  AT_DISPATCH_V2(tensor.scalar_type(), "encode",
+                 AT_WRAP([&] { append_numbers<scalar_t>(tensor, text); }), AT_EXPAND(AT_ALL_TYPES),
+                 AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES), at::kBool, at::kHalf, at::kBFloat16);
+  close_list(text);
+  text += "},";
+}
+
+const at::Tensor& output_named(const std::string& name, const TensorsByName& outputs) {
+  std::vector<std::string> names;
+  for (const auto& [own, tensor] : outputs) {
+    if (own == name) return tensor;
+    names.push_back(quote(own));
+  }
+  bad_request("The model has no output ", quote(name), ". It has ", comma_list(names, 20), '.');
+}
+
+}  // namespace
+
+std::string json_text(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+HttpReply error_reply(HttpStatus status, std::string_view message) {
+  return {status, json_text({{"error", message}})};
+}
+
+HttpReply encode_reply(const InferRequest& request, const std::string& model,
+                       const std::string& version, const TensorsByName& outputs) {
+  std::vector<InferRequest::Output> wanted = request.outputs;
+  for (size_t i = 0; i < outputs.size() && request.outputs.empty(); ++i)
+    wanted.push_back({outputs[i].first, request.all_binary});
+  HttpReply reply{.body = R"({"model_name":)" + json_text(model) + R"(,"model_version":)" +
+                          json_text(version)};
+  if (request.id) reply.body += R"(,"id":)" + json_text(*request.id);
+  reply.body += R"(,"outputs":[)";
+  std::vector<at::Tensor> binary;
+  std::unordered_set<std::string_view> seen;
+  for (const auto& [name, is_binary] : wanted) {
+    if (!seen.insert(name).second)
+      bad_request("The request asks for the output ", quote(name), " twice.");
+    const at::Tensor tensor = output_named(name, outputs).contiguous();
+    append_output(name, tensor, is_binary, reply.body);
+    if (is_binary) binary.push_back(tensor);
+  }
+  close_list(reply.body);
+  reply.body += '}';
+  if (binary.empty()) return reply;
+  reply.content_type = "application/octet-stream";
+  reply.json_bytes = reply.body.size();
+  for (const at::Tensor& tensor : binary)
+    reply.body.append(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
+  return reply;
+}
+
+}  // namespace torchrig::detail

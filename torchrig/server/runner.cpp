@@ -1,0 +1,174 @@
+#include "torchrig/server/runner.h"
+
+#include <ATen/Parallel.h>
+
+#include "torchrig/server/batching.h"
+
+namespace torchrig::detail {
+namespace {
+
+// Counted first, so that a client that has its answer finds it in the statistics.
+void answer(const Inference& inference, HttpReply reply, ModelRecord& record) {
+  const HttpStatus status = inference.call->is_overdue ? kUnavailable : reply.status;
+  record.count([&](Figures& figures) {
+    figures.add_answer(status, ServerClock::now() - inference.call->arrival);
+  });
+  inference.call->answer(std::move(reply));
+}
+
+// One model's turn on a runner.
+class Turn {
+ public:
+  Turn(int runner, Queues& queues, Repository::Found found)
+      : runner_(runner), queues_(queues), found_(std::move(found)), model_(found_.ready()) {}
+
+  void take(Inference first) {
+    const Inference::Key key = first.key;
+    std::vector<Inference> batch;
+    batch.push_back(std::move(first));
+    if (int home = -1;
+        model_.needs_home && !model_.home.compare_exchange_strong(home, runner_) && home != runner_)
+      return queues_.put_back(std::move(batch), home);
+    const AtExit leave([&] {
+      if (!model_.keeps_home) model_.home = -1;
+    });
+    if (model_.batching == ServedModel::Batching::On) add_mates(batch);
+    std::vector<Tensors> inputs;
+    std::erase_if(batch, [&](const Inference& each) {
+      try {
+        if (each.is_given_up()) throw given_up();
+        inputs.push_back(model_.arrange(each.request.inputs));
+        return false;
+      } catch (const std::exception& error) {
+        fail_request(each, error);
+        return true;
+      }
+    });
+    if (batch.empty()) return;
+    const bool has_rows = rows_of(batch[0].request.inputs) > 0;
+    if (run(batch, inputs) && has_rows && model_.batching == ServedModel::Batching::Untried &&
+        queues_.has_more(key))
+      try_batching(model_, inputs[0], runner_);
+  }
+
+ private:
+  void add_mates(std::vector<Inference>& batch) {
+    const Inference::Key key = batch[0].key;
+    const TensorsByName first = batch[0].request.inputs;
+    int64_t rows = rows_of(first);
+    queues_.take_more(
+        key,
+        [&](const Inference& other) {
+          const int64_t more = rows_of(other.request.inputs);
+          const bool joins =
+              rows + more <= model_.signature.max_batch && can_join(first, other.request.inputs);
+          rows += joins ? more : 0;
+          return joins;
+        },
+        batch);
+  }
+
+  void fail_request(const Inference& inference, const std::exception& error) const {
+    const Refusal refusal = refusal_for(error);
+    answer(inference, error_reply(refusal.status, refusal.what()), *found_.record);
+  }
+
+  void try_later(std::span<Inference> batch) {
+    std::vector<Inference> again;
+    for (Inference& each : batch) {
+      if (++each.retries <= 20) {
+        again.push_back(std::move(each));
+      } else {
+        fail_request(each, Refusal(kUnavailable, "The model's file keeps changing. Try again."));
+      }
+    }
+    queues_.put_back(std::move(again), -1);
+  }
+
+  // Whether they all ran well together.
+  bool run(std::span<Inference> batch, std::span<const Tensors> inputs) {
+    const auto start = ServerClock::now();
+    std::vector<TensorsByName> outputs;
+    try {
+      outputs = run_joined(model_, {inputs.begin(), inputs.end()}, runner_);
+    } catch (const WritesToItself&) {
+      model_.batching = ServedModel::Batching::Off;
+      model_.needs_home = true;
+      try_later(batch);
+    } catch (const FileHasChanged&) {
+      try_later(batch);
+    } catch (const std::exception& error) {
+      batch.size() == 1 ? fail_request(batch[0], error) : run_one_by_one(batch, inputs);
+    }
+    if (outputs.empty()) return false;
+    found_.record->count([&](Figures& figures) {
+      int64_t rows = 0;
+      for (const Inference& each : batch) {
+        rows += model_.batching == ServedModel::Batching::Off
+                    ? 1
+                    : std::max<int64_t>(1, rows_of(each.request.inputs));
+        figures.queue.add(start - each.call->arrival);
+      }
+      figures.add_execution(rows, std::ssize(batch), ServerClock::now() - start);
+    });
+    for (size_t i = 0; i < batch.size(); ++i) {
+      try {
+        answer(
+            batch[i],
+            encode_reply(batch[i].request, found_.record->name, found_.record->version, outputs[i]),
+            *found_.record);
+      } catch (const std::exception& error) {
+        fail_request(batch[i], error);
+      }
+    }
+    return true;
+  }
+
+  // So that a request that fails harms no other.
+  void run_one_by_one(std::span<Inference> batch, std::span<const Tensors> inputs) {
+    for (size_t i = 0; i < batch.size(); ++i) {
+      if (batch[i].is_given_up() || !model_.obstacle().empty()) {
+        try_later(batch.subspan(i, 1));
+      } else {
+        run(batch.subspan(i, 1), inputs.subspan(i, 1));
+      }
+    }
+  }
+
+  int runner_;
+  Queues& queues_;
+  Repository::Found found_;
+  ServedModel& model_;
+};
+
+}  // namespace
+
+Refusal given_up() {
+  return Refusal(kUnavailable,
+                 "The request was dropped: its deadline has passed, or its client has left.");
+}
+
+void refuse(const Inference& inference, const Refusal& refusal, Repository& repository) {
+  try {
+    answer(inference, error_reply(refusal.status, refusal.what()),
+           *repository.versions(inference.key.first, inference.key.second)[0]);
+  } catch (const Refusal& missing) {
+    inference.call->answer(error_reply(missing.status, missing.what()));
+  }
+}
+
+void run_requests(int runner, Queues& queues, Repository& repository, const std::stop_token& stop) {
+  at::init_num_threads();
+  while (std::optional<Inference> first = queues.take(runner, stop)) {
+    std::optional<Turn> turn;
+    try {
+      if (first->is_given_up()) throw given_up();
+      turn.emplace(runner, queues, repository.find(first->key.first, first->key.second));
+    } catch (const std::exception& error) {
+      refuse(*first, refusal_for(error), repository);
+    }
+    if (turn) turn->take(std::move(*first));
+  }
+}
+
+}  // namespace torchrig::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "torchrig/server/queues.h"
+#include "torchrig/server/repository.h"
+
+namespace torchrig::detail {
+
+/// Takes requests, runs them in batches, and answers them, until it is told to stop.
+void run_requests(int runner, Queues& queues, Repository& repository, const std::stop_token& stop);
+
+/// Answers a request that reaches no model, and counts it.
+void refuse(const Inference& inference, const Refusal& refusal, Repository& repository);
+
+/// For a request that was given up.
+Refusal given_up();
+
+}  // namespace torchrig::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "torchrig/server/protocol.h"
+
+namespace torchrig::detail {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// A call was stopped before its first write to the model's own tensors.
+struct WritesToItself : std::exception {};
+
+/// The model's file is no longer the one that it was loaded from.
+struct FileHasChanged : std::exception {};
+
+/// One version of a model, ready to be called. Runners are numbered from 0.
+class ServedModel : Immovable {
+ public:
+  enum class Batching : uint8_t { Off, Untried, On };
+
+  virtual ~ServedModel() = default;
+
+  /// The request's inputs in the signature's order. Throws a Refusal unless they fit.
+  Tensors arrange(const TensorsByName& given) const;
+
+  /// Gives tensors on the CPU. `requests` is how many were joined. Throws a Refusal or one of the
+  /// above.
+  virtual TensorsByName run(const Tensors& inputs, int runner, size_t requests) = 0;
+
+  /// Whether its code shows nothing that would mix the rows of a batch.
+  virtual bool looks_row_wise() const { return false; }
+  /// Why it takes no requests now, if so.
+  virtual std::string obstacle() const { return {}; }
+  virtual PoolStats pool_stats() const { return {}; }
+  virtual int64_t workers_lost() const { return 0; }
+
+  std::string platform;
+  ServedSignature signature;
+  /// If not, only the names of the inputs are known.
+  bool has_types = true;
+
+  std::atomic<Batching> batching = Batching::Off;
+  std::atomic<ServerClock::time_point> next_trial = ServerClock::time_point();
+  /// Only the runner that makes a trial of batching uses these.
+  int trials = 0;
+  bool is_row_wise = false;
+  /// Whether only one runner may run it, and which, once that is settled.
+  std::atomic<bool> needs_home = false;
+  std::atomic<int> home = -1;
+  /// If not, it has a home only for one turn.
+  bool keeps_home = true;
+
+ protected:
+  /// What the signature cannot say.
+  virtual void check(const Tensors& /*inputs*/) const {}
+};
+
+/// Throws Error unless the protocol can carry it, and its names differ.
+void require_servable(const ServedSignature& signature);
+
+/// The tensors and numbers in a result, on the CPU: "output", "output.0", or a dict's keys.
+TensorsByName outputs_in(const c10::IValue& result);
+
+/// Gives the outputs the signature's names. Throws a Refusal if they are not what that says.
+TensorsByName named_as(const std::vector<ServedTensor>& signature, TensorsByName outputs);
+
+/// For what a model threw. An index or a value that is out of range is the client's fault.
+Refusal refusal_for(const std::exception& error);
+
+}  // namespace torchrig::detail
