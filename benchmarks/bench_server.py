@@ -145,7 +145,7 @@ def under_load(
             sys.exit(f"{command} failed {result['errors']} requests.")
         result |= {"ms": 1000 / result["per_second"], "mean": server.ask(name)["mean"]}
         alone = server.load(name, 1, 1)["median_ms"]
-    own = run(direct, **variables)["ms"] if name == "mlp" else 0
+    own = run(direct, 0, **variables)["ms"] if name == "mlp" else 0
     return result | {"alone_ms": alone, "added_us": 1000 * (alone - own)}
 
 

@@ -88,7 +88,8 @@ std::string ascii_of(const std::string& bytes) {
   rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> stream(memory);
   std::u32string units;
   const unsigned mask = stream.GetType() == rapidjson::kUTF8 ? 0xff : ~0U;
-  while (stream.Peek() != 0 || memory.Tell() < bytes.size()) units += stream.Take() & mask;
+  while (stream.Peek() != 0 || memory.Tell() < bytes.size())
+    units += static_cast<char32_t>(stream.Take() & mask);
   constexpr auto kHarmless = std::to_array<std::u32string_view>(
       {U"\xEF\xBB\xBF", U"\xC2\xA0", U"\xE2\x80\x8B", U"\xE2\x80\x9C", U"\xE2\x80\x9D", U"\xFEFF",
        U"\xA0", U"\x200B", U"\x201C", U"\x201D"});

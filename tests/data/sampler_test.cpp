@@ -57,6 +57,7 @@ TEST(Loader, AWeightedSamplerDrawsInProportion) {
 TEST(Loader, BatchesByLengthKeepToTheirBudget) {
   std::vector<Tensor> texts;
   std::vector<int64_t> lengths;
+  texts.reserve(300);
   for (int64_t i = 0; i < 300; ++i)
     texts.push_back(torch::full(lengths.emplace_back(1 + (i * 37 % 40)), i + 1));
   const auto pad = [](const std::vector<Tensor>& samples) {
@@ -109,7 +110,7 @@ TEST(Loader, ASamplersEpochResumesAlthoughItsWeightsHaveChanged) {
 }
 
 TEST(Loader, ASamplerOfOnesOwnIsChecked) {
-  const auto with = [](auto chosen) {
+  const auto with = [](const auto& chosen) {
     return take(
         rig::make_loader(torch::arange(5), {.sampler = [=](const rig::Epoch&) { return chosen; }}));
   };

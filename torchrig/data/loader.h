@@ -175,7 +175,7 @@ auto make_loader(Dataset dataset, Collate collate, const LoaderOptions& options 
     throw Error("The loader's copy of a vector cannot grow. Pass a std::shared_ptr to the vector.");
   return detail::loader_over(
       detail::for_workers(std::move(dataset), options.workers),
-      [collate = std::move(collate)](auto samples, const auto& /*indices*/) {
+      [collate = std::move(collate)](auto samples, const auto& /*indices*/) {  // NOLINT(*-param)
         return collate(std::move(samples));
       },
       options);

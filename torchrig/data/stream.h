@@ -50,7 +50,7 @@ auto make_stream_loader(Open open, Collate collate, const LoaderOptions& options
 template <std::invocable<const StreamShard&> Open>
 auto make_stream_loader(Open open, const LoaderOptions& options = {},
                         const StreamOptions& stream = {}) {
-  const auto stack = []<typename Sample>(std::vector<Sample> samples) {
+  const auto stack = []<typename Sample>(std::vector<Sample> samples) {  // NOLINT(*-param)
     if constexpr (std::same_as<Sample, at::Tensor>) {
       return detail::stack_samples(samples, {});
     } else {

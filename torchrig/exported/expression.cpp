@@ -164,9 +164,8 @@ class ExpressionParser {
   Expression literal() {
     int64_t whole = 0;
     double real = 0;
-    const char* end = rest_.data() + rest_.size();
-    const auto as_whole = std::from_chars(rest_.data(), end, whole);
-    const auto as_real = std::from_chars(rest_.data(), end, real);
+    const auto as_whole = std::from_chars(rest_.begin(), rest_.end(), whole);
+    const auto as_real = std::from_chars(rest_.begin(), rest_.end(), real);
     if (as_real.ec != std::errc()) reject();
     cut(as_real.ptr - rest_.data());
     return as_whole == std::from_chars_result{as_real.ptr, {}} ? Expression(whole)

@@ -47,7 +47,15 @@ struct Result {
   bool is_list = false;
 };
 
-struct Graph;
+struct Node;
+
+struct Graph {
+  std::vector<ValueId> inputs;
+  std::vector<Node> nodes;
+  std::vector<Operand> outputs;
+  /// The places of the inputs that nothing reads.
+  std::vector<size_t> unread = {};
+};
 
 struct Node {
   enum class Kind : uint8_t {
@@ -91,14 +99,6 @@ struct Node {
   std::optional<Operand> in_eval = {};
   /// The values that nothing needs after it.
   std::vector<ValueId> last_uses = {};
-};
-
-struct Graph {
-  std::vector<ValueId> inputs;
-  std::vector<Node> nodes;
-  std::vector<Operand> outputs;
-  /// The places of the inputs that nothing reads.
-  std::vector<size_t> unread = {};
 };
 
 struct ValueInfo {

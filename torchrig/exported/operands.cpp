@@ -25,8 +25,8 @@ Enum numbered_from_one(const Json& number, std::initializer_list<Enum> choices,
 
 c10::Device device_in(const Json& device, const Pt2Archive& archive) {
   const Json index = device.value("index", Json());
-  const std::string name =
-      device.at("type").get<std::string>() + (index.is_null() ? "" : concat(':', index));
+  const std::string name = device.at("type").get<std::string>() +
+                           (index.is_null() ? "" : concat(':', index.get<int64_t>()));
   try {
     return {name};
   } catch (const c10::Error&) {

@@ -17,10 +17,6 @@ namespace fs = std::filesystem;
 
 using Patterns = std::vector<const char*>;
 
-// What transformers' Trainer puts beside the weights.
-const Patterns kTrainerFiles{"training_args.bin", "optimizer.pt", "optimizer.bin",
-                             "scheduler.pt",      "scaler.pt",    "rng_state*.pth"};
-
 bool matches_any(const std::string& name, const Patterns& patterns) {
   return std::ranges::any_of(
       patterns, [&](const char* pattern) { return ::fnmatch(pattern, name.c_str(), 0) == 0; });
@@ -70,6 +66,9 @@ std::string_view foreign_format(std::string_view head) {
 }
 
 fs::path weights_in(const fs::path& folder) {
+  // What transformers' Trainer puts beside the weights.
+  const Patterns trainer_files{"training_args.bin", "optimizer.pt", "optimizer.bin",
+                               "scheduler.pt",      "scaler.pt",    "rng_state*.pth"};
   std::error_code error;
   for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
                            "pytorch_model.bin.index.json"}) {
@@ -78,7 +77,7 @@ fs::path weights_in(const fs::path& folder) {
   std::vector<std::string> names;
   for (const auto& entry : fs::directory_iterator(folder, error)) {
     const std::string name = entry.path().filename();
-    if (!name.starts_with('.') && !matches_any(name, kTrainerFiles)) names.push_back(name);
+    if (!name.starts_with('.') && !matches_any(name, trainer_files)) names.push_back(name);
   }
   if (error) fail_on(folder, "cannot list the folder: ", error.message(), '.');
   std::ranges::sort(names);

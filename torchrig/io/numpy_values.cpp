@@ -70,7 +70,7 @@ std::optional<c10::IValue> numpy_scalar(const PickleValue& value) {
   const std::string bytes = data->decode();
   if (bytes.size() != at::elementSize(*type->dtype)) return std::nullopt;
   if (*type->dtype == at::kBool) return bytes[0] != 0;
-  const at::Scalar number = numbers_in(bytes, *type->dtype, type->is_big_endian).item();
+  at::Scalar number = numbers_in(bytes, *type->dtype, type->is_big_endian).item();
   if (number.type() == at::kUInt64) return std::nullopt;
   return number;
 }

@@ -117,7 +117,8 @@ at::ScalarType Pt2Archive::dtype(const Json& number) const {
                                                         {35, at::kUInt64}};
   const auto found = dtypes.find(number.get<int64_t>());
   if (found == dtypes.end())
-    fail_on(path(), "it has a dtype numbered ", number, ", which is unknown. Update torchrig.");
+    fail_on(path(), "it has a dtype numbered ", number.get<int64_t>(),
+            ", which is unknown. Update torchrig.");
   return found->second;
 }
 

@@ -18,7 +18,8 @@ class HeaderStream {
   char Peek() const { return piece_[at_]; }
   char Take() {
     const char c = piece_[at_];
-    if (at_ < piece_.size() && ++at_ == piece_.size()) refill();
+    if (at_ == piece_.size()) return c;
+    if (++at_ == piece_.size()) refill();
     return c;
   }
   size_t Tell() const { return start_ + at_; }

@@ -48,17 +48,20 @@ void visit_all(const c10::IValue& value, const std::function<void(const c10::IVa
 
 // Of the methods of its modules and their objects, but for those that only make and save them.
 ScriptNodes script_nodes(const ModuleTree& tree) {
-  std::unordered_set<const c10::ClassType*> types;
+  std::vector<const c10::ClassType*> types;
   for (const auto& node : tree.nodes) {
-    if (const torch::jit::Module* script = node.module.script()) types.insert(script->type().get());
+    if (const torch::jit::Module* script = node.module.script())
+      types.push_back(script->type().get());
   }
   for (const c10::IValue& attribute : script_attributes(tree)) {
     visit_all(attribute, [&](const c10::IValue& value) {
-      if (value.isObject()) types.insert(value.toObjectRef().type().get());
+      if (value.isObject()) types.push_back(value.toObjectRef().type().get());
     });
   }
   ScriptNodes all;
+  std::unordered_set<const void*> seen;
   for (const c10::ClassType* type : types) {
+    if (!seen.insert(type).second) continue;
     for (torch::jit::Function* method : type->methods()) {
       if (!method->name().ends_with("state__") && method->name() != "__init__" &&
           method->isGraphFunction())

@@ -32,6 +32,7 @@ at::ScalarType dtype_named(std::string_view datatype) {
     if (name == datatype) return type;
   }
   std::vector<std::string> names;
+  names.reserve(kDatatypes.size());
   for (const auto& entry : kDatatypes) names.emplace_back(entry.first);
   bad_request("The datatype ", quote(datatype), " is not one of ", comma_list(names), '.');
 }

@@ -172,6 +172,7 @@ TensorsByName LoadedProgram::call_unwatched(const Tensors& inputs) const {
   if (script_) {
     const auto arguments = script_arguments(*script_);
     std::vector<c10::IValue> stack;
+    stack.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i)
       stack.push_back(i < arguments.size() && is_number_type(arguments[i].type())
                           ? number_in(inputs[i], arguments[i])

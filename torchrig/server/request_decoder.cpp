@@ -279,8 +279,9 @@ class RequestDecoder {
     std::vector<int64_t> shape;
     int64_t elements = 1;
     for (const Json& size : sizes) {
-      if (!size.is_number_integer() || size < 0 || size > kMaxElements ||
-          (elements *= std::max<int64_t>(size.get<int64_t>(), 1)) > kMaxElements)
+      const bool is_size = size.is_number_integer() && size >= 0 && size <= kMaxElements;
+      elements *= is_size ? std::max<int64_t>(size.get<int64_t>(), 1) : 1;
+      if (!is_size || elements > kMaxElements)
         bad_request(owner, " has the shape ", escape(json_text(sizes).substr(0, 200)),
                     ". Sizes are whole numbers from 0 on, with a product of at most ", kMaxElements,
                     '.');

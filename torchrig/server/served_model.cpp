@@ -43,6 +43,7 @@ Tensors ServedModel::arrange(const TensorsByName& given) const {
   const std::vector<ServedTensor>& wanted = signature.inputs;
   const auto reject = [&](const char* fault, const std::string& name, const char* more = "") {
     std::vector<std::string> all;
+    all.reserve(wanted.size());
     for (const auto& [own, dtype, shape] : wanted)
       all.push_back(quote(own) + (has_types ? " as " + describe_served(dtype, shape) : ""));
     bad_request("The request ", fault, quote(name), more, ". The model takes ", comma_list(all, 50),

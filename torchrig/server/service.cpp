@@ -9,7 +9,7 @@ namespace {
 // Reading more than this would hold up the other connections.
 constexpr size_t kQuickBody = 128 << 10;
 
-const ServerOptions& checked_options(const ServerOptions& options) {
+ServerOptions checked_options(const ServerOptions& options) {
   const auto require = [](const char* name, int64_t value, int64_t low, int64_t high) {
     if (value < low || value > high)
       fail("ServerOptions::", name, " is ", value, ", but must be from ", low, " to ", high, '.');

@@ -119,6 +119,7 @@ class WorkerModel : Interceptor, Immovable {
     // The front may now overwrite what earlier operators read.
     if (has_streams(device_)) current_stream(device_).synchronize();
     std::vector<int64_t> indices;
+    indices.reserve(regions.size());
     for (const Region* region : regions) indices.push_back(static_cast<int64_t>(region->index));
     exchange_.begin_message();
     exchange_.put(indices);
