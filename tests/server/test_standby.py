@@ -71,6 +71,17 @@ def test_the_death_of_idle_workers_fails_no_request(serve):
         assert_gives(server, "m0", mlp(0))
 
 
+def test_a_runner_without_a_worker_leaves_its_requests_to_the_others(serve):
+    with serve("--workers", 2) as server:
+        kept, *killed = server.workers()
+        for pid in killed:
+            os.kill(pid, signal.SIGKILL)
+        starting = wait_until(lambda: set(server.workers()) - {kept, *killed}, "a new worker")
+        os.kill(starting.pop(), signal.SIGSTOP)
+        for _ in range(6):
+            assert_gives(server, "m0", mlp(0))
+
+
 def test_a_worker_that_hangs_is_ended(serve):
     with serve("--call-timeout", 1) as server:
         worker = server.workers()[0]

@@ -34,13 +34,18 @@ void Crew::replace_the_dead() {
 }
 
 std::shared_ptr<WorkerProcess> Crew::worker_of(int runner) {
+  const Lock lock(mutex_);
+  replace_the_dead();
+  if (!workers_[runner]) throw NoWorker();
+  return workers_[runner];
+}
+
+void Crew::wait_for_worker(int runner, const std::stop_token& stop) {
   Lock lock(mutex_);
-  const bool has_one = changed_.wait_for(lock, std::chrono::seconds(30), [&] {
+  changed_.wait(lock, stop, [&] {
     replace_the_dead();
     return workers_[runner] != nullptr;
   });
-  if (!has_one) throw Refusal(kUnavailable, "The server has no worker just now. Try again.");
-  return workers_[runner];
 }
 
 void Crew::remember(const std::shared_ptr<const RemoteModel>& model, const Tensors& inputs) {

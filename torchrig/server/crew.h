@@ -12,8 +12,9 @@ class Crew : Immovable {
   Crew(WorkerSetup setup, int count);
   ~Crew() { stop(); }
 
-  /// Waits if there is none just now, and throws a Refusal if none comes.
+  /// Throws NoWorker if there is none just now.
   std::shared_ptr<WorkerProcess> worker_of(int runner);
+  void wait_for_worker(int runner, const std::stop_token& stop);
   /// Has the standby load a model that has just run well, and run it once on those inputs if they
   /// are few.
   void remember(const std::shared_ptr<const RemoteModel>& model, const Tensors& inputs);

@@ -72,6 +72,8 @@ class FileModel : public ServedModel {
       return names_outputs_ ? named_as(signature.outputs, std::move(outputs)) : outputs;
     } catch (const WritesToItself&) {
       throw;
+    } catch (const NoWorker&) {
+      throw;
     } catch (const std::exception& error) {
       remote_->file.require_unchanged();
       throw refusal_for(error);

@@ -79,7 +79,10 @@ class Turn {
       if (++each.retries <= 20) {
         again.push_back(std::move(each));
       } else {
-        fail_request(each, Refusal(kUnavailable, "The model's file keeps changing. Try again."));
+        fail_request(
+            each,
+            Refusal(kUnavailable,
+                    "The model's file keeps changing, or its workers keep ending. Try again."));
       }
     }
     queues_.put_back(std::move(again), -1);
@@ -96,6 +99,8 @@ class Turn {
       model_.needs_home = true;
       try_later(batch);
     } catch (const FileHasChanged&) {
+      try_later(batch);
+    } catch (const NoWorker&) {
       try_later(batch);
     } catch (const std::exception& error) {
       batch.size() == 1 ? fail_request(batch[0], error) : run_one_by_one(batch, inputs);
@@ -157,7 +162,8 @@ void refuse(const Inference& inference, const Refusal& refusal, Repository& repo
   }
 }
 
-void run_requests(int runner, Queues& queues, Repository& repository, const std::stop_token& stop) {
+void run_requests(int runner, Queues& queues, Repository& repository, Crew* crew,
+                  const std::stop_token& stop) {
   at::init_num_threads();
   while (std::optional<Inference> first = queues.take(runner, stop)) {
     std::optional<Turn> turn;
@@ -168,6 +174,8 @@ void run_requests(int runner, Queues& queues, Repository& repository, const std:
       refuse(*first, refusal_for(error), repository);
     }
     if (turn) turn->take(std::move(*first));
+    turn.reset();
+    if (crew != nullptr) crew->wait_for_worker(runner, stop);
   }
 }
 

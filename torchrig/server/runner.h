@@ -6,7 +6,9 @@
 namespace torchrig::detail {
 
 /// Takes requests, runs them in batches, and answers them, until it is told to stop.
-void run_requests(int runner, Queues& queues, Repository& repository, const std::stop_token& stop);
+/// While it has no worker, it leaves them to the other runners. `crew` is null without workers.
+void run_requests(int runner, Queues& queues, Repository& repository, Crew* crew,
+                  const std::stop_token& stop);
 
 /// Answers a request that reaches no model, and counts it.
 void refuse(const Inference& inference, const Refusal& refusal, Repository& repository);

@@ -12,6 +12,9 @@ struct WritesToItself : std::exception {};
 /// The model's file is no longer the one that it was loaded from.
 struct FileHasChanged : std::exception {};
 
+/// The runner has lost its worker, and no standby is ready. Another may have one.
+struct NoWorker : std::exception {};
+
 /// One version of a model, ready to be called. Runners are numbered from 0.
 class ServedModel : Immovable {
  public:

@@ -55,8 +55,9 @@ Service::Service(const ServerOptions& options, const std::optional<FolderOptions
         "The server at ", http_->url(),
         " has no token, so anyone who reaches it can use it. Set one, and put TLS in front."));
   for (int i = 0; i < (folder && folder->workers > 0 ? folder->workers : options.threads); ++i)
-    runners_.emplace_back(
-        [this, i](const std::stop_token& stop) { run_requests(i, queues_, repository_, stop); });
+    runners_.emplace_back([this, i](const std::stop_token& stop) {
+      run_requests(i, queues_, repository_, files_ ? files_->crew() : nullptr, stop);
+    });
 }
 
 Service::~Service() {
