@@ -168,7 +168,7 @@ def assert_like_python(model, path, *steps, tolerance=0.0, warnings=()):
     outcome = run(path, *steps)
     model = copy.deepcopy(model)
     assert_steps(outcome.steps, [in_python(model, step) for step in steps], tolerance)
-    assert len(outcome.warnings) == len(warnings), outcome.warnings
-    assert all(part in text for part, text in zip(warnings, outcome.warnings, strict=True)), (
-        outcome.warnings
-    )
+    # Whether a precision is slow depends on the machine, not on the program.
+    said = [text for text in outcome.warnings if not text.startswith("This processor has no")]
+    assert len(said) == len(warnings), said
+    assert all(part in text for part, text in zip(warnings, said, strict=True)), said
