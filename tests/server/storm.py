@@ -5,6 +5,7 @@ Workers are killed and files replaced. Each answer is checked, and memory must s
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import random
@@ -80,14 +81,15 @@ class Storm(contextlib.AbstractContextManager):
                 else:
                     self.wrong.append(f"m{model} is wrong")
 
-    def rage(self, seconds, every_second=lambda: None):
+    def rage(self, rounds, after_each=lambda: None):
+        """A round takes a second or more, as the clients leave this thread little time."""
         choose = random.Random(0)
-        for second in range(seconds):
+        for number in rounds:
             for _ in range(5):
                 time.sleep(0.2)
                 self.replace(choose.randrange(MODELS), choose.randrange(2))
-            every_second()
-            if second % 2 == 1:
+            after_each()
+            if number % 2 == 1:
                 os.kill(choose.choice(self.server.workers()[:2]), signal.SIGKILL)
                 self.kills += 1
 
@@ -117,7 +119,8 @@ def main():
                         )
                     )
 
-        storm.rage(seconds, sample)
+        end = time.monotonic() + seconds
+        storm.rage(itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()), sample)
     print(f"{storm.right} right answers, {storm.evictions:.0f} evictions")
     print(f"{storm.kills} kills, {len(storm.failed)} failed requests")
     flat = [is_flat(name, series) for name, series in samples.items()]
