@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "torchrig/core/error.h"
 #include "torchrig/pool/model_handle.h"
 
 namespace torchrig::detail {
