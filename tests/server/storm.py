@@ -5,7 +5,6 @@ Workers are killed and files replaced. Each answer is checked, and memory must s
 
 import contextlib
 import http.client
-import itertools
 import json
 import os
 import random
@@ -38,6 +37,7 @@ class Storm(contextlib.AbstractContextManager):
             self.replace(model, 0)
         self.right = self.kills = self.evictions = 0
         self.wrong, self.failed = [], []
+        self.choose = random.Random(0)
         self.stop = threading.Event()
         self.server = Served(folder, "--capacity", "400KiB", "--workers", 2)
         self.clients = [threading.Thread(target=self.call, args=(seed,)) for seed in range(64)]
@@ -81,17 +81,15 @@ class Storm(contextlib.AbstractContextManager):
                 else:
                     self.wrong.append(f"m{model} is wrong")
 
-    def rage(self, rounds, after_each=lambda: None):
-        """A round takes a second or more, as the clients leave this thread little time."""
-        choose = random.Random(0)
-        for number in rounds:
-            for _ in range(5):
-                time.sleep(0.2)
-                self.replace(choose.randrange(MODELS), choose.randrange(2))
-            after_each()
-            if number % 2 == 1:
-                os.kill(choose.choice(self.server.workers()[:2]), signal.SIGKILL)
-                self.kills += 1
+    def replace_files(self):
+        """Takes a second or more, as the clients leave this thread little time."""
+        for _ in range(5):
+            time.sleep(0.2)
+            self.replace(self.choose.randrange(MODELS), self.choose.randrange(2))
+
+    def kill_a_worker(self):
+        os.kill(self.choose.choice(self.server.workers()[:2]), signal.SIGKILL)
+        self.kills += 1
 
     def faults(self):
         """A killed worker may fail the one request that it ran alone."""
@@ -120,7 +118,11 @@ def main():
                     )
 
         end = time.monotonic() + seconds
-        storm.rage(itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()), sample)
+        while time.monotonic() < end:
+            for _ in range(2):
+                storm.replace_files()
+                sample()
+            storm.kill_a_worker()
     print(f"{storm.right} right answers, {storm.evictions:.0f} evictions")
     print(f"{storm.kills} kills, {len(storm.failed)} failed requests")
     flat = [is_flat(name, series) for name, series in samples.items()]

@@ -139,6 +139,9 @@ def test_nothing_outlives_a_server_that_is_killed(serve):
 
 def test_no_answer_is_wrong_while_workers_are_killed_and_files_replaced(tmp_path):
     with Storm(tmp_path) as storm:
-        storm.rage(range(12))
+        for _ in range(6):
+            storm.replace_files()
+            storm.replace_files()
+            storm.kill_a_worker()
     assert storm.faults() == []
     assert storm.right > 1000 and storm.kills > 3 and storm.evictions > 100
