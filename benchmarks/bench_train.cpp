@@ -2,6 +2,7 @@
 // except for "lengths" and "activations".
 
 #include <iostream>
+#include <thread>
 
 #include <nlohmann/json.hpp>
 #include <torch/torch.h>
@@ -50,6 +51,12 @@ nn::Sequential mlp(int64_t in, int64_t hidden, int64_t out) {
 Work make_work(const std::string& name) {
   if (name == "mlp") return {mlp(784, 256, 10), {64, 784}, 10};
   if (name == "wide") return {mlp(1024, 2048, 1024), {32, 1024}, 1024};
+  if (name == "blocks") {
+    nn::Sequential net;
+    for (int block = 0; block < 8; ++block)
+      net->extend(*nn::Sequential(nn::Linear(1024, 4096), nn::ReLU(), nn::Linear(4096, 1024)));
+    return {net, {64, 1024}, 1024};
+  }
   if (name == "resnet18") return {nn::Sequential(ResNet(18)), {8, 3, 224, 224}, 1000};
   if (name == "cnn") return {nn::Sequential(DigitNet(8, 8, 10)), {32, 1, 8, 8}, 10};
   if (name == "cnn28") return {nn::Sequential(DigitNet(28, 28, 10)), {32, 1, 28, 28}, 10};
@@ -118,9 +125,25 @@ int main(int /*argc*/, char** argv) try {
     rig::rank_zero_print(activations(mode == "recompute", steps));
     return 0;
   }
-  Work work = make_work(argv[1]);
-  torch::manual_seed(0);
-  for (const auto& p : rig::parameters(work.net)) p.detach().normal_(0, 0.02);
+  if (std::string(argv[1]) == "idle") {
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    world.barrier();
+    rig::rank_zero_print("{}");
+    return 0;
+  }
+  Work work{};
+  const auto build = [&] {
+    work = make_work(argv[1]);
+    torch::manual_seed(0);
+    for (const auto& p : rig::parameters(work.net)) p.detach().normal_(0, 0.02);
+    return work.net;
+  };
+  std::function<torch::Tensor(const torch::Tensor&)> model;
+  if (mode == "fully") {
+    model = rig::fully_shard(build);
+  } else {
+    rig::move_to(build(), world.device());
+  }
   // Fresh labels at each step keep the loss, and so the gradients, far from zero.
   torch::manual_seed(1 + world.rank());
   auto inputs =
@@ -128,7 +151,6 @@ int main(int /*argc*/, char** argv) try {
   const int64_t rows = work.takes_tokens ? inputs.numel() : inputs.size(0);
   const auto labels = torch::randint(work.classes, {1009, rows}).to(world.device()).unbind();
   inputs = inputs.to(world.device());
-  rig::move_to(work.net, world.device());
   if (std::string(argv[1]) == "resnet18") {
     inputs = inputs.contiguous(torch::MemoryFormat::ChannelsLast);
     for (const auto& p : work.net->parameters()) {
@@ -136,8 +158,7 @@ int main(int /*argc*/, char** argv) try {
     }
   }
 
-  std::optional<rig::Ddp<nn::SequentialImpl>> model;
-  if (mode != "alone")
+  if (mode != "alone" && mode != "fully")
     model = rig::make_ddp(work.net,
                           {.sync_batch_norm = mode != "local-bn", .broadcast_buffers = false});
   torch::optim::AdamW adamw(rig::parameters(work.net), 1e-4);
@@ -147,7 +168,7 @@ int main(int /*argc*/, char** argv) try {
   double early_loss = 0;
   const auto step = [&] {
     optimizer.zero_grad();
-    const auto logits = model ? (*model)(inputs) : work.net->forward(inputs);
+    const auto logits = model ? model(inputs) : work.net->forward(inputs);
     const auto loss = torch::cross_entropy_loss(logits, labels[done % labels.size()]);
     loss.backward();
     optimizer.step();

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from finetuning import export_model, finetune, make_tokens
+from full_sharding import JOBS, full_sharding
 from harness import (
     DEVICE,
     ROOT,
@@ -162,7 +163,7 @@ def recomputing(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = [*FINETUNES, *WORKS, "recompute", "memory"]
+    parts = [*FINETUNES, *WORKS, *JOBS, "recompute", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)}; by default all but gpt2")
     parser.add_argument("--rounds", type=int, default=5)
@@ -181,6 +182,8 @@ def main() -> None:
             compare(part, args)
         elif part in FINETUNES:
             finetuning(part, args)
+        elif part in JOBS:
+            full_sharding(part, args.rounds)
         elif part == "recompute":
             recomputing(args)
         else:

@@ -54,9 +54,9 @@ def finetune(
 ) -> Result:
     """The losses, the median time between steps, and a rank's peak memory, on two threads in all.
 
-    `side` is ours, sharded, recomputed, exported, python or compiled; exported needs export_model()
-    beside `tokens`. Without `out` the job is ended after `steps`, which spares the save that only
-    our side would make.
+    `side` is ours, sharded, fully, recomputed, exported, python, compiled or fsdp2; exported needs
+    export_model() beside `tokens`. Without `out` the job is ended after `steps`, which spares the
+    save that only our side would make.
     """
     job = [download(model), tokens, "--steps", steps if out else max(steps, 10) + 1]
     job += ["--warmup", 5, "--context", context, "--batch-size", 1, "--accumulate", 2]
@@ -64,12 +64,13 @@ def finetune(
         ours = ["finetune", *job, out or scratch, "--precision=fp32", "--dropout=0", "--in-order"]
         python = [*peer("finetune"), *job]
         sides = {"ours": ours, "sharded": [*ours, "--sharded"]}
-        sides |= {"recomputed": [*ours, "--recompute"]}
+        sides |= {"recomputed": [*ours, "--recompute"], "fully": [*ours, "--fully-shard"]}
         exported = tokens.parent / "exported"
         sides["exported"] = ["finetune_exported", exported, *job[1:], out or scratch, "--in-order"]
         sides |= {"python": python, "compiled": [*python, "--compile"]}
+        sides["fsdp2"] = [*python, "--fsdp2"]
         command = ["torchrig", "run", "-n", str(ranks), "--", *map(str, sides[side])]
-        variables = os.environ | variables | {"OMP_NUM_THREADS": str(2 // ranks)}
+        variables = os.environ | variables | {"OMP_NUM_THREADS": str(max(1, 2 // ranks))}
         losses: list[float] = []
         moments, peak = [], 0.0
         with (

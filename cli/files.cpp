@@ -8,7 +8,7 @@
 #include "torchrig/core/text.h"
 #include "torchrig/io/pt2_archive.h"
 #include "torchrig/io/safetensors.h"
-#include "torchrig/io/tensor_file.h"
+#include "torchrig/io/tensor_writer.h"
 #include "torchrig/pool/pack.h"
 
 namespace torchrig::cli {
@@ -79,15 +79,16 @@ NamedTensors read_with_notes(const TensorFile& file) {
 int convert(const std::string& from, const std::string& to, const std::string& key,
             const std::string& dtype, int64_t max_shard_bytes) {
   const TensorFile file = TensorFile(from).select(key);
-  const NamedTensors tensors = read_with_notes(file);
+  print_notes(file);
   Metadata metadata = file.metadata();
   if (!to.ends_with(".safetensors")) {
     metadata.erase("format");
     if (!metadata.empty()) std::cerr << "note: left out the metadata, which only safetensors has\n";
     metadata.clear();
   }
-  save_tensors(tensors, to, metadata,
-               {.dtype = detail::dtype_from_name(dtype), .max_shard_bytes = max_shard_bytes});
+  detail::copy_tensors(
+      file, to, metadata,
+      {.dtype = detail::dtype_from_name(dtype), .max_shard_bytes = max_shard_bytes});
   return 0;
 }
 

@@ -30,6 +30,7 @@ struct Settings {
   double dropout = 0.1;
   bool in_order = false;
   bool sharded = false;
+  bool fully_shard = false;
   bool recompute = false;
 };
 
@@ -50,25 +51,11 @@ std::pair<torch::Tensor, torch::Tensor> read_rows(const Settings& settings,
   return {rows.slice(0, 0, -held_out), rows.slice(0, -held_out)};
 }
 
-void finetune(const Settings& settings) {
+// `model` is the wrapper of either kind, and the loop is the same for both.
+void train(const auto& model, const Settings& settings, const torch::Tensor& train_rows,
+           const torch::Tensor& eval_rows) {
   const rig::World world;
-  rig::improve_reproducibility(0, {.per_rank = true});
-  if (!fs::exists(settings.model / "config.json")) {
-    throw rig::Error(settings.model.string() + " has no config.json. Download that file too.");
-  }
-  if (fs::exists(settings.out) && fs::equivalent(settings.out, settings.model)) {
-    throw rig::Error("OUT is the model's own folder, whose weights would be lost. Name another.");
-  }
-  const Gpt2Config config{.dropout = settings.dropout, .recompute = settings.recompute};
-  const auto [train_rows, eval_rows] = read_rows(settings, config);
-  Gpt2 net = [&] {
-    const rig::SkipInit scope;
-    return Gpt2(config);
-  }();
-  rig::load(net, settings.model, Gpt2Impl::load_options());
-  rig::move_to(net, world.device());
-
-  const auto model = rig::make_ddp(net);
+  Gpt2Impl& net = model.module();
   const auto next_token_loss = [&](const torch::Tensor& rows) {
     return torch::cross_entropy_loss(model(rows.slice(1, 0, -1)).flatten(0, 1),
                                      rows.slice(1, 1).flatten());
@@ -129,10 +116,36 @@ void finetune(const Settings& settings) {
   }
 
   checkpoints.wait();
+  // No rank has all of a fully sharded model, so all of them save it.
+  if (world.rank() == 0 || settings.fully_shard) rig::save(net, settings.out / "model.safetensors");
   if (world.rank() > 0) return;
-  rig::save(net, settings.out / "model.safetensors");
   fs::copy_file(settings.model / "config.json", settings.out / "config.json",
                 fs::copy_options::skip_existing);
+}
+
+void finetune(const Settings& settings) {
+  const rig::World world;
+  rig::improve_reproducibility(0, {.per_rank = true});
+  if (!fs::exists(settings.model / "config.json")) {
+    throw rig::Error(settings.model.string() + " has no config.json. Download that file too.");
+  }
+  if (fs::exists(settings.out) && fs::equivalent(settings.out, settings.model)) {
+    throw rig::Error("OUT is the model's own folder, whose weights would be lost. Name another.");
+  }
+  const Gpt2Config config{.dropout = settings.dropout, .recompute = settings.recompute};
+  const auto [train_rows, eval_rows] = read_rows(settings, config);
+  Gpt2 net = [&] {
+    const rig::SkipInit scope;
+    return Gpt2(config);
+  }();
+  if (settings.fully_shard) {
+    const auto model = rig::fully_shard(net);
+    rig::load(net, settings.model, Gpt2Impl::load_options());  // Each rank reads its own share.
+    return train(model, settings, train_rows, eval_rows);
+  }
+  rig::load(net, settings.model, Gpt2Impl::load_options());
+  rig::move_to(net, world.device());
+  train(rig::make_ddp(net), settings, train_rows, eval_rows);
 }
 
 }  // namespace
@@ -161,6 +174,7 @@ int main(int argc, char** argv) try {
   app.add_option("--dropout", s.dropout)->check(CLI::Range(0.0, 1.0));
   app.add_flag("--in-order", s.in_order, "Do not shuffle");
   app.add_flag("--sharded", s.sharded, "Shard the optimizer's step and state");
+  app.add_flag("--fully-shard", s.fully_shard, "Shard the weights and gradients too");
   app.add_flag("--recompute", s.recompute, "Save memory by running each block again in backward");
   CLI11_PARSE(app, argc, argv);
   finetune(s);

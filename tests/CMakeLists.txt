@@ -47,13 +47,15 @@ torchrig_unit(rank_suites ranks
   optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
   parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp
   support/ranks_main.cpp)
+torchrig_unit(rank_suites fully_sharded
+  sharding/access_test.cpp sharding/branches_test.cpp sharding/files_test.cpp sharding/training_test.cpp)
 torchrig_test_program(rank_tests "torchrig;rank_suites")
 torchrig_test_program(device_rank_tests "torchrig_objects;simulated_device;rank_suites" device/ranks_test.cpp)
 
 torchrig_test_program(scenario "torchrig_objects;simulated_device")
 torchrig_unit(scenario scenario
   scenario/exported.cpp scenario/files.cpp scenario/jobs.cpp scenario/main.cpp scenario/peers.cpp
-  scenario/training.cpp)
+  scenario/sharded.cpp scenario/training.cpp)
 
 torchrig_test_program(fuzz_files torchrig_objects EXCLUDE_FROM_ALL io/fuzz_main.cpp)
 foreach(name unit_tests fuzz_files)

@@ -66,3 +66,8 @@ def common_weights(folder, size):
     for weights in others:
         torch.testing.assert_close(weights, first, rtol=0, atol=0)
     return first
+
+
+def losses_in(folder):
+    """Rank 0's, on its own rows."""
+    return load((folder / "ranklosses.safetensors").read_bytes())["losses"]

@@ -5,22 +5,23 @@ add_library(torchrig_objects OBJECT)
 torchrig_unit(torchrig_objects core
   core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
   core/intercept.cpp core/node_scopes.cpp core/private_random.cpp core/random.cpp
-  core/saved_tensors.cpp core/sparse.cpp core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/warnings.cpp)
+  core/saved_tensors.cpp core/share.cpp core/sparse.cpp core/storage.cpp core/streams.cpp core/tensors.cpp
+  core/text.cpp core/warnings.cpp)
 torchrig_unit(torchrig_objects cpu
   cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
 torchrig_unit(torchrig_objects io
   io/atomic_file.cpp io/checksum.cpp io/contents.cpp io/formats.cpp io/input_file.cpp io/json.cpp
-  io/pack_format.cpp io/safetensors.cpp io/safetensors_header.cpp io/shards.cpp io/stored_tensor.cpp
-  io/tensor_file.cpp io/tensor_writer.cpp
+  io/pack_format.cpp io/safetensors.cpp io/safetensors_header.cpp io/shards.cpp io/share_list.cpp
+  io/stored_tensor.cpp io/tensor_file.cpp io/tensor_writer.cpp
   io/distributed_checkpoint.cpp io/numpy_values.cpp io/pickle.cpp io/pickle_text.cpp io/pickled_tensors.cpp
   io/python_values.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_objects.cpp io/torch_writer.cpp
   io/pt2_archive.cpp io/zip_archive.cpp)
 torchrig_unit(torchrig_objects module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
-  module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp module/ties.cpp
-  module/tree.cpp module/unset_weights.cpp)
+  module/share_files.cpp module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp
+  module/ties.cpp module/tree.cpp module/unset_weights.cpp)
 torchrig_unit(torchrig_objects exported
   exported/aliases.cpp exported/batch_norm_forms.cpp exported/call_form.cpp exported/exported.cpp
   exported/expression.cpp exported/functionalized.cpp exported/graph.cpp exported/graph_reader.cpp
@@ -43,6 +44,12 @@ torchrig_unit(torchrig_objects parallel
   parallel/join.cpp parallel/mean_graph.cpp parallel/reducer.cpp parallel/registry.cpp
   parallel/replica.cpp parallel/row_check_bypass.cpp parallel/same_model.cpp
   parallel/sharded_reducer.cpp parallel/square_sum.cpp parallel/sync_batch_norm.cpp)
+torchrig_unit(torchrig_objects sharding
+  sharding/blocks.cpp sharding/common_memory.cpp sharding/construction.cpp sharding/cutting.cpp
+  sharding/fully_shard.cpp sharding/gathered.cpp sharding/gathering.cpp sharding/gradient_share.cpp
+  sharding/lane.cpp sharding/parcels.cpp sharding/reductions.cpp sharding/share_holders.cpp
+  sharding/share_reducer.cpp sharding/sharded_model.cpp sharding/traffic.cpp sharding/turns.cpp
+  sharding/use_order.cpp)
 torchrig_unit(torchrig_objects optim
   optim/autocast.cpp optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp
   optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp

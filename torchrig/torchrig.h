@@ -34,3 +34,4 @@
 #include "torchrig/report/metrics.h"
 #include "torchrig/report/progress.h"
 #include "torchrig/server/server.h"
+#include "torchrig/sharding/fully_shard.h"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from published import import_without_torchvision
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 
 
 def main() -> None:
@@ -17,6 +18,7 @@ def main() -> None:
     for name in ("steps", "warmup", "batch-size", "accumulate", "context"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--fsdp2", action="store_true")
     args = parser.parse_args()
 
     if os.environ["WORLD_SIZE"] == "1":
@@ -32,6 +34,10 @@ def main() -> None:
     net = transformers.AutoModelForCausalLM.from_pretrained(
         args.model, config=config, dtype=torch.float32
     ).train()
+    if args.fsdp2:
+        mesh = torch.distributed.init_device_mesh("cpu", (accelerator.num_processes,))
+        for part in (*net.transformer.h, net):
+            fully_shard(part, mesh=mesh)
     groups = [
         {
             "params": [p for p in net.parameters() if (p.dim() > 1) == (decay > 0)],
@@ -44,9 +50,9 @@ def main() -> None:
     length = args.context + 1
     needed = args.steps * args.accumulate * args.batch_size * accelerator.num_processes
     rows = load_file(args.tokens)["tokens"].long()[: needed * length].view(needed, length)
-    model, optimizer, loader = accelerator.prepare(
-        net, adamw, torch.utils.data.DataLoader(rows, args.batch_size)
-    )
+    loader = accelerator.prepare(torch.utils.data.DataLoader(rows, args.batch_size))
+    # Accelerate shards only on accelerators, and would wrap the model in DDP here.
+    model, optimizer = (net, adamw) if args.fsdp2 else accelerator.prepare(net, adamw)
     if args.compile:
         model = torch.compile(model)
 

@@ -1,4 +1,4 @@
-"""Tuned Python DDP, on the work of bench_train.cpp: train.py WORK ddp|compiled|zero STEPS."""
+"""Tuned Python, on the work of bench_train.cpp: train.py WORK ddp|compiled|zero|fsdp2 STEPS."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from harness import PEER_DEVICE
 from published import generate
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 
 class Block(nn.Module):
@@ -58,6 +59,10 @@ def make_work(name: str) -> tuple[list[nn.Module], tuple[int, ...], int]:
         return mlp(784, 256, 10), (64, 784), 10
     if name == "wide":
         return mlp(1024, 2048, 1024), (32, 1024), 1024
+    if name == "blocks":
+        sizes = 1024, 4096
+        blocks = ([nn.Linear(*sizes), nn.ReLU(), nn.Linear(*sizes[::-1])] for _ in range(8))
+        return [nn.Sequential(*block) for block in blocks], (64, 1024), 1024
     if name == "resnet18":
         return [generate(name)], (8, 3, 224, 224), 1000
     if name == "gpt2":
@@ -73,6 +78,11 @@ def main(work: str, mode: str, steps: int) -> None:
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
+    if work == "idle":
+        time.sleep(1)
+        dist.barrier()
+        print("{}")
+        return
     layers, shape, classes = make_work(work)
     net = nn.Sequential(*layers)
     torch.manual_seed(0)
@@ -88,9 +98,15 @@ def main(work: str, mode: str, steps: int) -> None:
         net.to(memory_format=torch.channels_last)
         inputs = inputs.contiguous(memory_format=torch.channels_last)
 
-    model = nn.parallel.DistributedDataParallel(
-        net, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
-    )
+    if mode == "fsdp2":
+        mesh = dist.init_device_mesh(PEER_DEVICE, (dist.get_world_size(),))
+        for layer in layers:
+            fully_shard(layer, mesh=mesh)
+        model = fully_shard(net, mesh=mesh)
+    else:
+        model = nn.parallel.DistributedDataParallel(
+            net, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+        )
     if mode == "compiled":
         model = torch.compile(model)
     if mode == "zero":

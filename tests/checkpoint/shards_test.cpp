@@ -4,12 +4,6 @@
 
 namespace {
 
-std::filesystem::path common_run_folder(const TempFolder& own) {
-  std::string folder = own / "run";
-  rig::World().broadcast(torch::from_blob(folder.data(), {std::ssize(folder)}, torch::kByte));
-  return folder;
-}
-
 // Some of its parameters leave ranks with short shards, or empty ones. All ranks have the same
 // gradients, whose mean is exact, so that any number of them train alike.
 struct ShardedRun {

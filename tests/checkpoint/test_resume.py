@@ -113,10 +113,17 @@ def is_being_written(folder, rank):
 
 
 @pytest.mark.parametrize(
-    "way", [{}, {"background": 1}, {"share": 1}], ids=["whole", "background", "shared"]
+    ("mode", "way"),
+    [
+        ("sharded", {}),
+        ("sharded", {"background": 1}),
+        ("sharded", {"share": 1}),
+        ("fully", {"background": 1, "share": 1}),
+    ],
+    ids=["whole", "background", "shared", "fully sharded"],
 )
-def test_kills_while_the_ranks_write_their_shards_damage_nothing(way, unbroken, tmp_path):
-    size, options = 3, {"epochs": 30, "width": 2048, "sharded": 1, "ema": 1}
+def test_kills_while_the_ranks_write_their_shards_damage_nothing(mode, way, unbroken, tmp_path):
+    size, options = 3, {"epochs": 30, "width": 2048, mode: 1, "ema": 1}
     chance = random.Random(0)
     first_steps = []
     kills_during_a_save = 0
@@ -147,8 +154,13 @@ def test_kills_while_the_ranks_write_their_shards_damage_nothing(way, unbroken, 
         ({"precision": "fp16"}, {}),
         ({"master": 1, "ema": 1}, {}),
         ({"master": 1, "sharded": 1}, {"background": 1}),
+        ({"fully": 1, "precision": "fp16"}, {}),
+        ({"fully": 1, "master": 1, "ema": 1}, {}),
     ],
-    ids=["background", "sharded", "fp16", "master weights and average", "sharded master weights"],
+    ids=[
+        *("background", "sharded", "fp16", "master weights and average", "sharded master weights"),
+        *("fully sharded fp16", "fully sharded master weights"),
+    ],
 )
 def test_stopping_within_and_at_the_end_of_an_epoch_changes_no_bit(
     numerics, others, unbroken, tmp_path
@@ -168,6 +180,32 @@ def test_another_number_of_ranks_skips_no_sample(sizes, sharded, tmp_path):
     assert set(seen) == set(range(SAMPLES))
     # Only the padding of the last step repeats samples.
     assert len(seen) - SAMPLES < sizes[-1]
+
+
+def test_a_run_that_gathers_is_killed_and_resumes_to_the_bit(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHRIG_TRANSPORT", "gloo")
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    run_job(whole, 3, every=NEVER, fully=1)
+    run(torchrig_run(3, job(broken, fully=1, every=4, crash_at=11)), status=None)
+    assert starts(run_job(broken, 3, every=NEVER, fully=1)) == [8]
+    assert result(broken) == result(whole)
+
+
+def test_shares_pass_unchanged_through_other_numbers_of_ranks_and_through_ddp(tmp_path):
+    options = {"ema": 1, "width": 67}
+    first, second = tmp_path / "first", tmp_path / "second"
+    run_job(first, 3, stop_after=4, fully=1, **options)
+    source = checkpoints(first)[-1]
+    for size, fully in (2, 1), (4, 1), (2, 0), (3, 1):
+        run_job(second, size, from_=source, resave=1, fully=fully, **options)
+        source = checkpoints(second)[-1]
+    before = checkpoints(first)[-1]
+    for name in "model.shares.json", "average.shares.json":
+        assert "are equal" in run(["torchrig", "diff", before / name, source / name]).out
+    for rank in range(3):
+        old, new = (load_file(path / f"rank-{rank}.safetensors") for path in (before, source))
+        state = [name for name in old if name.startswith("shard.")]
+        assert state and all(torch.equal(old[name], new[name]) for name in state)
 
 
 def test_sharded_state_resumes_on_other_ranks_as_unsharded_state_does(tmp_path):

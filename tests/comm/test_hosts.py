@@ -113,8 +113,14 @@ def hosts():
         ((2, 1), "wide", {}),
         ((2, 2), "wide", {"sharded": 1, "clip": CLIP}),
         ((2, 1), "wide", {"sharded": 1, "teams": 1}),
+        ((2, 1), "wide", {"fully": 1, "clip": CLIP}),
+        ((2, 2), "batch_norm", {"fully": 1}),
+        ((2, 2), "wide", {"fully": 1, "replicas": 2, "clip": CLIP}),
     ],
-    ids=["2+2 BatchNorm", "2+1", "2+2 sharded", "2+1 sharded in a team"],
+    ids=[
+        *("2+2 BatchNorm", "2+1", "2+2 sharded", "2+1 sharded in a team"),
+        *("2+1 fully sharded", "2+2 fully sharded", "fully sharded within each host"),
+    ],
 )
 def test_training_under_torchrun_matches_one_process(hosts, sizes, kind, options, tmp_path):
     problem = Problem(kind)

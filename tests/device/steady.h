@@ -40,10 +40,11 @@ inline std::unique_ptr<rig::Progress> make_eager_progress(int64_t steps) {
 constexpr int64_t kSteadySteps = 20;
 
 /// An epoch with the loader, BatchNorm, fp16, clipping, metrics and progress. Returns a weight.
-inline Tensor train_without_waiting(bool sharded) {
+template <typename Wrap>
+Tensor train_without_waiting(bool sharded, const Wrap& wrap) {
   auto net = here::placed(nn::Sequential(nn::Conv2d(1, 4, 3), nn::BatchNorm2d(4), nn::Dropout(0.1),
                                          nn::Flatten(), nn::Linear(16, 2)));
-  const auto model = rig::make_ddp(net, {.bucket_bytes = 64});
+  const auto model = wrap(net);
   torch::optim::AdamW adamw(net->parameters(), 0.01);
   rig::Optimizer optimizer(adamw, {.precision = rig::Precision::Float16,
                                    .loss_scale = {.initial = 1 << 20},
@@ -71,5 +72,11 @@ inline Tensor train_without_waiting(bool sharded) {
   EXPECT_LT(optimizer.loss_scale(), 1 << 20) << "no step overflowed";
   EXPECT_GT(optimizer.loss_scale(), 1 << 8) << "too few steps were taken";
   EXPECT_LT(metrics.reduce().at("loss"), 3);
-  return net->parameters()[0];
+  const rig::Gathered whole(net);
+  return net->parameters()[0].clone();
+}
+
+inline Tensor train_without_waiting(bool sharded) {
+  return train_without_waiting(
+      sharded, [](const auto& net) { return rig::make_ddp(net, {.bucket_bytes = 64}); });
 }

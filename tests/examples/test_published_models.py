@@ -131,6 +131,24 @@ def test_finetuning_in_bf16_evaluates_as_transformers_does_and_resumes_exactly(t
     shutil.rmtree(tmp_path)
 
 
+def test_fully_sharded_finetuning_gives_the_losses_and_the_file_of_ddp(tmp_path, tokens):
+    # Three rows are held out, so the ranks evaluate unequal numbers of batches.
+    save_file({"tokens": load_file(tokens)["tokens"][: 60 * 5]}, tmp_path / "tokens.safetensors")
+    words = ["finetune", download("distilgpt2"), tmp_path / "tokens.safetensors"]
+    options = ["--context=4", "--batch-size=1", "--steps=3", "--warmup=1", "--precision=fp32"]
+    ddp, fully = tmp_path / "ddp", tmp_path / "fully"
+    expected, found = (
+        re.findall(r"loss (\S+)", run(torchrig_run(2, [*words, *more, *options]), timeout=900).out)
+        for more in ([ddp], [fully, "--fully-shard"])
+    )
+    assert len(found) == 4
+    assert list(map(float, found)) == pytest.approx(list(map(float, expected)), abs=1e-3)
+    torch.testing.assert_close(
+        *(Gpt2.from_pretrained(folder).state_dict() for folder in (fully, ddp)), rtol=0, atol=1e-4
+    )
+    shutil.rmtree(tmp_path)
+
+
 def test_finetuning_does_not_overwrite_its_model(tmp_path, tokens):
     (tmp_path / "config.json").write_text("{}")
     assert "weights would be lost" in call("finetune", tmp_path, tokens, tmp_path, status=1).err

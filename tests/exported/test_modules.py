@@ -193,6 +193,32 @@ def test_batch_norm_is_synchronised_on_two_ranks_even_with_one_row(tmp_path, dec
         torch.testing.assert_close(step["buffers"], dict(net.named_buffers()), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("transport", ["auto", "gloo"])
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_it_trains_fully_sharded_and_saves_a_program(tmp_path, monkeypatch, transport, has_weights):
+    monkeypatch.setenv("TORCHRIG_TRANSPORT", transport)
+    net = Net()
+    for block in net.blocks:
+        block.drop.p = 0.0
+    path, saved = exported(net, tmp_path / "net.pt2"), tmp_path / "trained.pt2"
+    batch = tokens(8)
+    start = [do("fully_shard"), do("recompute", "blocks.1"), do("load", path)][: 3 - has_weights]
+    end = [do("wrapped_sgd"), do("save_program", saved)]
+    ranks = run_on_ranks(
+        *(
+            [case(path, *start, call(part), *end, load_weights=has_weights)]
+            for part in batch.split(4)
+        )
+    )
+    (loss_of(output := net(batch)) / 2).backward()
+    torch.optim.SGD(net.parameters(), 0.01).step()
+    for [outcome], rows in zip(ranks, output.split(4), strict=True):
+        assert outcome.steps[-2:] == [None, None]
+        torch.testing.assert_close(outcome.steps[-3]["output"], rows, rtol=1e-4, atol=1e-4)
+    trained = torch.export.load(saved).state_dict
+    torch.testing.assert_close(dict(trained), dict(net.state_dict()), rtol=1e-4, atol=1e-4)
+
+
 def test_the_file_commands_read_its_state_dict(path, tmp_path):
     assert inspect(path)["format"] == "torch.export"
     assert_same(convert(path), Net().state_dict())

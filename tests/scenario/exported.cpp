@@ -61,6 +61,11 @@ class Subject {
       add_lora(text, lookup(step, "a").toTensor(), lookup(step, "b").toTensor());
     if (action == "sgd") torch::optim::SGD(net_->parameters(), 0.01).step();
     if (action == "ddp") ddp_ = std::make_unique<rig::Ddp<rig::ExportedImpl>>(rig::make_ddp(net_));
+    if (action == "fully_shard") sharded_.emplace(rig::fully_shard(net_, {.block_bytes = 100}));
+    if (action == "wrapped_sgd") {
+      torch::optim::SGD sgd(net_->parameters(), 0.01);
+      rig::Optimizer(sgd).step();
+    }
     if (action == "pool") {
       rig::ModelPool pool({.capacity_bytes = std::stoll(text)});
       pooled_ = std::make_unique<rig::ModelHandle<rig::ExportedImpl>>(pool.add(net_, path_));
@@ -82,6 +87,7 @@ class Subject {
     for (const auto& entry : lookup(step, "kwargs").toGenericDict())
       named.push_back({entry.key().toStringRef(), entry.value()});
     const rig::Autocast autocast(rig::parse_precision(lookup(step, "precision").toStringRef()));
+    if (sharded_) return (*sharded_)(args, named);
     return pooled_ ? (*pooled_)(args, named) : ddp_ ? (*ddp_)(args, named) : net_(args, named);
   }
 
@@ -97,10 +103,11 @@ class Subject {
     std::vector<torch::Tensor> losses;
     if (!infers) add_losses(output, losses);
     if (!losses.empty()) torch::stack(losses).sum().backward();
-    return make_dict({{"output", output},
-                      {"args", lookup(step, "args")},
-                      {"gradients", copy_of(net_->named_parameters(), true)},
-                      {"buffers", copy_of(net_->named_buffers())}});
+    return make_dict(
+        {{"output", output},
+         {"args", lookup(step, "args")},
+         {"gradients", sharded_ ? make_dict() : copy_of(net_->named_parameters(), true)},
+         {"buffers", copy_of(net_->named_buffers())}});
   }
 
   c10::IValue describe() const {
@@ -121,6 +128,7 @@ class Subject {
   std::string path_;
   rig::Exported net_;
   std::unique_ptr<rig::Ddp<rig::ExportedImpl>> ddp_;
+  std::optional<rig::FullySharded<rig::ExportedImpl>> sharded_;
   std::unique_ptr<rig::ModelHandle<rig::ExportedImpl>> pooled_;
 };
 

@@ -69,7 +69,8 @@ void fault(const Args& job_args) {
 // barrier of its own at stray_at=S. With from=CHECKPOINT it resumes from that one, and with
 // resave=1 it saves what it resumed and exits. ema=1 adds the part "average", share=1 shares
 // unchanged tensors and adds the constant part "table", and master=1 trains in bfloat16 with master
-// weights. Other options: background, sharded, precision, keep, workers, delay_ms, width.
+// weights. Other options: background, sharded, precision, keep, workers, delay_ms, width, and
+// those of wrap().
 void resumable_job(const Args& args) {
   const rig::World world({.device_type = torch::kCPU});
   rig::improve_reproducibility(7, {.per_rank = true});
@@ -78,7 +79,7 @@ void resumable_job(const Args& args) {
                      nn::Linear(width, 1));
   const auto dtype = args.flag("master") ? torch::kBFloat16 : torch::kFloat;
   rig::move_to(net, dtype);
-  const auto model = rig::make_ddp(net);
+  const auto model = wrap(args, net, world);
   torch::optim::AdamW adamw(net->parameters(), 0.01);
   rig::Optimizer optimizer(adamw,
                            {.precision = rig::parse_precision(args.text("precision", "fp32")),
@@ -148,6 +149,8 @@ void resumable_job(const Args& args) {
     }
   }
   checkpoints.wait();
+  const rig::Gathered weights(net);
+  const rig::Gathered averages(ema.averages());
   auto result = rig::state_dict(net);
   if (args.flag("ema")) {
     for (const auto& item : rig::state_dict(ema.averages()))

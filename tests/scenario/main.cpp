@@ -66,6 +66,8 @@ int main(int argc, char** argv) try {
                                                                {"averaged", averaged},
                                                                {"optimize", optimize},
                                                                {"fault", fault},
+                                                               {"sharded_fault", sharded_fault},
+                                                               {"capped", capped},
                                                                {"load_files", load_files},
                                                                {"exported", run_exported},
                                                                {"job", resumable_job},

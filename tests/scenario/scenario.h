@@ -38,6 +38,21 @@ inline rig::Communicator team_of(Args& args) {
   return world.split(color);
 }
 
+/// Calls `net` through make_ddp(), or with fully=1 through fully_shard(), in small blocks. With
+/// replicas=N that shards within N teams of neighbours.
+inline std::function<torch::Tensor(const torch::Tensor&)> wrap(const Args& args,
+                                                               const torch::nn::Sequential& net,
+                                                               const rig::Communicator& ranks) {
+  const bool syncs = !args.flag("local_bn");
+  const bool compresses = args.flag("compress");
+  if (!args.flag("fully"))
+    return rig::make_ddp(net, ranks, {.sync_batch_norm = syncs, .compress_gradients = compresses});
+  const int64_t replicas = args.integer("replicas", 1);
+  return rig::fully_shard(
+      net, replicas > 1 ? ranks.split(ranks.rank() * replicas / ranks.size()) : ranks,
+      {.block_bytes = 1024, .sync_batch_norm = syncs, .compress_gradients = compresses});
+}
+
 void train(const Args& job_args);
 void train_script(const Args& args);
 void recomputed(const Args& args);
@@ -45,6 +60,8 @@ void scheduled(const Args& args);
 void averaged(const Args& args);
 void optimize(const Args& args);
 void fault(const Args& job_args);
+void sharded_fault(const Args& args);
+void capped(const Args& args);
 void resumable_job(const Args& args);
 void save_memory(const Args& args);
 void load_files(const Args& args);

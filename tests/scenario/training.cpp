@@ -85,8 +85,8 @@ void optimize(const Args& args) {
 
 // Trains the MLP whose weights are in model=FILE with AdamW(lr=0.01) and a squared error, on the
 // tensors "x" and "y" of data=FILE, as [step, row, ...]. Each rank takes every size-th row, and
-// saves its weights to out=PREFIX + rank + ".safetensors". Options: sharded, compress, local_bn,
-// clip. See team_of() for teams.
+// saves its weights to out=PREFIX + rank + ".safetensors", and rank 0 its losses to PREFIX +
+// "losses.safetensors". Options: sharded and clip, and those of wrap() and team_of().
 void train(const Args& job_args) {
   namespace nn = torch::nn;
   Args args = job_args;
@@ -100,22 +100,24 @@ void train(const Args& job_args) {
       *nn::Sequential(nn::Tanh(), nn::Linear(width, width), nn::Tanh(), nn::Linear(width, 3)));
   rig::move_to(net, weights["3.bias"].scalar_type());
   rig::load_state_dict(net, weights);
-  if (team.rank() > 0) rig::parameters(net)[0].detach().add_(1);  // make_ddp must undo this.
-  const auto model = rig::make_ddp(
-      net, team,
-      {.sync_batch_norm = !args.flag("local_bn"), .compress_gradients = args.flag("compress")});
+  if (team.rank() > 0) rig::parameters(net)[0].detach().add_(1);  // The wrapper must undo this.
+  const auto model = wrap(args, net, team);
   optim::AdamW adamw(rig::parameters(net), 0.01);
   rig::Optimizer optimizer(adamw, {.sharded = args.flag("sharded")});
   const auto data = rig::load_tensors(args.text("data"));
+  std::vector<torch::Tensor> losses;
   for (int64_t step = 0; step < data["x"].size(0); ++step) {
     const auto own = [&](const char* name) {
-      return data[name][step].slice(0, team.rank(), {}, team.size());
+      return data[name][step].slice(0, team.rank(), {}, team.size()).to(team.device());
     };
     optimizer.zero_grad();
-    torch::mse_loss(model(own("x")), own("y")).backward();
+    losses.emplace_back(torch::mse_loss(model(own("x")), own("y"))).backward();
     if (args.real("clip") > 0) optimizer.clip_grad_norm(args.real("clip"));
     optimizer.step();
   }
+  const rig::Gathered whole(net);
   rig::save(net, c10::str(args.text("out"), team.rank(), ".safetensors"));
+  if (team.rank() == 0)
+    rig::save_tensors({{"losses", torch::stack(losses)}}, args.text("out") + "losses.safetensors");
   rig::rank_zero_print("transport=", team.transport());
 }

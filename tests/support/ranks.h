@@ -11,6 +11,13 @@ inline Tensor own_rows(const Tensor& joined) {
   return joined.tensor_split(world.size())[world.rank()];
 }
 
+/// Rank 0's.
+inline std::filesystem::path common_run_folder(const TempFolder& own) {
+  std::string folder = own / "run";
+  rig::World().broadcast(torch::from_blob(folder.data(), {std::ssize(folder)}, torch::kByte));
+  return folder;
+}
+
 inline testing::AssertionResult same_on_all_ranks(const Tensor& tensor) {
   for (const Tensor& other : rig::World().gather(tensor.is_sparse() ? tensor.to_dense() : tensor)) {
     if (auto result = same(other, tensor.is_sparse() ? tensor.to_dense() : tensor); !result)

@@ -1,7 +1,9 @@
 #include "torchrig/checkpoint/capture.h"
 
 #include "torchrig/checkpoint/value_codec.h"
+#include "torchrig/io/share_list.h"
 #include "torchrig/parallel/registry.h"
+#include "torchrig/sharding/share_holders.h"
 
 namespace torchrig::detail {
 namespace {
@@ -25,7 +27,7 @@ bool may_differ(const torch::optim::Optimizer& optimizer) {
   bool has_own = false;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
-      if (Claim::team_of(parameter) != nullptr) return false;
+      if (Claim::team_of(parameter) != nullptr || Share::of(parameter)) return false;
       has_own = has_own || !is_kept_equal(parameter);
     }
   }
@@ -35,7 +37,7 @@ bool may_differ(const torch::optim::Optimizer& optimizer) {
 }  // namespace
 
 Capture::Capture(const Run& run, int rank, int ranks)
-    : run_(run), rank_(rank), tensors_(run.parts()), shards_(ranks) {
+    : run_(run), rank_(rank), tensors_(run.parts()), shards_(rank, ranks) {
   for (const auto& [name, part] : run.parts()) {
     if (part.wrapper != nullptr) {
       states_[name] =
@@ -49,7 +51,7 @@ Capture::Capture(const Run& run, int rank, int ranks)
 std::vector<std::pair<std::string, c10::IValue>> Capture::unreplicated() const {
   std::vector<std::pair<std::string, c10::IValue>> all;
   for (const auto& entry : tensors_.entries()) {
-    if (entry->is_buffer || !is_kept_equal(entry->tensor))
+    if (!Share::of(entry->tensor) && (entry->is_buffer || !is_kept_equal(entry->tensor)))
       all.emplace_back(entry.key(), entry->tensor);
   }
   for (const auto& [name, state] : states_) {
@@ -76,8 +78,11 @@ Json Capture::common_state(NamedTensors& tensors) {
       common["groups"][name] = describe_groups(*part.optimizer, tensors_);
   }
   for (const auto& entry : tensors_.entries()) {
-    if (entry->is_extra())
-      common["tensors"][entry.key()] = encode_value(entry->tensor.detach(), entry.key(), tensors);
+    if (!entry->is_extra()) continue;
+    const auto share = Share::of(entry->tensor);
+    common["tensors"][entry.key()] = encode_value(
+        share ? shards_.stand_in(entry->tensor, share->values()) : entry->tensor.detach(),
+        entry.key(), tensors, KeyOrder::kAny, &shards_);
   }
   return common;
 }
@@ -109,18 +114,34 @@ Json Capture::own_state(const std::string& of_rank_zero, NamedTensors& tensors) 
   return own;
 }
 
-void Capture::add_modules(Snapshot& snapshot) const {
-  for (const auto& [name, part] : run_.parts()) {
-    if (part.module) snapshot.sets[name];
-  }
+void Capture::add_module(const std::string& part, Snapshot& snapshot) const {
+  std::vector<std::pair<std::string, const RunTensors::Entry*>> entries;
+  const ShareHolders* holders = nullptr;
   for (const auto& entry : tensors_.entries()) {
-    if (entry->is_extra()) continue;
-    const size_t slash = entry.key().find('/');
-    TensorSet& set = snapshot.sets.at(entry.key().substr(0, slash));
-    const std::string name = entry.key().substr(slash + 1);
-    set.tensors.insert(name, entry->tensor.detach());
+    if (entry->is_extra() || !entry.key().starts_with(part + '/')) continue;
+    entries.emplace_back(entry.key().substr(part.size() + 1), &*entry);
+    const auto share = Share::of(entry->tensor);
+    if (!share) continue;
+    if (holders != nullptr && holders->first_team() != ShareHolders::of(*share).first_team())
+      fail("The part ", quote(part),
+           " is fully sharded in two ways. add() its modules one by one.");
+    holders = &ShareHolders::of(*share);
+  }
+  if (holders != nullptr ? !holders->is_in_first_team() : rank_ > 0) return;
+  const auto stem_of_share = [&](int number) { return concat(part, ".share-", number); };
+  std::vector<std::string> files;
+  for (int number = 0; holders != nullptr && number < holders->team().size(); ++number)
+    files.push_back(stem_of_share(number) + ".safetensors");
+  ShareList list(files);
+  TensorSet& set = snapshot.sets[holders != nullptr ? stem_of_share(holders->team().rank()) : part];
+  for (const auto& [name, entry] : entries) {
+    const auto share = Share::of(entry->tensor);
+    share ? list.add_shares(name, entry->tensor) : list.add_whole(name);
+    if (!share && rank_ > 0) continue;
+    set.tensors.insert(name, share ? share->values() : entry->tensor.detach());
     if (!entry->is_buffer && !entry->tensor.requires_grad()) set.frozen.insert(name);
   }
+  if (holders != nullptr && rank_ == 0) snapshot.documents[stem_of_share_list(part)] = list.json();
 }
 
 Snapshot Capture::snapshot(const std::string& of_rank_zero) {
@@ -131,8 +152,12 @@ Snapshot Capture::snapshot(const std::string& of_rank_zero) {
   if (rank_ == 0) {
     snapshot.documents[kCommonStem] = std::move(common);
     snapshot.sets[kCommonStem].tensors = std::move(common_tensors);
-    add_modules(snapshot);
   }
+  for (const auto& [name, part] : run_.parts()) {
+    if (part.module) add_module(name, snapshot);
+  }
+  snapshot.has_shares = std::ranges::any_of(
+      tensors_.entries(), [](const auto& entry) { return Share::of(entry->tensor) != nullptr; });
   NamedTensors& own = snapshot.sets[stem_of_rank(rank_)].tensors = shards_.named();
   snapshot.documents[stem_of_rank(rank_)] = own_state(of_rank_zero, own);
   return snapshot;

@@ -10,7 +10,7 @@ namespace torchrig::detail {
 /// them. It holds the run's own tensors, not copies.
 ///
 /// Rank 0 stores the parts as it has them. Each rank stores what is its own: its generators, its
-/// tracked values, its shards, and any part or tensor in which it differs from rank 0.
+/// tracked values, its shards and shares, and any part or tensor in which it differs from rank 0.
 class Capture {
  public:
   Capture(const Run& run, int rank, int ranks);
@@ -27,7 +27,7 @@ class Capture {
   std::vector<std::pair<std::string, c10::IValue>> unreplicated() const;
   Json common_state(NamedTensors& tensors);
   Json own_state(const std::string& of_rank_zero, NamedTensors& tensors) const;
-  void add_modules(Snapshot& snapshot) const;
+  void add_module(const std::string& part, Snapshot& snapshot) const;
 
   const Run& run_;
   int rank_;

@@ -8,8 +8,8 @@
 #include "torchrig/checkpoint/joint_write.h"
 #include "torchrig/checkpoint/restoration.h"
 #include "torchrig/checkpoint/sigterm_flag.h"
-#include "torchrig/checkpoint/together.h"
 #include "torchrig/comm/current.h"
+#include "torchrig/comm/together.h"
 #include "torchrig/core/debug.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/io/file.h"
@@ -66,6 +66,7 @@ struct Checkpoints::State {
   void write(detail::Snapshot snapshot, const std::map<std::string, double>& metrics,
              bool in_background) {
     detail::Manifest manifest{.metrics = metrics};
+    if (snapshot.has_shares) manifest.version = detail::Manifest::kVersion;
     for (const auto& [name, part] : run.parts()) manifest.kinds[name] = part.kind;
     const detail::JointWrite joint{(in_background ? writers : team).get(), folder.get(), path,
                                    options.share_unchanged};

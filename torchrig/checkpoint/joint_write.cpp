@@ -1,6 +1,6 @@
 #include "torchrig/checkpoint/joint_write.h"
 
-#include "torchrig/checkpoint/together.h"
+#include "torchrig/comm/together.h"
 #include "torchrig/io/file.h"
 
 namespace torchrig::detail {

@@ -41,10 +41,12 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FileRecord, bytes, xxh3)
 using FileRecords = std::map<std::string, FileRecord>;
 
 struct Manifest {
-  static constexpr int kVersion = 2;
+  /// Only a checkpoint with fully sharded tensors needs the newest.
+  static constexpr int kVersion = 3;
+  static constexpr int kVersionWithoutShares = 2;
   enum class Depth : uint8_t { kSizes, kChecksums };
 
-  int version = kVersion;
+  int version = kVersionWithoutShares;
   FileRecords files = {};
   /// Version 1 has none of these. `kinds` has each part's, by its name.
   int ranks = 0;

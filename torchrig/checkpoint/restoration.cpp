@@ -1,6 +1,7 @@
 #include "torchrig/checkpoint/restoration.h"
 
 #include "torchrig/checkpoint/value_codec.h"
+#include "torchrig/core/share.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/io/file.h"
 
@@ -70,6 +71,7 @@ void Restoration::match_module(const std::string& part, const ModuleView& module
   std::unordered_set<std::string> apart;
   for (const auto& slot : load.tree.slots) {
     require_unpooled(slot.tensor, slot.name);
+    if (const auto share = Share::of(slot.tensor)) share->require_not_gathered();
     const at::Tensor saved = saved_.tensor_apart(concat(part, '/', slot.name));
     if (slot.tensor.layout() != at::kStrided || (saved.defined() && saved.is_meta()))
       apart.insert(slot.name);

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/core/share.h"
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
@@ -49,6 +50,7 @@ std::string RunTensors::name_of(const at::Tensor& tensor) const {
 }
 
 void overwrite(const at::Tensor& tensor, const at::Tensor& saved) {
+  if (const auto share = Share::of(tensor)) return share->assign(tensor, saved);
   if (!has_sparse_layout(tensor) && tensor.sizes() == saved.sizes()) {
     const c10::InferenceMode any_target;
     tensor.copy_(saved);
@@ -71,6 +73,12 @@ std::function<void()> replace_data_undoably(const at::Tensor& tensor, const at::
 }
 
 std::function<void()> back_up(const at::Tensor& tensor) {
+  if (const auto share = Share::of(tensor); share && share->has_values()) {
+    return [tensor, share,
+            values = share->values().to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true)] {
+      share->values_to_write().copy_(values);
+    };
+  }
   if (tensor.is_meta() || (tensor.has_storage() && is_absent(tensor.storage()))) return [] {};
   return [tensor, values = tensor.detach().to(at::kCPU, tensor.scalar_type(), false,
                                               /*copy=*/true)] { overwrite(tensor, values); };

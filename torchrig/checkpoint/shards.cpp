@@ -7,13 +7,18 @@
 #include "torchrig/core/tensors.h"
 #include "torchrig/io/file.h"
 #include "torchrig/io/safetensors.h"
+#include "torchrig/sharding/share_holders.h"
 
 namespace torchrig::detail {
 
 at::Tensor OwnShards::stand_in(const at::Tensor& like, const at::Tensor& shard) {
   at::Tensor made =
       at::empty_strided(like.sizes(), like.strides(), at::dtype(shard.dtype()).device(at::kMeta));
-  shards_.emplace(made.unsafeGetTensorImpl(), std::pair(made, shard));
+  const auto share = Share::of(like);
+  const bool has_teams = share && ShareHolders::of(*share).across() != nullptr;
+  shards_.emplace(
+      made.unsafeGetTensorImpl(),
+      Entry{made, shard, has_teams ? ShareHolders::of(*share).first_team() : std::vector<int>()});
   return made;
 }
 
@@ -21,12 +26,17 @@ Json OwnShards::encode(const at::Tensor& tensor, const std::string& path) {
   const auto found = shards_.find(tensor.unsafeGetTensorImpl());
   if (found == shards_.end()) return nullptr;
   const std::string name = "shard." + path;
-  named_.insert(name, found->second.second);
-  return {{"$shards", name},
-          {"dtype", dtype_name(tensor.scalar_type())},
-          {"shape", tensor.sizes().vec()},
-          {"strides", tensor.strides().vec()},
-          {"shard_size", shard_stride(tensor.numel(), ranks_)}};
+  const std::vector<int>& owners = found->second.owners;
+  if (owners.empty() || std::ranges::count(owners, rank_) > 0)
+    named_.insert(name, found->second.shard);
+  const int count = owners.empty() ? ranks_ : static_cast<int>(owners.size());
+  Json json{{"$shards", name},
+            {"dtype", dtype_name(tensor.scalar_type())},
+            {"shape", tensor.sizes().vec()},
+            {"strides", tensor.strides().vec()},
+            {"shard_size", shard_stride(tensor.numel(), count)}};
+  if (!owners.empty()) json["ranks"] = owners;
+  return json;
 }
 
 at::Tensor SavedShards::stand_in(const Json& json) {
@@ -37,7 +47,8 @@ at::Tensor SavedShards::stand_in(const Json& json) {
                                       json.at("strides").get<std::vector<int64_t>>(),
                                       at::dtype(*dtype).device(at::kMeta));
   saved_.emplace(made.unsafeGetTensorImpl(),
-                 Saved{made, name, std::max<int64_t>(1, json.at("shard_size"))});
+                 Saved{made, name, std::max<int64_t>(1, json.at("shard_size")),
+                       json.value("ranks", std::vector<int>())});
   return made;
 }
 
@@ -51,7 +62,8 @@ at::Tensor SavedShards::read(const at::Tensor& stand_in, int64_t begin, int64_t 
   const Saved& saved = saved_.at(stand_in.unsafeGetTensorImpl());
   at::Tensor values = at::empty({end - begin}, stand_in.scalar_type());
   for (int64_t at = begin; at < end;) {
-    const auto rank = static_cast<int>(at / saved.shard_size);
+    const auto number = static_cast<int>(at / saved.shard_size);
+    const int rank = saved.owners.empty() ? number : saved.owners.at(number);
     const int64_t offset = at % saved.shard_size;
     const int64_t count = std::min(end - at, saved.shard_size - offset);
     const at::Tensor* shard = tensors_of(rank).find(saved.name);

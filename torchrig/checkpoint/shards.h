@@ -14,18 +14,26 @@ namespace torchrig::detail {
 /// This rank's shards, for one save.
 class OwnShards {
  public:
-  explicit OwnShards(int ranks) : ranks_(ranks) {}
+  OwnShards(int rank, int ranks) : rank_(rank), ranks_(ranks) {}
 
   /// `shard` has this rank's elements, in memory order, of a tensor that is laid out as `like`.
+  /// If that is fully sharded in several teams, only the first one's shards are stored.
   at::Tensor stand_in(const at::Tensor& like, const at::Tensor& shard);
   /// Null if it is no stand-in. Otherwise its shard is among named() from then on.
   Json encode(const at::Tensor& tensor, const std::string& path);
   const NamedTensors& named() const { return named_; }
 
  private:
+  struct Entry {
+    at::Tensor stand_in;
+    at::Tensor shard;
+    /// The rank that stores each shard. Empty if each rank stores the one of its number.
+    std::vector<int> owners;
+  };
+
+  int rank_;
   int ranks_;
-  /// Each stand-in, with its shard.
-  std::unordered_map<const void*, std::pair<at::Tensor, at::Tensor>> shards_;
+  std::unordered_map<const void*, Entry> shards_;
   NamedTensors named_;
 };
 
@@ -47,6 +55,7 @@ class SavedShards {
     at::Tensor stand_in;
     std::string name;
     int64_t shard_size;
+    std::vector<int> owners;
   };
 
   std::filesystem::path checkpoint_;

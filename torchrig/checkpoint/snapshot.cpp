@@ -70,11 +70,18 @@ FileRecords Snapshot::write(const std::filesystem::path& folder,
   return files;
 }
 
+std::string stem_of_share_list(const std::string& part) {
+  return part + ".shares";
+}
+
 std::filesystem::path path_of_set(const std::filesystem::path& checkpoint,
                                   const std::string& stem) {
   const std::filesystem::path whole = checkpoint / (stem + ".safetensors");
   const std::filesystem::path index = checkpoint / index_name(stem);
-  return std::filesystem::exists(whole) || !std::filesystem::exists(index) ? whole : index;
+  for (const auto& path : {whole, index, checkpoint / concat(stem_of_share_list(stem), ".json")}) {
+    if (std::filesystem::exists(path)) return path;
+  }
+  return whole;
 }
 
 }  // namespace torchrig::detail

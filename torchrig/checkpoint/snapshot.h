@@ -18,6 +18,8 @@ struct TensorSet {
 struct Snapshot {
   std::map<std::string, Json> documents = {};
   std::map<std::string, TensorSet> sets = {};
+  /// Whether the run has fully sharded tensors.
+  bool has_shares = false;
 
   /// Replaces the tensors with copies on the CPU. Memory is reused from `previous`, since touching
   /// fresh pages would cost more than the copy.
@@ -29,7 +31,10 @@ struct Snapshot {
                     const std::optional<std::filesystem::path>& previous) const;
 };
 
-/// The file in a checkpoint, or the index, that has the set with this stem.
+/// Of the JSON that joins the files of a fully sharded module.
+std::string stem_of_share_list(const std::string& part);
+
+/// The file in a checkpoint, the index or the list of shares, that has the set with this stem.
 std::filesystem::path path_of_set(const std::filesystem::path& checkpoint, const std::string& stem);
 
 }  // namespace torchrig::detail

@@ -35,6 +35,8 @@ class Team : public std::enable_shared_from_this<Team>, Immovable {
   int rank() const { return meeting_.rank; }
   int size() const { return static_cast<int>(meeting_.world_ranks.size()); }
   const std::vector<int>& world_ranks() const { return meeting_.world_ranks; }
+  /// The team that this was split from, or null.
+  const std::shared_ptr<Team>& parent() const { return parent_; }
   const Job& job() const { return *job_; }
   c10::intrusive_ptr<c10d::ProcessGroup> process_group();
 

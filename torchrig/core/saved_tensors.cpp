@@ -9,9 +9,10 @@ namespace torchrig::detail {
 namespace {
 
 thread_local const SavedTensorScope::Make* innermost_hook_maker = nullptr;
+std::atomic<SavedTensorHooks (*)(SavedTensorHooks)> hook_wrapper = nullptr;
 
 // Autograd asks the default engine for the hooks of each tensor that it saves, and only Python's
-// engine ever has any. From the first SavedTensorScope on, this is the default engine. It answers
+// engine ever has any. From the first use of this file on, this is the default engine. It answers
 // that one question, and passes all else to the engine that it replaced.
 class HookingEngine : public torch::autograd::Engine {
  public:
@@ -25,8 +26,10 @@ class HookingEngine : public torch::autograd::Engine {
   }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return innermost_hook_maker != nullptr ? (*innermost_hook_maker)()
-                                           : real_.load()->get_default_saved_variable_hooks();
+    auto hooks = innermost_hook_maker != nullptr ? (*innermost_hook_maker)()
+                                                 : real_.load()->get_default_saved_variable_hooks();
+    const auto wrap = hook_wrapper.load();
+    return wrap != nullptr ? wrap(std::move(hooks)) : std::move(hooks);
   }
 
   torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
@@ -67,6 +70,11 @@ SavedTensorScope::SavedTensorScope(Make make)
 
 SavedTensorScope::~SavedTensorScope() {
   innermost_hook_maker = outer_;
+}
+
+void wrap_saved_tensor_hooks(SavedTensorHooks (*wrap)(SavedTensorHooks)) {
+  hook_wrapper = wrap;
+  HookingEngine::install();
 }
 
 }  // namespace torchrig::detail

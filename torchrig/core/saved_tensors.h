@@ -23,4 +23,10 @@ class SavedTensorScope : Immovable {
   const Make* outer_;
 };
 
+using SavedTensorHooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
+
+/// From now on, on all threads, the hooks for each saved tensor pass through `wrap`. It is given
+/// null where there are none, and may return that. The process has one such function.
+void wrap_saved_tensor_hooks(SavedTensorHooks (*wrap)(SavedTensorHooks));
+
 }  // namespace torchrig::detail

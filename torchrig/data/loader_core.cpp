@@ -10,6 +10,7 @@
 #include "torchrig/data/feed.h"
 #include "torchrig/data/prefetcher.h"
 #include "torchrig/data/seeds.h"
+#include "torchrig/sharding/traffic.h"
 
 namespace torchrig::detail {
 
@@ -36,6 +37,7 @@ struct LoaderCore::State {
             options.shard ? team_or_world(options.communicator, "make_loader") : nullptr) {
       deal.rank = team->rank();
       deal.ranks = team->size();
+      if (options.evaluation) evaluators = team;
       if (is_stream || options.sampler || options.grows) deal.team = team;
       if (is_stream || options.sampler || options.shuffle)
         team->broadcast("make_loader", at::from_blob(&deal.seed, {1}, at::kLong), 0, true);
@@ -99,6 +101,8 @@ struct LoaderCore::State {
   FindTensors tensors_in;
   at::Device device;
   std::optional<c10::Stream> copies;
+  // The ranks that divide an evaluation, and so may have different numbers of batches.
+  std::shared_ptr<Team> evaluators;
   std::unique_ptr<Feed> feed;
   bool started = false;
   int64_t steps = 0;  // From the last start.
@@ -158,8 +162,10 @@ LoaderCore::AnyBatch LoaderCore::first() {
 LoaderCore::AnyBatch LoaderCore::next() {
   try {
     AnyBatch batch = state_->take();
-    if (!batch) set_epoch(epoch() + 1);
-    return batch;
+    if (batch) return batch;
+    set_epoch(epoch() + 1);
+    if (state_->evaluators) Traffic::serve_until_all_are_idle(*state_->evaluators);
+    return nullptr;
   } catch (...) {
     state_->stop();  // The next loop tries this batch again.
     throw;

@@ -13,6 +13,7 @@
 #include "torchrig/io/formats.h"
 #include "torchrig/module/evaluation.h"
 #include "torchrig/module/key_matching.h"
+#include "torchrig/module/share_files.h"
 
 namespace torchrig {
 namespace {
@@ -300,11 +301,13 @@ void ExportedImpl::parametrize(const std::string& name, State::Function function
 void ExportedImpl::save_program(const std::filesystem::path& path) const {
   state_->require_graph("save_program");
   const at::NoGradGuard no_grad;
-  std::map<std::string, at::Tensor> values;
+  NamedTensors values;
   for (const c10::IValue& weight : state_->current_weights())
-    values.emplace(state_->name_of(values.size()), weight.toTensor());
-  state_->archive.zip().file()->wake();
-  write_payloads(state_->archive, values, path);
+    values.insert(state_->name_of(values.size()), weight.toTensor());
+  detail::write_with_shares(values, [&](const detail::ValuesOf& values_of) {
+    state_->archive.zip().file()->wake();
+    write_payloads(state_->archive, values, values_of, path);
+  });
 }
 
 Exported load_exported(const std::filesystem::path& path, const ExportedOptions& options) {

@@ -63,7 +63,8 @@ class ExportedImpl : public detail::DescribedLayer {
   void parametrize(const std::string& name, std::function<at::Tensor(const at::Tensor&)> function);
 
   /// Writes a .pt2 that torch.export.load opens: the program as it was loaded, with the weights
-  /// that it now computes with, in their exported dtypes.
+  /// that it now computes with, in their exported dtypes. If it is fully sharded, all its ranks
+  /// call this.
   void save_program(const std::filesystem::path& path) const;
 
  private:

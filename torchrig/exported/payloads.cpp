@@ -48,8 +48,11 @@ void write_into_record(const StoredTensor& stored, at::Tensor value, const at::T
   place.copy_(value);
 }
 
-at::Tensor new_record(const std::vector<const Payload*>& payloads,
-                      const std::map<std::string, at::Tensor>& values, const Pt2Archive& archive) {
+at::Tensor new_record(const std::vector<const Payload*>& payloads, const NamedTensors& tensors,
+                      const ValuesOf& values_of, const Pt2Archive& archive) {
+  std::map<std::string, at::Tensor> values;
+  for (const Payload* payload : payloads)
+    values.emplace(payload->stored.name, values_of(tensors[payload->stored.name]));
   const StoredTensor& first = payloads[0]->stored;
   const at::Tensor record = whole_record(first).read();
   for (const Payload* payload : payloads) {
@@ -117,8 +120,8 @@ std::vector<at::Tensor> read_payloads(const std::vector<const Payload*>& payload
   return tensors;
 }
 
-void write_payloads(const Pt2Archive& archive, const std::map<std::string, at::Tensor>& values,
-                    const std::filesystem::path& path) {
+void write_payloads(const Pt2Archive& archive, const NamedTensors& values,
+                    const ValuesOf& values_of, const std::filesystem::path& path) {
   const ZipArchive& zip = archive.zip();
   const auto require_unchanged = [&] {
     if (zip.file()->has_changed())
@@ -145,7 +148,7 @@ void write_payloads(const Pt2Archive& archive, const std::map<std::string, at::T
       // Native code has the old weights in it.
       if (name == ".data/serialization_id" || name.starts_with("data/aotinductor/")) continue;
       if (by_record.contains(name)) {
-        add(name, bytes_of(new_record(by_record[name], values, archive)));
+        add(name, bytes_of(new_record(by_record[name], values, values_of, archive)));
       } else {
         const std::string bytes = zip.read(name);
         add(name, std::as_bytes(std::span(bytes)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torchrig/io/pt2_archive.h"
+#include "torchrig/io/tensor_file.h"
 
 namespace torchrig::detail {
 
@@ -10,7 +11,7 @@ std::vector<at::Tensor> read_payloads(const std::vector<const Pt2Archive::Payloa
                                       bool with_values, const Pt2Archive& archive);
 
 /// Writes the archive again, with these values for the payloads that they name.
-void write_payloads(const Pt2Archive& archive, const std::map<std::string, at::Tensor>& values,
-                    const std::filesystem::path& path);
+void write_payloads(const Pt2Archive& archive, const NamedTensors& values,
+                    const ValuesOf& values_of, const std::filesystem::path& path);
 
 }  // namespace torchrig::detail

@@ -8,6 +8,7 @@
 #include "torchrig/io/pt2_archive.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/shards.h"
+#include "torchrig/io/share_list.h"
 #include "torchrig/io/torch_archive.h"
 
 namespace torchrig::detail {
@@ -70,8 +71,8 @@ fs::path weights_in(const fs::path& folder) {
   const Patterns trainer_files{"training_args.bin", "optimizer.pt", "optimizer.bin",
                                "scheduler.pt",      "scaler.pt",    "rng_state*.pth"};
   std::error_code error;
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
-                           "pytorch_model.bin.index.json"}) {
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json", "model.shares.json",
+                           "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
     if (fs::exists(fs::symlink_status(folder / name, error))) return folder / name;
   }
   std::vector<std::string> names;
@@ -106,7 +107,16 @@ Contents read_one(const fs::path& path, bool may_be_index) {
   if (format == Format::Safetensors) return unpack(read_safetensors(file), path);
   if (format == Format::Json) {
     if (!may_be_index) fail_on(path, "an index names this as a shard, but it is JSON.");
-    return read_shards(*file, [](const fs::path& shard) { return read_one(shard, false); });
+    const Json json = read_json(*file);
+    const auto read_shard = [](const fs::path& shard) { return read_one(shard, false); };
+    if (!is_share_list(json)) return read_shards(*file, json, read_shard);
+    return read_shares(file, json, [&](const fs::path& set) {
+      const fs::path index = set.string() + ".index.json";
+      std::error_code ignored;  // Opening the path gives the reason.
+      if (!fs::exists(index, ignored)) return read_shard(set);
+      const InputFile pieces(index);
+      return read_shards(pieces, read_json(pieces), read_shard);
+    });
   }
   if (format != Format::Zip) {
     TorchArchive archive(file, false);

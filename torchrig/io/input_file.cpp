@@ -76,7 +76,8 @@ void InputFile::open_direct() const {
   if (residency_) return;
   const std::string self = concat("/proc/self/fd/", fd_.get());
   direct_ = Descriptor(::open(self.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
-  residency_ = map();
+  // A mapping that could be written to would count against a limit on private memory.
+  residency_ = std::make_shared<Mapping>(stamp_.size, MAP_PRIVATE, fd_.get(), PROT_READ);
 }
 
 void InputFile::require(uint64_t offset, uint64_t size) const {

@@ -297,7 +297,8 @@ std::string safetensors_header(const std::vector<TensorInfo>& tensors, const Met
   return text;
 }
 
-void write_safetensors(const NamedTensors& given, Metadata metadata, AtomicFile& file) {
+void write_safetensors(const NamedTensors& given, Metadata metadata, AtomicFile& file,
+                       const ValuesOf& values_of) {
   Json extras = {{"version", kExtrasVersion}, {"ties", Json::object()}, {"complex", Json::array()}};
   const NamedTensors tensors = in_dense_parts(given, extras);
   std::vector<TensorInfo> stored;
@@ -314,7 +315,8 @@ void write_safetensors(const NamedTensors& given, Metadata metadata, AtomicFile&
   }
   metadata.emplace("format", "pt");  // transformers looks for this.
   file.write(safetensors_header(stored, metadata));
-  for (const TensorInfo& info : stored) file.write(bytes_of(plain_cpu(tensors[info.name])));
+  for (const TensorInfo& info : stored)
+    file.write(bytes_of(plain_cpu(values_of(tensors[info.name]))));
 }
 
 std::optional<at::ScalarType> dtype_from_name(std::string_view name) {

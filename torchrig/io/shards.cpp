@@ -5,8 +5,6 @@
 #include <set>
 #include <unordered_set>
 
-#include "torchrig/io/json.h"
-
 namespace torchrig::detail {
 
 // Judged by name alone: in a hub's cache, every file of a model's folder links to a place outside.
@@ -33,9 +31,8 @@ std::optional<ShardName> parse_shard_name(const std::string& name) {
                    .count = std::stoul(name.substr(count, kDigits))};
 }
 
-Contents read_shards(const InputFile& index,
+Contents read_shards(const InputFile& index, const Json& json,
                      const std::function<Contents(const std::filesystem::path&)>& read_shard) {
-  const Json json = read_json(index);
   if (!json.contains("weight_map") || !json["weight_map"].is_object()) {
     fail_on(index.path(), "this JSON has no \"weight_map\", so it is no index of shards. ",
             "Give the weights' file, or their folder.");

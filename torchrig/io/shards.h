@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "torchrig/io/contents.h"
+#include "torchrig/io/json.h"
 
 namespace torchrig::detail {
 
@@ -17,7 +18,7 @@ std::optional<ShardName> parse_shard_name(const std::string& name);
 std::filesystem::path shard_path(const InputFile& index, const std::string& name);
 
 /// Reads the shards that a `*.index.json` lists, each with `read_shard`.
-Contents read_shards(const InputFile& index,
+Contents read_shards(const InputFile& index, const Json& json,
                      const std::function<Contents(const std::filesystem::path&)>& read_shard);
 
 }  // namespace torchrig::detail

@@ -55,6 +55,8 @@ void Blob::read(uint64_t from, std::span<std::byte> out) const {
   if (inflate) {
     const at::Tensor whole = inflate();
     std::memcpy(out.data(), bytes_of(whole).data() + from, out.size());
+  } else if (read_apart) {
+    read_apart(from, out);
   } else {
     file->read_once(offset + from, out);
   }

@@ -33,7 +33,11 @@ struct Blob {
   std::function<at::Tensor()> inflate = nullptr;
   /// Set if they are the dense form of this.
   std::optional<SparseValues> sparse = {};
+  /// Set where they lie in several files; does what read() does.
+  std::function<void(uint64_t, std::span<std::byte>)> read_apart = nullptr;
 
+  /// Whether the bytes are at `offset` in `file`, as they are.
+  bool is_in_file() const { return !inflate && !read_apart; }
   void read(uint64_t from, std::span<std::byte> out) const;
 };
 
@@ -104,6 +108,9 @@ bool same_values(const StoredTensor& a, const StoredTensor& b);
 
 /// Reads each stored tensor into its target, on several threads unless in debug mode.
 void read_all_into(const std::vector<std::pair<const StoredTensor*, at::Tensor>>& jobs);
+
+/// Gives a writer the values of a tensor when its turn has come. Until then it needs no memory.
+using ValuesOf = std::function<at::Tensor(const at::Tensor&)>;
 
 /// Throws unless the tensor is dense or sparse, and has values. `what` starts the message.
 void require_saveable(const at::Tensor& tensor, const std::string& what);

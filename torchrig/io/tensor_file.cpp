@@ -195,7 +195,7 @@ NamedTensors TensorFile::read_all(bool map) const {
       tensor = tensors[first[i]].value();
     } else if (entry.blob->sparse) {
       tensor = entry.read();
-    } else if (map && !entry.blob->inflate && entry.numel() > 0 &&
+    } else if (map && entry.blob->is_in_file() && entry.numel() > 0 &&
                offset % at::elementSize(entry.dtype) == 0) {
       auto& mapping = mappings[entry.blob->file.get()];
       if (!mapping) {

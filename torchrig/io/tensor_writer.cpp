@@ -1,14 +1,17 @@
+#include "torchrig/io/tensor_writer.h"
+
 #include <deque>
 #include <iomanip>
+#include <unordered_map>
 
 #include <ATen/ATen.h>
 
 #include "torchrig/core/sparse.h"
+#include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/io/json.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/shards.h"
-#include "torchrig/io/tensor_file.h"
 #include "torchrig/io/torch_archive.h"
 
 namespace torchrig::detail {
@@ -62,8 +65,9 @@ at::Tensor cast_for_file(const std::string& name, const at::Tensor& tensor, at::
 class TensorWriter {
  public:
   TensorWriter(const NamedTensors& tensors, const std::filesystem::path& path,
-               const Metadata& metadata, const WriteOptions& options)
+               const Metadata& metadata, const WriteOptions& options, const ValuesOf& values_of)
       : tensors_(tensors),
+        values_of_(values_of),
         path_(path),
         metadata_(metadata),
         options_(options),
@@ -125,21 +129,36 @@ class TensorWriter {
     return shards;
   }
 
+  // A dense tensor is fetched and cast only when it is written, and has a blank until then.
   void write_file(const std::vector<size_t>& chosen, AtomicFile& file) const {
     NamedTensors tensors("Tensor");
+    std::unordered_map<const void*, size_t> blanks;
     for (const size_t i : chosen) {
       const auto& [name, tensor] = tensors_[i].pair();
-      tensors.insert(name, first_[i] == i
-                               ? cast_for_file(name, tensor, dtype_in_file(tensor, options_))
-                               : at::Tensor(tensors[tensors_[first_[i]].key()]));
+      const at::ScalarType dtype = dtype_in_file(tensor, options_);
+      if (first_[i] != i) {
+        tensors.insert(name, at::Tensor(tensors[tensors_[first_[i]].key()]));
+      } else if (has_sparse_layout(tensor)) {
+        tensors.insert(name, cast_for_file(name, tensor, dtype));
+      } else {
+        const at::Tensor blank =
+            without_memory(tensor.sizes(), checked_strides(tensor.sizes()), dtype);
+        blanks.emplace(tensors.insert(name, blank).unsafeGetTensorImpl(), i);
+      }
     }
+    const ValuesOf fill = [&](const at::Tensor& given) {
+      const auto blank = blanks.find(given.unsafeGetTensorImpl());
+      if (blank == blanks.end()) return given;
+      const auto& [name, tensor] = tensors_[blank->second].pair();
+      return cast_for_file(name, values_of_(tensor), given.scalar_type());
+    };
     if (is_safetensors()) {
-      write_safetensors(tensors, metadata_, file);
+      write_safetensors(tensors, metadata_, file, fill);
       return;
     }
     c10::Dict<std::string, at::Tensor> dict;
     for (const auto& item : tensors) dict.insert(item.key(), *item);
-    write_torch_archive(dict, file);
+    write_torch_archive(dict, file, fill);
   }
 
   void write_index(const std::vector<std::vector<size_t>>& shards,
@@ -175,6 +194,7 @@ class TensorWriter {
   }
 
   const NamedTensors& tensors_;
+  const ValuesOf& values_of_;
   const std::filesystem::path& path_;
   const Metadata& metadata_;
   const WriteOptions& options_;
@@ -195,6 +215,44 @@ void require_saveable(const at::Tensor& tensor, const std::string& what) {
   }
 }
 
+void write_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
+                   const Metadata& metadata, const WriteOptions& options,
+                   const ValuesOf& values_of) {
+  if (options.max_shard_bytes < 0) fail("max_shard_bytes must be 0 or more.");
+  if (options.dtype &&
+      (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2)) {
+    fail("Tensors cannot be cast to ", dtype_name(*options.dtype),
+         ". Use float16, bfloat16, float32 or float64.");
+  }
+  for (const auto& item : tensors) require_saveable(*item, quote(item.key()));
+  TensorWriter(tensors, path, metadata, options, values_of).write();
+}
+
+void copy_tensors(const TensorFile& file, const std::filesystem::path& path,
+                  const Metadata& metadata, const WriteOptions& options) {
+  const Contents& contents = contents_of(file);
+  contents.require_whole(file.path());
+  const std::vector<size_t> first = first_of_same(contents.tensors);
+  NamedTensors tensors("Tensor");
+  std::unordered_map<const void*, const StoredTensor*> blanks;
+  for (size_t i = 0; i < first.size(); ++i) {
+    const StoredTensor& stored = contents.tensors[i];
+    at::Tensor tensor;
+    if (first[i] != i) {
+      tensor = tensors[first[i]].value();
+    } else if (stored.blob->sparse) {
+      tensor = file.read(stored.name);
+    } else {
+      tensor = without_memory(stored.sizes, checked_strides(stored.sizes), stored.dtype);
+      blanks.emplace(tensor.unsafeGetTensorImpl(), &stored);
+    }
+    tensors.insert(stored.name, std::move(tensor));
+  }
+  write_tensors(tensors, path, metadata, options, [&](const at::Tensor& blank) {
+    return file.read(blanks.at(blank.unsafeGetTensorImpl())->name);
+  });
+}
+
 }  // namespace torchrig::detail
 
 namespace torchrig {
@@ -206,14 +264,7 @@ void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path
 
 void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path,
                   const Metadata& metadata, const WriteOptions& options) {
-  if (options.max_shard_bytes < 0) detail::fail("max_shard_bytes must be 0 or more.");
-  if (options.dtype &&
-      (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2)) {
-    detail::fail("Tensors cannot be cast to ", detail::dtype_name(*options.dtype),
-                 ". Use float16, bfloat16, float32 or float64.");
-  }
-  for (const auto& item : tensors) detail::require_saveable(*item, detail::quote(item.key()));
-  detail::TensorWriter(tensors, path, metadata, options).write();
+  detail::write_tensors(tensors, path, metadata, options, std::identity());
 }
 
 void save_object(const c10::IValue& value, const std::filesystem::path& path) {

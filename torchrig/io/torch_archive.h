@@ -57,7 +57,8 @@ Contents list_tensors(TorchArchive& archive);
 c10::IValue read_object(TorchArchive& archive);
 
 /// Writes a value as torch.save would, in a form that torch.load(weights_only=True) accepts.
-void write_torch_archive(const c10::IValue& value, AtomicFile& file);
+void write_torch_archive(const c10::IValue& value, AtomicFile& file,
+                         const ValuesOf& values_of = std::identity());
 
 /// The name of the storage class that torch.save gives a dtype; empty if it has none.
 std::string_view storage_class(at::ScalarType dtype);

@@ -23,12 +23,12 @@ class PickleWriter {
       bytes_.replace(key_at_[i], kKeyWidth, key(first_[i]));
   }
 
-  void write_records(const AddRecord& add) const {
+  void write_records(const AddRecord& add, const ValuesOf& values_of) const {
     add("data.pkl", std::as_bytes(std::span(bytes_)));
     add("byteorder", std::as_bytes(std::span(std::string_view("little"))));
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (first_[i] != i) continue;
-      add("data/" + key(i), bytes_of(plain_cpu(tensors_[i])));
+      add("data/" + key(i), bytes_of(plain_cpu(values_of(tensors_[i]))));
     }
   }
 
@@ -169,9 +169,9 @@ class PickleWriter {
 
 }  // namespace
 
-void write_torch_archive(const c10::IValue& value, AtomicFile& file) {
+void write_torch_archive(const c10::IValue& value, AtomicFile& file, const ValuesOf& values_of) {
   const PickleWriter pickle(value);
-  write_zip(file, [&](const AddRecord& add) { pickle.write_records(add); });
+  write_zip(file, [&](const AddRecord& add) { pickle.write_records(add, values_of); });
 }
 
 }  // namespace torchrig::detail

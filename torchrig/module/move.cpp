@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/core/gradients.h"
+#include "torchrig/core/share.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
@@ -48,6 +49,8 @@ void move_module(const ModuleView& module, const Conversion& convert,
   std::vector<at::Tensor> tensors;
   for (const auto* slot : tree.handles()) {
     detail::require_unpooled(slot->tensor, slot->name);
+    detail::require_unsharded(slot->tensor, slot->name,
+                              "Convert the module before fully_shard(), which moves it itself.");
     tensors.push_back(slot->tensor);
     if (slot->tensor.is_leaf() && slot->tensor.grad().defined()) {
       detail::call_before_gradient(slot->tensor);

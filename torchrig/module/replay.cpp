@@ -7,6 +7,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 
 namespace torchrig::detail {
@@ -80,9 +81,8 @@ void Replay::note_write(const c10::IValue& value) {
 }
 
 bool Replay::restores(const at::Tensor& tensor) const {
-  return tensor.has_storage() && std::ranges::any_of(writes_, [&](const Write& write) {
-           return write.target.storage().is_alias_of(tensor.storage());
-         });
+  return std::ranges::any_of(
+      writes_, [&](const Write& write) { return on_one_storage(write.target, tensor); });
 }
 
 void Replay::run_with_first_draws(const std::function<void()>& function) {

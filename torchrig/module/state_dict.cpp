@@ -1,10 +1,12 @@
 #include "torchrig/module/state_dict.h"
 
+#include "torchrig/core/share.h"
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/module/key_matching.h"
+#include "torchrig/module/share_files.h"
 
 namespace torchrig {
 namespace {
@@ -16,7 +18,8 @@ void materialize(const detail::ModuleTree& tree,
   for (const auto* slot : targets) detail::require_unpooled(slot->tensor, slot->name);
   std::vector<at::Tensor> memory(tree.slots.size());
   for (const auto* slot : targets) {
-    if (slot->tensor.has_storage() && detail::is_absent(slot->tensor.storage())) {
+    if (slot->tensor.has_storage() && detail::is_absent(slot->tensor.storage()) &&
+        !detail::Share::of(slot->tensor)) {
       const auto bytes = static_cast<int64_t>(slot->tensor.storage().nbytes());
       detail::make_present(slot->tensor.storage(),
                            at::empty({bytes}, slot->tensor.options().dtype(at::kByte)));
@@ -28,6 +31,49 @@ void materialize(const detail::ModuleTree& tree,
       detail::replace_data(slot.tensor, memory[slot.first]);
     } else if (slot.tensor.is_meta() && slot.key == "num_batches_tracked") {
       detail::replace_data(slot.tensor, at::zeros_like(slot.tensor, at::kCPU));
+    }
+  }
+}
+
+// Runs the two stages of a load. If the module is fully sharded all ranks do, and agree after each.
+void check_then_write(const detail::ModuleTree& tree, const std::function<void()>& check,
+                      const std::function<void()>& write) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(tree.slots.size());
+  for (const auto& slot : tree.slots) tensors.push_back(slot.tensor);
+  const auto holders = detail::holders_of(tensors);
+  for (const auto* stage : {&check, &write}) {
+    const auto work = [&] {
+      (*stage)();
+      return std::string();
+    };
+    holders ? holders->together("load() of a fully sharded model", work) : work();
+  }
+}
+
+void copy_into_module(const detail::ModuleTree& tree, const detail::KeyMatch& match,
+                      const std::vector<at::Tensor>& values) {
+  std::vector<const detail::ModuleTree::Slot*> targets;
+  targets.reserve(match.pairs.size());
+  for (const auto& pair : match.pairs) targets.push_back(pair.slot);
+  materialize(tree, targets);
+  const c10::InferenceMode any_target;
+  for (const auto& [slot, source, transposed] : match.pairs) {
+    const at::Tensor value = transposed ? values[source].t() : values[source];
+    if (detail::has_sparse_layout(slot->tensor)) {
+      detail::assign_sparse(slot->tensor, value);
+      continue;
+    }
+    at::Tensor dense = detail::has_sparse_layout(value) ? value.to_dense() : value;
+    if (slot->tensor.dim() == 0) dense = dense.squeeze();
+    const auto share = detail::Share::unless_gathered(slot->tensor);
+    const auto given = detail::Share::unless_gathered(dense);
+    if (share && given) {
+      detail::copy_share(*given, dense, *share, slot->tensor);
+    } else if (share) {
+      share->assign(slot->tensor, dense);
+    } else {
+      slot->tensor.copy_(dense);
     }
   }
 }
@@ -61,21 +107,10 @@ LoadReport load_state_dict(const ModuleView& module, const NamedTensors& tensors
         {item.key().substr(prefix.size()), item->scalar_type(), item->sizes().vec()});
   }
   const detail::ModuleTree tree(module);
-  detail::KeyMatch match = detail::match_keys(tree, offer, options);
-  std::vector<const detail::ModuleTree::Slot*> targets;
-  targets.reserve(match.pairs.size());
-  for (const auto& pair : match.pairs) targets.push_back(pair.slot);
-  materialize(tree, targets);
-  const c10::InferenceMode any_target;
-  for (const auto& [slot, source, transposed] : match.pairs) {
-    const at::Tensor value = transposed ? values[source].t() : values[source];
-    if (detail::has_sparse_layout(slot->tensor)) {
-      detail::assign_sparse(slot->tensor, value);
-    } else {
-      const at::Tensor dense = detail::has_sparse_layout(value) ? value.to_dense() : value;
-      slot->tensor.copy_(slot->tensor.dim() == 0 ? dense.squeeze() : dense);
-    }
-  }
+  detail::KeyMatch match;
+  check_then_write(
+      tree, [&] { match = detail::match_keys(tree, offer, options); },
+      [&] { copy_into_module(tree, match, values); });
   return std::move(match.report);
 }
 
@@ -85,20 +120,27 @@ void detail::read_into_module(const ModuleTree& tree, const FileMatch& match) {
   for (const auto& [slot, stored] : match) {
     stored.verify();
     targets.push_back(slot);
-    jobs.emplace_back(&stored, slot->tensor);
+    if (!Share::unless_gathered(slot->tensor)) jobs.emplace_back(&stored, slot->tensor);
   }
   materialize(tree, targets);
   for (const auto* slot : targets) {
     if (!slot->tensor.is_inference()) slot->tensor.unsafeGetTensorImpl()->bump_version();
   }
   read_all_into(jobs);
+  for (const auto& [slot, stored] : match) {
+    if (const auto share = Share::unless_gathered(slot->tensor))
+      read_into_share(stored, slot->tensor, *share);
+  }
 }
 
 LoadReport load(const ModuleView& module, const std::filesystem::path& path,
                 const LoadOptions& options) {
   const detail::ModuleTree tree(module);
   LoadReport report;
-  detail::read_into_module(tree, detail::match_file(tree, TensorFile(path), options, report));
+  detail::FileMatch match;
+  check_then_write(
+      tree, [&] { match = detail::match_file(tree, TensorFile(path), options, report); },
+      [&] { detail::read_into_module(tree, match); });
   return report;
 }
 
@@ -120,8 +162,11 @@ void save(const ModuleView& module, const std::filesystem::path& path, const Sav
   }
   if (tensors.is_empty() && options.only == Only::Trainable)
     detail::fail("The module has no trainable parameter, so there is nothing to save.");
-  save_tensors(tensors, path, options.metadata,
-               {.dtype = options.dtype, .max_shard_bytes = options.max_shard_bytes});
+  detail::write_with_shares(tensors, [&](const detail::ValuesOf& values_of) {
+    detail::write_tensors(tensors, path, options.metadata,
+                          {.dtype = options.dtype, .max_shard_bytes = options.max_shard_bytes},
+                          values_of);
+  });
 }
 
 }  // namespace torchrig

@@ -44,7 +44,8 @@ LoadReport load_state_dict(const ModuleView& module, const NamedTensors& tensors
                            const LoadOptions& options = {});
 
 /// The same from anything that TensorFile opens, straight into the module's own memory. Tensors
-/// on the meta device get memory on the CPU.
+/// on the meta device get memory on the CPU. If the module is fully sharded, all its ranks call
+/// this, and each reads its own shares.
 LoadReport load(const ModuleView& module, const std::filesystem::path& path,
                 const LoadOptions& options = {});
 
@@ -62,7 +63,8 @@ struct SaveOptions {
   int64_t max_shard_bytes = 0;
 };
 
-/// Writes the state dict as save_tensors() does.
+/// Writes the state dict as save_tensors() does. If the module is fully sharded, all its ranks call
+/// this, and the first writes, a tensor at a time.
 void save(const ModuleView& module, const std::filesystem::path& path,
           const SaveOptions& options = {});
 

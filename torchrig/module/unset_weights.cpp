@@ -53,6 +53,12 @@ void drop_unset_mark(const void* weight) {
   unset_weights().marks.erase(weight);
 }
 
+bool is_unset(const at::Tensor& weight) {
+  const std::scoped_lock lock(unset_weights().mutex);
+  const auto mark = unset_weights().marks.find(weight.unsafeGetTensorImpl());
+  return mark != unset_weights().marks.end() && mark->second.version == weight._version();
+}
+
 bool take_unset_mark(const at::Tensor& weight) {
   const std::scoped_lock lock(unset_weights().mutex);
   const auto mark = unset_weights().marks.extract(weight.unsafeGetTensorImpl());

@@ -12,10 +12,10 @@ namespace torchrig {
 /// Adds the gradient of the mean of `loss_of(part)` over `parts` to the parameters, with one
 /// forward and one backward pass a part, and one reduction over the ranks at the end. `loss_of`
 /// runs under the optimizer's autocast, and its result is scaled. Returns that mean on this rank,
-/// detached.
-template <typename Impl, typename Parts, typename LossOf>
-at::Tensor accumulate_gradients(const Ddp<Impl>& model, Optimizer& optimizer, const Parts& parts,
-                                const LossOf& loss_of) {
+/// detached. `model` is from make_ddp(), or from fully_shard(), which reduces after each pass.
+template <typename Impl, typename Parts, typename LossOf, template <typename> class Wrapper>
+at::Tensor accumulate_gradients(const Wrapper<Impl>& model, Optimizer& optimizer,
+                                const Parts& parts, const LossOf& loss_of) {
   const auto count = static_cast<int64_t>(std::size(parts));
   if (count == 0) throw Error("accumulate_gradients() was given no parts. Give it at least one.");
   int64_t done = 0;

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/core/intercept.h"
+#include "torchrig/core/share.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
@@ -16,8 +17,32 @@ bool is_averaged(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
 
+// What this rank has of a tensor.
+at::Tensor own_values(const at::Tensor& tensor) {
+  const auto share = detail::Share::of(tensor);
+  return share ? share->values() : tensor;
+}
+
+void set_own_values(const at::Tensor& tensor, const at::Tensor& values) {
+  const auto share = detail::Share::of(tensor);
+  (share ? share->values_to_write() : tensor).copy_(values);
+}
+
+// Other ranks may read what this one writes, so with `holders` all meet before and after.
+void write_in_step(detail::Holders* holders, const std::function<void()>& write) {
+  if (holders == nullptr) return write();
+  constexpr const char* kCall = "Ema::apply() of a fully sharded model";
+  holders->together(kCall, [] { return std::string(); });
+  holders->together(kCall, [&] {
+    write();
+    return std::string();
+  });
+}
+
 at::Tensor first_average(const at::Tensor& weight) {
   const c10::InferenceMode lasting(false);
+  if (detail::Share::of(weight))
+    return detail::sharded_like(weight, first_average(own_values(weight)));
   const at::ScalarType dtype = weight.scalar_type();
   return weight.detach().to(weight.is_floating_point() && dtype != at::kDouble ? at::kFloat : dtype,
                             false, /*copy=*/true);
@@ -45,6 +70,8 @@ struct Ema::State {
   std::vector<Entry> entries = {};
   // In a Scope, each weight with a copy of its own values.
   std::optional<std::vector<std::pair<at::Tensor, at::Tensor>>> aside = {};
+  // Set in a Scope, if the module is fully sharded.
+  std::shared_ptr<detail::Holders> holders = nullptr;
 
   // An average follows its weight to another device, and starts anew if that takes another shape.
   std::vector<Pair> pairs(const char* caller) const {
@@ -65,6 +92,8 @@ struct Ema::State {
       const at::Tensor& weight = tree.slots[i].tensor;
       if (entries[i].first != i || !average.defined()) continue;
       detail::require_unpooled(weight, entries[i].name);
+      if (!detail::Share::of(average))
+        detail::require_unsharded(weight, entries[i].name, "Make its Ema after fully_shard().");
       const c10::InferenceMode lasting(false);
       if (average.sizes() != weight.sizes()) detail::replace_data(average, first_average(weight));
       if (average.device() != weight.device())
@@ -111,7 +140,9 @@ void Ema::update() {
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> weights;
   const double share = 1 - state_->decay;
-  for (const auto& [weight, average, is_buffer] : state_->pairs("update")) {
+  for (const auto& [of_module, of_mirror, is_buffer] : state_->pairs("update")) {
+    const at::Tensor weight = own_values(of_module);
+    const at::Tensor average = own_values(of_mirror);
     if (!is_averaged(weight)) {
       average.copy_(weight);
     } else if (is_buffer) {
@@ -131,7 +162,8 @@ void Ema::update() {
 
 void Ema::reset() {
   const at::NoGradGuard no_grad;
-  for (const auto& pair : state_->pairs("reset")) pair.average.copy_(pair.weight);
+  for (const auto& pair : state_->pairs("reset"))
+    set_own_values(pair.average, own_values(pair.weight));
 }
 
 Ema::Scope Ema::apply() {
@@ -152,12 +184,20 @@ Ema::Scope::Scope(std::shared_ptr<State> state) : state_(std::move(state)) {
   const c10::InferenceMode any_target;
   std::vector<std::pair<at::Tensor, at::Tensor>> own;
   own.reserve(pairs.size());
-  for (const auto& pair : pairs) own.emplace_back(pair.weight, pair.weight.clone());
+  std::vector<at::Tensor> weights;
+  for (const auto& pair : pairs) {
+    own.emplace_back(pair.weight, own_values(pair.weight).clone());
+    weights.push_back(pair.weight);
+  }
+  state_->holders = detail::holders_of(weights);
   size_t changed = 0;
   try {
-    for (; changed < pairs.size(); ++changed) pairs[changed].weight.copy_(pairs[changed].average);
+    write_in_step(state_->holders.get(), [&] {
+      for (; changed < pairs.size(); ++changed)
+        set_own_values(pairs[changed].weight, own_values(pairs[changed].average));
+    });
   } catch (...) {
-    for (size_t i = 0; i < changed; ++i) own[i].first.copy_(own[i].second);
+    for (size_t i = 0; i < changed; ++i) set_own_values(own[i].first, own[i].second);
     throw;
   }
   state_->aside = std::move(own);
@@ -168,12 +208,21 @@ Ema::Scope::~Scope() {
   if (!aside) return;
   const detail::NoInterception hidden;
   const c10::InferenceMode any_target;
-  for (const auto& [weight, own] : *aside) {
-    try {
-      weight.copy_(own);
-    } catch (const std::exception& error) {
-      warn("A weight could not be put back after Ema::apply(). " + detail::reason(error));
-    }
+  const auto warn_of = [](const std::exception& error) {
+    warn("A weight could not be put back after Ema::apply(). " + detail::reason(error));
+  };
+  try {
+    write_in_step(std::exchange(state_->holders, nullptr).get(), [&] {
+      for (const auto& [weight, own] : *aside) {
+        try {
+          set_own_values(weight, own);
+        } catch (const std::exception& error) {
+          warn_of(error);
+        }
+      }
+    });
+  } catch (const std::exception& error) {
+    warn_of(error);
   }
 }
 

@@ -11,8 +11,9 @@ namespace torchrig {
 
 /// An exponential moving average of a module's parameters and floating buffers, in at least
 /// float32. Other buffers are copied. It starts from the module's present weights, so make it after
-/// loading them, and after make_ddp(). Copies refer to one average, which one thread uses at a
-/// time.
+/// loading them, and after make_ddp() or fully_shard(). Copies refer to one average, which one
+/// thread uses at a time. Of a fully sharded module it keeps shares, and all ranks apply() it
+/// together.
 class Ema {
   struct State;
 

@@ -7,6 +7,7 @@
 #include "torchrig/optim/optimizer_state.h"
 #include "torchrig/optim/stepped_parameters.h"
 #include "torchrig/optim/stock_stepper.h"
+#include "torchrig/sharding/share_reducer.h"
 
 namespace torchrig {
 namespace {
@@ -211,12 +212,20 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
   if (options.master_weights && s.precision == Precision::Float16) {
     detail::fail(
         "OptimizerOptions::master_weights cannot go with loss scaling, since 16-bit gradients "
-        "would "
-        "vanish as they are unscaled. Use a bfloat16 module, or a float32 one with Float16.");
+        "would vanish as they are unscaled. Use a bfloat16 module, or a float32 one with Float16.");
   }
   std::vector<at::Tensor> parameters;
   std::ranges::copy(s.parameters.all(), std::back_inserter(parameters));
-  s.reducer = detail::Reducer::make(s.stepper, parameters, options.sharded, options.communicator);
+  if (std::ranges::none_of(parameters,
+                           [](const at::Tensor& p) { return detail::Share::of(p) != nullptr; })) {
+    s.reducer = detail::Reducer::make(s.stepper, parameters, options.sharded, options.communicator);
+  } else if (detail::is_first_order(optimizer)) {
+    s.reducer = std::make_shared<detail::ShareReducer>(s.stepper);
+  } else {
+    detail::fail(detail::class_of(optimizer),
+                 " cannot step a fully sharded model, since it may need whole weights. Use SGD, "
+                 "Adam, AdamW, Adagrad or RMSprop, or make_ddp().");
+  }
   s.refresh();
   if (s.reducer->is_sharded()) {
     const auto as_is = [](const at::Tensor& /*parameter*/, const at::Tensor& state) {
@@ -306,6 +315,7 @@ void Optimizer::zero_grad(bool set_to_none) {
   state_->unscaled = false;
   // Unlike the stock method, this also takes gradients that are views.
   for (const at::Tensor& parameter : state_->parameters.all()) {
+    if (state_->reducer->clear(parameter, set_to_none)) continue;
     at::Tensor& gradient = parameter.mutable_grad();
     if (gradient.defined()) gradient = set_to_none ? at::Tensor() : gradient.detach().zero_();
   }

@@ -129,11 +129,6 @@ bool with_stock_kind(const stock::Optimizer& optimizer, const Use& use) {
                  StockKind<stock::RMSpropOptions, stock::RMSpropParamState>());
 }
 
-std::string class_of(const stock::Optimizer& optimizer) {
-  const std::string name = c10::demangle(typeid(optimizer).name());
-  return name.substr(name.rfind(':') + 1);
-}
-
 // A user's options class need not have a learning rate.
 c10::IValue learning_rate(const stock::OptimizerParamGroup& group) {
   try {
@@ -361,6 +356,11 @@ void change_state_tensors(torch::optim::Optimizer& optimizer, const at::Tensor& 
                      }
                    });
   });
+}
+
+std::string class_of(const stock::Optimizer& optimizer) {
+  const std::string name = c10::demangle(typeid(optimizer).name());
+  return name.substr(name.rfind(':') + 1);
 }
 
 bool is_first_order(const torch::optim::Optimizer& optimizer) {

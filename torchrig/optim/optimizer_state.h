@@ -33,6 +33,9 @@ std::function<void()> set_stock_state_aside(torch::optim::Optimizer& optimizer);
 void change_state_tensors(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
                           const std::function<at::Tensor(const at::Tensor&)>& change);
 
+/// Such as "AdamW".
+std::string class_of(const torch::optim::Optimizer& optimizer);
+
 /// Whether it is a stock optimizer that evaluates a closure just once: any but LBFGS.
 bool is_first_order(const torch::optim::Optimizer& optimizer);
 

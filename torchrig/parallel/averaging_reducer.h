@@ -10,7 +10,10 @@ class AveragingReducer : public Reducer {
  public:
   using Reducer::Reducer;
 
-  void claim(std::vector<at::Tensor> parameters) override { parameters_ = std::move(parameters); }
+  void claim(std::vector<at::Tensor> parameters) override {
+    require_whole(parameters);
+    parameters_ = std::move(parameters);
+  }
   Gradients gradients(bool with_norms) override;
   void scale(const Gradients& gradients, const at::Tensor& factor) override;
   void step() override;

@@ -7,7 +7,7 @@
 
 #include "torchrig/comm/communicator.h"
 #include "torchrig/core/scope.h"
-#include "torchrig/module/module_view.h"
+#include "torchrig/parallel/wrapper.h"
 
 namespace torchrig::detail {
 class BatchNormScope;
@@ -41,6 +41,8 @@ std::shared_ptr<Replica> make_replica(const ModuleView& module, const DdpOptions
 /// What holds on a thread during a call through the wrapper.
 class ReplicaScope : Immovable {
  public:
+  using State = Replica;
+
   explicit ReplicaScope(Replica* replica);
   ~ReplicaScope();
 
@@ -66,57 +68,17 @@ class NoSync : detail::Immovable {
 /// A parameter that a rank did not use counts as zero there; one that none used keeps no gradient.
 /// BatchNorm is synchronised in calls that go through the wrapper.
 template <typename Impl>
-class Ddp {
+class Ddp : public detail::Wrapper<Impl, detail::ReplicaScope> {
  public:
-  Ddp(std::shared_ptr<Impl> module, const DdpOptions& options,
+  Ddp(const std::shared_ptr<Impl>& module, const DdpOptions& options,
       const std::optional<Communicator>& ranks = {})
-      : module_(std::move(module)), replica_(detail::make_replica(*module_, options, ranks)) {}
-
-  /// The module's forward(), with any arguments and result.
-  template <typename... Args>
-  decltype(auto) operator()(Args&&... args) const {
-    return run([&]() -> decltype(auto) {
-      return detail::call_forward(*module_, std::forward<Args>(args)...);
-    });
-  }
-  decltype(auto) operator()(std::initializer_list<c10::IValue> inputs) const
-    requires std::same_as<Impl, torch::jit::Module>
-  {
-    return (*this)(torch::jit::Stack(inputs));
-  }
-  template <typename... Args>
-  decltype(auto) forward(Args&&... args) const {
-    return (*this)(std::forward<Args>(args)...);
-  }
-
-  /// Any other method: `model->encode(x)`.
-  auto operator->() const {
-    struct Through {
-      detail::ReplicaScope scope;
-      Impl* module;
-      Impl* operator->() const { return module; }
-    };
-    return Through{detail::ReplicaScope(replica_.get()), module_.get()};
-  }
-
-  /// Any code that uses the module.
-  template <typename Function>
-  decltype(auto) run(Function&& function) const {
-    const detail::ReplicaScope scope(replica_.get());
-    return std::forward<Function>(function)();
-  }
+      : detail::Wrapper<Impl, detail::ReplicaScope>(
+            module, detail::make_replica(*module, options, ranks)) {}
 
   /// With `enabled` false the scope does nothing, which suits the last pass of an accumulation.
   [[nodiscard]] NoSync no_sync(bool enabled = true) const {
-    return NoSync(enabled ? replica_ : nullptr);
+    return NoSync(enabled ? this->state_ : nullptr);
   }
-
-  Impl& module() const { return *module_; }
-  operator ModuleView() const { return *module_; }
-
- private:
-  std::shared_ptr<Impl> module_;
-  std::shared_ptr<detail::Replica> replica_;
 };
 
 /// Wraps a module for data-parallel training, and gives it rank 0's parameters and buffers. All

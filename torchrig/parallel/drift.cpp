@@ -6,6 +6,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include "torchrig/core/share.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/parallel/registry.h"
@@ -17,6 +18,7 @@ namespace {
 constexpr const char* kIfMeant = " If that is meant, turn DdpOptions::warn_of_drift off.";
 
 bool is_stray(const at::Tensor& leaf, const std::vector<std::shared_ptr<Replica>>& replicas) {
+  if (Share::of(leaf)) return false;
   return std::ranges::none_of(replicas, [&](const auto& r) { return r->has_any(leaf); }) &&
          Claim::team_of(leaf) == nullptr;
 }

@@ -4,6 +4,7 @@
 
 #include "torchrig/comm/current.h"
 #include "torchrig/core/backward.h"
+#include "torchrig/core/share.h"
 #include "torchrig/parallel/averaging_reducer.h"
 #include "torchrig/parallel/join.h"
 #include "torchrig/parallel/registry.h"
@@ -20,6 +21,13 @@ std::shared_ptr<Reducer> Reducer::make(Stepper& stepper, at::TensorList paramete
     if (team && team->size() > 1) return std::make_shared<ShardedReducer>(stepper, std::move(team));
   }
   return std::make_shared<AveragingReducer>(stepper);
+}
+
+void Reducer::require_whole(at::TensorList parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    require_unsharded(parameter, {},
+                      "Make its rig::Optimizer after fully_shard(), for such parameters alone.");
+  }
 }
 
 void Reducer::before_use() {

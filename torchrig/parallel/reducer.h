@@ -64,6 +64,8 @@ class Reducer : Immovable {
   /// Must come before the gradients are read or stepped with, and before they are cleared.
   void before_use();
   virtual void before_clearing();
+  /// Clears a gradient that is not in p.grad(), and returns whether this is one.
+  virtual bool clear(const at::Tensor& /*parameter*/, bool /*set_to_none*/) { return false; }
 
   /// Norms are asked for only where nothing has changed the gradients since backward.
   virtual Gradients gradients(bool with_norms) = 0;
@@ -97,6 +99,8 @@ class Reducer : Immovable {
  protected:
   /// Null if the parameters are in no replica and not sharded. It may have one rank.
   virtual std::shared_ptr<Team> team() const = 0;
+
+  static void require_whole(at::TensorList parameters);
 
   Stepper& stepper_;
   std::vector<at::Tensor> parameters_;

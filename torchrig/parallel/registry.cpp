@@ -5,6 +5,7 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/core/share.h"
 #include "torchrig/core/text.h"
 #include "torchrig/parallel/replica.h"
 
@@ -69,7 +70,7 @@ std::shared_ptr<Replica> replica_of(at::TensorList parameters) {
 }
 
 void require_replicated_on(const Team& ranks, at::TensorList parameters, const char* cure) {
-  const auto refuse = [&](const char* how, const Team& team) {
+  const auto refuse = [&](const char* how, const auto& team) {
     fail("These parameters are ", how, " among ", name_ranks(team.world_ranks()), ", not among ",
          name_ranks(ranks.world_ranks()), ". ", cure);
   };
@@ -82,6 +83,9 @@ void require_replicated_on(const Team& ranks, at::TensorList parameters, const c
   for (const at::Tensor& parameter : parameters) {
     const Team* team = Claim::team_of(parameter);
     if (team != nullptr && team->world_ranks() != ranks.world_ranks()) refuse("sharded", *team);
+    const auto share = Share::of(parameter);
+    if (share && share->holders()->world_ranks() != ranks.world_ranks())
+      refuse("fully sharded", *share->holders());
   }
 }
 

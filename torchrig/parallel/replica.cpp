@@ -5,6 +5,7 @@
 #include "torchrig/comm/collectives.h"
 #include "torchrig/core/backward.h"
 #include "torchrig/core/gradients.h"
+#include "torchrig/core/share.h"
 #include "torchrig/module/stock_layers.h"
 #include "torchrig/parallel/join.h"
 #include "torchrig/parallel/registry.h"
@@ -34,6 +35,7 @@ Replica::Replica(std::shared_ptr<Team> team, const ModuleView& module, const Ddp
   std::vector<std::pair<std::string, at::Tensor>> named;
   for (const auto* slot : tree.handles()) {
     const at::Tensor& tensor = slot->tensor;
+    require_unsharded(tensor, slot->name, "Use fully_shard() in place of make_ddp(), not both.");
     const ModuleView& layer = tree.nodes[slot->node].module;
     if (&tree.slots[slot->first] == slot) state_.push_back(tensor);
     if (slot->is_parameter && (tensor.is_floating_point() || tensor.is_complex())) {
@@ -48,7 +50,10 @@ Replica::Replica(std::shared_ptr<Team> team, const ModuleView& module, const Ddp
     }
   }
   if (team_->size() == 1) return;
-  require_same_model(*team_, tree, options);
+  require_same_model(*team_, tree, "make_ddp",
+                     concat("the DdpOptions {", options.sync_batch_norm, ", ",
+                            options.broadcast_buffers, ", ", options.compress_gradients, ", ",
+                            options.bucket_bytes, ", ", options.warn_of_drift, '}'));
   for (const auto& slot : tree.slots) {
     if (slot.is_parameter) static_cast<void>(team_->transport(slot.tensor.device()));  // Or throws.
   }

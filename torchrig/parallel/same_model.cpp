@@ -12,7 +12,7 @@ std::string describe_layout(const at::Tensor& tensor) {
 }
 
 // One line for each parameter, and then for each buffer.
-std::string describe_model(const ModuleTree& tree, const DdpOptions& options) {
+std::string describe_model(const ModuleTree& tree) {
   std::string text;
   for (const bool parameters : {true, false}) {
     for (const auto& slot : tree.slots) {
@@ -26,22 +26,20 @@ std::string describe_model(const ModuleTree& tree, const DdpOptions& options) {
     }
     text += parameters ? "no further parameter\n" : "no further buffer\n";
   }
-  return text + concat("the DdpOptions {", options.sync_batch_norm, ", ", options.broadcast_buffers,
-                       ", ", options.compress_gradients, ", ", options.bucket_bytes, ", ",
-                       options.warn_of_drift, "}\n");
+  return text;
 }
 
 }  // namespace
 
-void require_same_model(Team& team, const ModuleTree& tree, const DdpOptions& options) {
-  const std::string own = describe_model(tree, options);
-  const auto hashes = team.gather_text("make_ddp", std::to_string(std::hash<std::string>()(own)));
+void require_same_model(Team& team, const ModuleTree& tree, const char* caller,
+                        const std::string& options) {
+  const std::string own = describe_model(tree) + options + '\n';
+  const auto hashes = team.gather_text(caller, std::to_string(std::hash<std::string>()(own)));
   const auto odd =
       std::ranges::find_if(hashes, [&](const auto& hash) { return hash != hashes[0]; });
   if (odd == hashes.end()) return;
   const auto rank = odd - hashes.begin();
-  const auto texts =
-      team.gather_text("make_ddp", team.rank() == 0 || team.rank() == rank ? own : "");
+  const auto texts = team.gather_text(caller, team.rank() == 0 || team.rank() == rank ? own : "");
   std::istringstream first(texts[0]);
   std::istringstream second(texts[rank]);
   std::string expected;

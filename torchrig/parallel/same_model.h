@@ -2,11 +2,12 @@
 
 #include "torchrig/comm/team.h"
 #include "torchrig/module/tree.h"
-#include "torchrig/parallel/ddp.h"
 
 namespace torchrig::detail {
 
 /// Throws on all ranks, with the first difference, unless they have the same tensors and options.
-void require_same_model(Team& team, const ModuleTree& tree, const DdpOptions& options);
+/// `options` is one line that describes those.
+void require_same_model(Team& team, const ModuleTree& tree, const char* caller,
+                        const std::string& options);
 
 }  // namespace torchrig::detail

@@ -17,6 +17,7 @@ constexpr int kReduces = 2;
 }  // namespace
 
 void ShardedReducer::claim(std::vector<at::Tensor> parameters) {
+  require_whole(parameters);
   for (const at::Tensor& parameter : parameters) {
     if (!stepper_.can_shard(parameter) || parameter.device() != parameters[0].device()) {
       fail(

@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/core/share.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/io/pack_format.h"
@@ -84,6 +85,13 @@ at::Tensor flatten_group(const BlockLayout& layout) {
   return block.view(layout.dtype());
 }
 
+void require_own_memory(const BlockLayout& layout) {
+  for (const auto& entry : layout.entries) {
+    detail::require_unpooled(entry.place.tensor, entry.place.key);
+    detail::require_unsharded(entry.place.tensor, {}, "save() it, and load an unsharded module.");
+  }
+}
+
 }  // namespace
 
 GroupShape group_to_shape(const Group& group) {
@@ -135,8 +143,7 @@ void bind_group(const Group& group, const at::Tensor& block) {
                  " bytes, aligned to 16, but this one has ", given,
                  ". Use one from group_to_batch().");
   }
-  for (const auto& entry : layout.entries)
-    detail::require_unpooled(entry.place.tensor, entry.place.key);
+  require_own_memory(layout);
   const c10::InferenceMode trainable(false);
   const at::Tensor bytes = detail::flat_view(block).view(at::kByte);
   for (const auto& entry : layout.entries) {
@@ -147,8 +154,7 @@ void bind_group(const Group& group, const at::Tensor& block) {
 
 void release_group(const Group& group) {
   const BlockLayout layout(group);
-  for (const auto& entry : layout.entries)
-    detail::require_unpooled(entry.place.tensor, entry.place.key);
+  require_own_memory(layout);
   for (const auto& entry : layout.entries) {
     if (entry.place.tensor.numel() == 0) continue;
     detail::rehome(entry.handles,

@@ -22,7 +22,7 @@ bool Region::is_verbatim() const {
   const at::Tensor& layout = parts[0].layout;
   const StoredTensor& stored = parts[0].stored;
   return !host.defined() && parts.size() == 1 && stored.dtype == layout.scalar_type() &&
-         !stored.blob->inflate && !stored.conjugate && !stored.negate &&
+         stored.blob->is_in_file() && !stored.conjugate && !stored.negate &&
          layout.is_non_overlapping_and_dense() &&
          (layout.strides() == stored.strides || (layout.is_contiguous() && stored.is_contiguous()));
 }

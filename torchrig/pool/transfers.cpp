@@ -50,7 +50,7 @@ void Transfers::add(PooledModel& model, const std::vector<Region*>& regions) {
     const int64_t step = divisible ? kLongestTransfer : region->bytes;
     const StoredTensor& stored = region->parts[0].stored;
     const bool from_memory = model.copies_on_demand &&
-                             (region->host.defined() || stored.blob->inflate ||
+                             (region->host.defined() || !stored.blob->is_in_file() ||
                               stored.blob->file->is_cached(region->file_offset(), stored.extent()));
     for (int64_t from = 0; from < region->bytes; from += step) {
       queue_.push_back({&model, {region}, from, std::min(step, region->bytes - from), from_memory});

@@ -6,6 +6,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "torchrig/core/intercept.h"
+#include "torchrig/core/share.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/warnings.h"
@@ -88,6 +89,7 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
   for (const auto& slot : tree_.slots) {
     const at::Tensor& tensor = slot.tensor;
     require_unpooled(tensor, slot.name);
+    require_unsharded(tensor, slot.name, "save() the module, and give the pool that file.");
     const bool has_values =
         !tensor.is_meta() && !(tensor.has_storage() && is_absent(tensor.storage()));
     if (!has_values && !has_source[slot.first] && slot.key != "num_batches_tracked") {

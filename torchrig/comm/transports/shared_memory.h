@@ -34,6 +34,7 @@ class SharedMemoryTransport : public Transport {
                           Waiter& waiter) override;
   void agree(Waiter& waiter) override;
   bool always_agrees() const override { return true; }
+  bool is_within_host() const override { return true; }
   /// Null: the cores that run backward would also do the copying, so there is nothing to overlap.
   std::unique_ptr<Transport> open_channel(Waiter& /*waiter*/) override { return nullptr; }
 

@@ -3,12 +3,12 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sched.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include <chrono>
 #include <thread>
 
+#include "torchrig/comm/transports/shared_file.h"
 #include "torchrig/core/environment.h"
 
 namespace torchrig::detail {
@@ -70,22 +70,11 @@ void SharedSegment::create() {
 }
 
 std::string SharedSegment::ticket() const {
-  struct stat info{};
-  ::fstat(fd_.get(), &info);
-  return concat("/proc/", ::getpid(), "/fd/", fd_.get(), ' ', info.st_dev, ' ', info.st_ino);
+  return ticket_for(fd_);
 }
 
 void SharedSegment::attach(const std::string& ticket) {
-  std::string path;
-  dev_t device = 0;
-  ino_t inode = 0;
-  std::istringstream(ticket) >> path >> device >> inode;
-  // In another container the same path may lead elsewhere, so look before opening.
-  struct stat info{};
-  if (::stat(path.c_str(), &info) == 0 && info.st_dev == device && info.st_ino == inode &&
-      info.st_uid == ::geteuid() && std::cmp_equal(info.st_size, bytes())) {
-    fd_ = Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC));
-  }
+  fd_ = open_by_ticket(ticket, bytes());
   if (!fd_) {
     fail("rank ", ranks_[index_], " cannot open the memory of rank ", ranks_[0],
          "; they must have one user and one process namespace");

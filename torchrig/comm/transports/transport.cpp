@@ -30,6 +30,7 @@ std::string describe_mismatch(int rank, const std::string& call, int other_rank,
             "function that finished ranks step with."
           : "All ranks must make the same calls in the same order. If one ran out of batches "
             "early, use make_loader() or join(). To evaluate on one rank, use an Evaluation.";
+  if ((call + other_call).find("fully sharded") != std::string::npos) cure = kFullyShardedCure;
   return concat("The ranks are in different collectives: rank ", rank, " is in ", call,
                 ", but rank ", other_rank, " is in ", other_call,
                 call == other_call ? " with other arguments" : "", ". ", cure);

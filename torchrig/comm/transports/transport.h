@@ -28,6 +28,10 @@ struct Call {
 };
 
 constexpr std::string_view kJoinCall = "join";
+/// For ranks that are out of step, where a call has "fully sharded" in its name.
+constexpr const char* kFullyShardedCure =
+    "All ranks must call, evaluate, step, gather and save a fully sharded model together. If they "
+    "take different branches, those may hold no collective, such as a synchronised BatchNorm.";
 
 /// The message for two ranks, by their numbers in the world, that are in different calls.
 std::string describe_mismatch(int rank, const std::string& call, int other_rank,
@@ -103,6 +107,8 @@ class Transport {
   virtual void agree(Waiter& waiter) = 0;
   /// Whether every call does that anyway.
   virtual bool always_agrees() const { return false; }
+  /// Whether all ranks have been shown to share memory.
+  virtual bool is_within_host() const { return false; }
 
   /// A transport to the same ranks whose calls are ordered apart from this one's, and that has
   /// start_sum(). Null where working in the background gains nothing. Collective.

@@ -1,0 +1,120 @@
+#include "torchrig/sharding/construction.h"
+
+#include <ATen/ATen.h>
+
+#include "torchrig/core/storage.h"
+#include "torchrig/core/tensors.h"
+#include "torchrig/module/unset_weights.h"
+#include "torchrig/sharding/unobserved.h"
+
+namespace torchrig::detail {
+namespace {
+
+constexpr const char* kConstructionCall = "the construction of a fully sharded model";
+// Smaller weights are not worth a message each.
+constexpr size_t kLeastCutBytes = 16 << 10;
+
+std::vector<at::Tensor> dense_tensors_among(std::span<c10::IValue> values) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : values) {
+    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+      if (item.isTensor() && item.toTensor().defined() && item.toTensor().has_storage() &&
+          !item.toTensor().is_meta() && item.toTensor().storage().nbytes() >= kLeastCutBytes)
+        tensors.push_back(item.toTensor());
+    }
+  }
+  return tensors;
+}
+
+}  // namespace
+
+bool fills_its_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
+         tensor.nbytes() == tensor.storage().nbytes();
+}
+
+void Construction::intercept(OperatorCall& call) {
+  std::vector<at::Tensor> in_use = dense_tensors_among(call.arguments());
+  for (const at::Tensor& tensor : in_use) restore(tensor);
+  call.proceed();
+  std::ranges::move(dense_tensors_among(call.results()), std::back_inserter(in_use));
+  for (const at::Tensor& tensor : in_use) touch(tensor);
+  if (!in_use.empty()) cut_oldest(in_use);
+}
+
+void Construction::touch(const at::Tensor& tensor) {
+  whole_.remove_if([&](const WeakTensor& weak) {
+    return weak.expired() || weak._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+  });
+  whole_.emplace_back(tensor.getIntrusivePtr());
+}
+
+void Construction::cut_oldest(const std::vector<at::Tensor>& in_use) {
+  std::vector<at::Tensor> weights;
+  int64_t bytes = 0;
+  for (const WeakTensor& weak : whole_) {
+    const at::Tensor tensor(weak.lock());
+    if (!tensor.defined() || !tensor.requires_grad() || !tensor.is_leaf() ||
+        !tensor.is_floating_point() || !fills_its_storage(tensor) || is_absent(tensor.storage()) ||
+        is_unset(tensor) || Share::of(tensor) || !holders_.team().serves(tensor.device()))
+      continue;
+    weights.push_back(tensor);
+    bytes += static_cast<int64_t>(tensor.nbytes());
+  }
+  for (const at::Tensor& weight : weights) {
+    if (bytes <= most_whole_bytes_) break;
+    if (std::ranges::any_of(in_use, [&](const at::Tensor& t) { return on_one_storage(t, weight); }))
+      continue;
+    if (!is_absent(weight.storage())) cut(weight);
+    bytes -= static_cast<int64_t>(weight.nbytes());
+  }
+}
+
+void Construction::cut(const at::Tensor& weight) {
+  const Unobserved plain;
+  const at::Tensor flat = flat_view(weight.variable_data());
+  holders_.all()->broadcast(kConstructionCall, flat, 0, true);
+  const Range own = holders_.own_range(flat.numel());
+  std::erase_if(cuts_, [](const auto& entry) { return entry.second.storage.expired(); });
+  cuts_.insert_or_assign(
+      weight.storage().unsafeGetStorageImpl(),
+      Cut{WeakTensor(weight.getIntrusivePtr()), weight.storage().getWeakStorageImpl(), flat.numel(),
+          flat.slice(0, own.begin, own.end).clone(), cuts_made_++});
+  make_absent(weight.storage(),
+              "fully_shard() has cut this weight while its module is being built. Reach it through "
+              "an operator, and not by its pointer.");
+  whole_.remove_if([&](const WeakTensor& weak) {
+    return weak._unsafe_get_target() == weight.unsafeGetTensorImpl();
+  });
+}
+
+void Construction::restore(const Cut& cut) {
+  const c10::Storage storage(cut.storage.lock());
+  if (!storage) return;
+  make_present(storage, holders_.gather_flat(kConstructionCall, cut.numel, cut.share));
+  if (const at::Tensor weight(cut.weight.lock()); weight.defined()) touch(weight);
+}
+
+void Construction::restore(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return;
+  if (const auto entry = cuts_.extract(tensor.storage().unsafeGetStorageImpl()))
+    restore(entry.mapped());
+}
+
+void Construction::restore_rest() {
+  std::map<int64_t, Cut> in_order;
+  for (auto& entry : std::exchange(cuts_, {})) in_order.emplace(entry.second.number, entry.second);
+  for (const auto& entry : in_order) restore(entry.second);
+}
+
+at::Tensor Construction::release_share(const at::Tensor& weight) {
+  const auto found = cuts_.find(weight.storage().unsafeGetStorageImpl());
+  if (found == cuts_.end()) return {};
+  if (!fills_its_storage(weight) || weight.dtype() != found->second.share.dtype()) {
+    restore(weight);
+    return {};
+  }
+  return cuts_.extract(found).mapped().share;
+}
+
+}  // namespace torchrig::detail

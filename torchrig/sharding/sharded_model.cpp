@@ -1,0 +1,129 @@
+#include "torchrig/sharding/sharded_model.h"
+
+#include <unordered_map>
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "torchrig/core/gradients.h"
+#include "torchrig/core/storage.h"
+#include "torchrig/sharding/traffic.h"
+#include "torchrig/sharding/unobserved.h"
+
+namespace torchrig::detail {
+namespace {
+
+struct WeightTable {
+  struct Entry {
+    std::weak_ptr<ShardedModel> model;
+    size_t index;
+    Form form;
+  };
+  std::mutex mutex;
+  std::unordered_map<const void*, Entry> by_storage;
+};
+
+WeightTable& weight_table() {
+  static auto& table = *new WeightTable;  // Never freed: a wrapper may be a static too.
+  return table;
+}
+
+// The engine casts a gradient to the dtype of the input.
+struct CastOfWeight : torch::autograd::Function<CastOfWeight> {
+  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& weight,
+                            const at::Tensor* twin) {
+    at::Tensor result =
+        twin->as_strided(weight.sizes(), weight.strides(), weight.storage_offset()).variable_data();
+    if (!result.is_inference() && !weight.is_inference()) {
+      result.unsafeGetTensorImpl()->set_version_counter(
+          weight.unsafeGetTensorImpl()->version_counter());
+    }
+    return result;
+  }
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
+                                                 const torch::autograd::variable_list& gradients) {
+    return {gradients[0], {}};
+  }
+};
+
+}  // namespace
+
+at::ScalarType ShardedWeight::dtype_in(Form form) const {
+  if (form == Form::kStored || !has_narrow_forms()) return blank.scalar_type();
+  return form == Form::kBFloat16 ? at::kBFloat16 : at::kHalf;
+}
+
+std::string absence_of_twin(const ShardedWeight& weight) {
+  return concat("Autocast's copy of ", quote(weight.share->name()),
+                " is there only within a call through the wrapper of fully_shard().");
+}
+
+ShardedModel::Use ShardedModel::find(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.has_storage()) return {};
+  const std::scoped_lock lock(weight_table().mutex);
+  const auto found = weight_table().by_storage.find(tensor.storage().unsafeGetStorageImpl());
+  if (found == weight_table().by_storage.end()) return {};
+  return {found->second.model.lock(), found->second.index, found->second.form};
+}
+
+void ShardedModel::enter(const at::Tensor& tensor, size_t index, Form form) {
+  const std::scoped_lock lock(weight_table().mutex);
+  weight_table().by_storage[tensor.storage().unsafeGetStorageImpl()] = {weak_from_this(), index,
+                                                                        form};
+}
+
+ShardedModel::~ShardedModel() {
+  traffic().remove(*this);
+  const std::scoped_lock lock(weight_table().mutex);
+  std::erase_if(weight_table().by_storage,
+                [](const auto& entry) { return entry.second.model.expired(); });
+}
+
+void ShardedModel::attach() {
+  traffic().add(*this);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    enter(weights[i].blank, i, Form::kStored);
+    if (!weights[i].blank.is_floating_point()) continue;
+    for (const at::Tensor& handle : weights[i].handles) {
+      after_gradient(handle, weak_from_this(), [this, i](const at::Tensor& leaf) {
+        traffic().take_gradient(*this, i, leaf);
+      });
+    }
+  }
+  check_weights();
+}
+
+void ShardedModel::check_weights() {
+  const auto self = shared_from_this();
+  for (size_t i = 0; i < weights.size(); ++i) {
+    for (const at::Tensor& handle : weights[i].handles) {
+      if (!on_one_storage(handle, weights[i].blank)) {
+        fail(quote(weights[i].share->name()),
+             " was given other memory after fully_shard(), as by to() or set_data(). Do that "
+             "before, or copy_() into it within model.gather().");
+      }
+      // A program's first register_hook() removes all others.
+      if (handle.is_floating_point())
+        before_gradient(handle, self, [this, i] { traffic().open_gradient(*this, i); });
+    }
+  }
+}
+
+at::Tensor ShardedModel::twin_of(const Use& use, const at::Tensor& weight, Form form) {
+  at::Tensor& twin = use.weight().twins[static_cast<size_t>(form)];
+  if (const auto lock = traffic().lock(); !twin.defined()) {
+    const Unobserved plain;
+    twin = without_memory({use.weight().blank.numel()}, {1},
+                          weight.options().dtype(use.weight().dtype_in(form)),
+                          absence_of_twin(use.weight()));
+    enter(twin, use.index, form);
+  }
+  return CastOfWeight::apply(weight, &twin);
+}
+
+int64_t ShardedModel::bytes_of_block(size_t block) const {
+  int64_t bytes = 0;
+  for (const size_t i : blocks[block]) bytes += static_cast<int64_t>(weights[i].blank.nbytes());
+  return bytes;
+}
+
+}  // namespace torchrig::detail

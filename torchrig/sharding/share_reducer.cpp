@@ -1,0 +1,124 @@
+#include "torchrig/sharding/share_reducer.h"
+
+#include <ATen/ATen.h>
+
+#include "torchrig/core/gradients.h"
+#include "torchrig/core/tensors.h"
+#include "torchrig/sharding/traffic.h"
+#include "torchrig/sharding/unobserved.h"
+
+namespace torchrig::detail {
+
+void ShareReducer::claim(std::vector<at::Tensor> parameters) {
+  std::vector<Member> members;
+  std::unordered_set<const Share*> seen;
+  std::shared_ptr<ShareHolders> holders = holders_;
+  for (const at::Tensor& parameter : parameters) {
+    ShardedModel::Use use = ShardedModel::find(parameter);
+    if (!use) {
+      require_unsharded(parameter, {}, "Its wrapper has gone: keep what fully_shard() returns.");
+      fail("This optimizer has fully sharded parameters, and a ", parameter.toString(),
+           parameter.sizes(),
+           " that is not. Register that in the module before fully_shard(), or give it an "
+           "optimizer of its own.");
+    }
+    if (!holders) holders = use.model->holders;
+    if (&use.model->traffic() != &holders->traffic() ||
+        use.model->holders->all() != holders->all()) {
+      fail(
+          "These parameters belong to models that were sharded on different communicators. Give "
+          "each communicator's models an optimizer of their own.");
+    }
+    if (std::ranges::none_of(use.weight().handles, [&](auto& h) { return h.is_same(parameter); })) {
+      fail("This optimizer has a view of ", quote(use.weight().share->name()),
+           ", which is fully sharded. Give it the parameter itself.");
+    }
+    const bool is_first = seen.insert(use.weight().share.get()).second;
+    members.push_back({std::move(use), is_first});
+  }
+  holders_ = std::move(holders);
+  members_ = std::move(members);
+  parameters_ = std::move(parameters);
+}
+
+bool ShareReducer::clear(const at::Tensor& parameter, bool set_to_none) {
+  const ShardedModel::Use use = ShardedModel::find(parameter);
+  if (!use) return false;
+  const auto lock = use.model->traffic().lock();
+  const Unobserved plain;
+  if (!set_to_none) use.model->traffic().forget_weights();
+  use.weight().gradient.clear(set_to_none);
+  return true;
+}
+
+Reducer::Gradients ShareReducer::gradients(bool /*with_norms*/) {
+  holders_->traffic().settle();
+  Gradients result;
+  for (const Member& member : members_) {
+    if (at::Tensor values = member.gradient(); values.defined())
+      result.tensors.push_back(std::move(values));
+  }
+  return result;
+}
+
+at::Tensor ShareReducer::whole_norm(const at::Tensor& own, double norm_type) {
+  Team& team = holders_->team();
+  if (team.size() == 1) return own;
+  const at::Tensor all = team.all_gather("clip_grad_norm", own.to(device(), at::kDouble));
+  return at::linalg_vector_norm(all, norm_type)
+      .to(parameters_[0].is_floating_point() ? parameters_[0].scalar_type() : at::kFloat);
+}
+
+void ShareReducer::scale(const Gradients& gradients, const at::Tensor& factor) {
+  scale_gradients(gradients.tensors, factor);
+}
+
+void ShareReducer::step_shares() {
+  std::vector<at::Tensor> blanks;
+  blanks.reserve(parameters_.size());
+  const AtExit put_back([&] {
+    for (size_t i = 0; i < blanks.size(); ++i) {
+      replace_data(parameters_[i], members_[i].use.weight().blank);
+      parameters_[i].mutable_grad() = blanks[i];
+    }
+  });
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    Share& share = *members_[i].use.weight().share;
+    const at::Tensor gradient = members_[i].gradient();
+    replace_data(parameters_[i], gradient.defined() ? share.values_to_write() : share.memory());
+    blanks.push_back(std::exchange(parameters_[i].mutable_grad(), gradient));
+  }
+  stepper_.step_whole();
+}
+
+void ShareReducer::step() {
+  const Unobserved plain;
+  for (const Member& member : members_) static_cast<void>(member.use.weight().share->values());
+  Traffic& traffic = holders_->traffic();
+  traffic.settle();
+  try {
+    step_shares();
+    if (std::ranges::any_of(members_, [](const Member& m) { return m.use.model->is_common; }))
+      traffic.end_step();
+  } catch (const std::exception& error) {
+    for (const Member& member : members_) {
+      if (!member.gradient().defined()) continue;
+      member.use.weight().share->lose_values(
+          "is half stepped, since a step failed. Resume from a checkpoint. The cause: " +
+          reason(error));
+    }
+    throw;
+  }
+}
+
+at::Tensor ShareReducer::kept_state(const at::Tensor& whole) const {
+  const Range own = kept_range(whole.numel());
+  return flat_view(whole).slice(0, own.begin, own.end).clone();
+}
+
+at::Tensor ShareReducer::whole_state(const at::Tensor& parameter, const at::Tensor& kept) const {
+  return holders_->gather_flat("state_dict() of a fully sharded model", parameter.numel(), kept)
+      .as_strided(parameter.sizes(), parameter.strides());
+}
+
+}  // namespace torchrig::detail

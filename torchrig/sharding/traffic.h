@@ -1,0 +1,104 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "torchrig/sharding/parcels.h"
+
+namespace torchrig::detail {
+
+/// Moves the weights and gradients of all fully sharded models of one team, in turns (see Note
+/// [Turns]). There is one for them all, since one backward pass may go through several.
+///
+/// The program's threads and autograd's call it, under its mutex, which is held through turns.
+class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
+ public:
+  /// While it lives, a weight's storage, or its twin's, has memory.
+  class Hold : Immovable {
+   public:
+    /// `phase` is that of the call, and does not count in backward. It may take a turn.
+    Hold(const ShardedModel::Use& use, Phase phase);
+    ~Hold();
+
+   private:
+    friend class Traffic;
+    ShardedModel& model_;
+    ShardedWeight& weight_;
+    Form form_;
+    bool is_bound_ = false;
+  };
+
+  /// Collective.
+  static std::shared_ptr<Traffic> of(const std::shared_ptr<Team>& team);
+  /// At the end of an evaluation loop that `ranks` have divided: serves those with more batches.
+  static void serve_until_all_are_idle(const Team& ranks);
+
+  explicit Traffic(std::shared_ptr<Team> team) : team_(std::move(team)), turns_(*team_) {}
+
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
+
+  /// Gives the model its number. Collective.
+  void add(ShardedModel& model);
+  void remove(const ShardedModel& model);
+
+  /// Before a call's first hold, and after its last.
+  void begin_call();
+  void end_call(Phase phase);
+  /// For a call that has thrown.
+  void abandon_call();
+
+  /// From backward. The hold lasts until another node runs.
+  void hold_for_node(const ShardedModel::Use& use);
+  void open_gradient(ShardedModel& model, size_t index);
+  void take_gradient(ShardedModel& model, size_t index, const at::Tensor& handle);
+
+  /// Collective. On return all gradients are in their shares, and no rank is using a weight.
+  void settle();
+  /// Collective. Returns once all ranks have stepped.
+  void end_step();
+  /// Waits for this rank's transfers, and drops what it has gathered.
+  void forget_weights();
+
+ private:
+  struct NodeHold {
+    NodeHold(const ShardedModel::Use& use, int task_id, const void* running)
+        : task(task_id), node(running), hold(use, Phase::kBackward) {}
+    int task;
+    const void* node;
+    Hold hold;
+  };
+
+  std::shared_ptr<ShardedModel> find_model(int64_t number) const;
+  at::Tensor memory_for(ShardedModel& model, const ShardedWeight& weight, Form form, Phase phase);
+  /// Returns what all ranks wanted, once that has been started.
+  Wish take_turn(const Wish& own);
+  void finish(Phase phase, std::vector<WeightId> reduce = {});
+
+  void join_pass();
+  void release_other_nodes();
+  void close_gradients(bool backward_threw);
+  void end_pass(Phase phase);
+
+  std::shared_ptr<Team> team_;
+  std::recursive_mutex mutex_;
+  Turns turns_;
+  /// Made for the first model that gathers.
+  std::unique_ptr<Lane> lane_;
+  std::unique_ptr<Parcels> parcels_;
+  std::map<int64_t, std::weak_ptr<ShardedModel>> models_;
+  int64_t next_number_ = 0;
+
+  /// A pass lasts from backward's first call here until the outermost backward() ends. If that
+  /// throws, the pass stays open, and the next one or a step ends it.
+  bool in_pass_ = false;
+  int last_backward_ = -1;
+  std::list<NodeHold> node_holds_;
+  /// The weights with terms that wait for a turn, and their bytes.
+  std::set<WeightId> waiting_;
+  int64_t waiting_bytes_ = 0;
+  Lane::Number last_reduction_ = 0;
+  /// For each model, the weights that this pass has reduced.
+  std::map<int64_t, std::set<size_t>> reduced_;
+};
+
+}  // namespace torchrig::detail
