@@ -103,7 +103,7 @@ def test_if_shared_memory_is_too_small_it_says_so_once_and_gathers(fsdp2, tmp_pa
     command = torchrig_run(2, problem.command(tmp_path, fully=1, clip=CLIP))
     job = run(on_tmpfs(small, "3m", command), {"TORCHRIG_SHM_DIR": small})
     assert job.out == "transport=shared memory\n"
-    assert len(re.findall("The weights need .* of shared memory.*gathered", job.err)) == 1
+    assert len(re.findall("do not fit into shared memory.*gathered.*No space left", job.err)) == 1
     assert_like_fsdp2(problem, tmp_path, 2, fsdp2)
 
 

@@ -21,6 +21,7 @@ class DeviceTransport : public C10dTransport {
  private:
   void wait(const WorkPtr& work, Waiter& waiter) override;
   size_t batch_bytes() const override { return 64 << 20; }
+  bool goes_in_place(const at::Tensor& /*tensor*/) const override { return false; }
   at::Tensor reduce_rows(at::Tensor sent, const Terms& terms, Reduce op, at::ScalarType dtype,
                          Waiter& waiter) override;
 

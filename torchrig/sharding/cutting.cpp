@@ -6,6 +6,7 @@
 #include "torchrig/comm/together.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/warnings.h"
 #include "torchrig/cpu/tuning.h"
 #include "torchrig/module/overlap.h"
 #include "torchrig/module/stock_layers.h"
@@ -22,7 +23,6 @@ namespace {
 using Slot = ModuleTree::Slot;
 
 constexpr const char* kCutCall = "fully_shard";
-constexpr int64_t kWeightAlignment = 64;
 
 void require_cuttable(const Slot& slot) {
   const at::Tensor& tensor = slot.tensor;
@@ -137,26 +137,23 @@ class ModuleCutter {
 
   // Each weight's place in common memory, or else undefined tensors.
   std::vector<at::Tensor> make_common() {
-    std::vector<int64_t> starts{0};
-    for (const Slot* slot : firsts_) {
-      starts.push_back(starts.back() +
-                       round_up(static_cast<int64_t>(slot->tensor.nbytes()), kWeightAlignment));
-    }
     Team& team = model_.holders->team();
-    at::Tensor bytes;
-    if (team.size() == 1) {
-      bytes = at::empty({starts.back()}, at::dtype(at::kByte).device(model_.device));
-    } else if (model_.device.is_cpu() && model_.options.share_memory) {
-      bytes = make_common_memory(team, starts.back());
+    std::vector<at::Tensor> weights;
+    weights.reserve(firsts_.size());
+    for (const Slot* slot : firsts_) weights.push_back(slot->tensor);
+    if (team.size() == 1 ||
+        (model_.options.share_memory && team.transport(model_.device).is_within_host())) {
+      CommonMemory memory = make_common_memory(team, weights, model_.device);
+      model_.is_common = memory.problem.empty();
+      if (model_.is_common) return std::move(memory.tensors);
+      if (team.rank() == 0) {
+        warn_once(
+            "The weights do not fit into shared memory, so they are gathered, which is slower. " +
+            memory.problem +
+            " Make room, or turn FullyShardOptions::share_memory off to silence this.");
+      }
     }
-    model_.is_common = bytes.defined();
-    std::vector<at::Tensor> places(firsts_.size());
-    for (size_t i = 0; model_.is_common && i < places.size(); ++i) {
-      const at::Tensor& weight = firsts_[i]->tensor;
-      places[i] = bytes.narrow(0, starts[i], static_cast<int64_t>(weight.nbytes()))
-                      .view(weight.scalar_type());
-    }
-    return places;
+    return std::vector<at::Tensor>(weights.size());
   }
 
   at::Tensor share_of_first_rank(const at::Tensor& weight, const at::Tensor& layout, Range own) {

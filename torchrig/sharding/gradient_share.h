@@ -31,6 +31,8 @@ class GradientShare {
   bool has_term() const { return term_.defined(); }
   /// Flat, and zeros if it has none.
   at::Tensor release_term();
+  /// Before the first target(), says where the share is to be.
+  void place_at(at::Tensor memory) { values_ = std::move(memory); }
   /// The caller sets it, or adds to it.
   Target target();
 

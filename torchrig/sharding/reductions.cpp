@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/comm/collectives.h"
+#include "torchrig/sharding/common_memory.h"
 
 namespace torchrig::detail {
 namespace {
@@ -14,24 +15,60 @@ void add_to_share(const GradientShare::Target& target, int64_t place, const at::
   target.is_first ? part.copy_(mean) : part.add_(mean);
 }
 
-// What was there before this pass is equal in all teams, so it is its own mean.
-void average_over_teams(ShardedModel& model, Team& across, const std::set<size_t>& indices) {
-  const at::Tensor flags = at::zeros({std::ssize(model.weights)}, at::kLong);
-  const std::span in_any_team(flags.data_ptr<int64_t>(), model.weights.size());
-  for (const size_t index : indices) in_any_team[index] = 1;
-  across.all_reduce(kTermsCall, flags, Reduce::Max, true);
-  std::vector<at::Tensor> shares;
-  for (size_t index = 0; index < in_any_team.size(); ++index) {
-    if (in_any_team[index] == 0) continue;
-    const GradientShare::Target target = model.weights[index].gradient.target();
-    shares.push_back(target.is_first ? target.values.zero_() : target.values);
+// Only the weights that are being trained get room. A sum in 16 bits would be rounded once a rank.
+const std::vector<at::Tensor>& make_common_gradients(ShardedModel& model) {
+  Team& team = model.holders->team();
+  std::string own;
+  for (const ShardedWeight& weight : model.weights) {
+    const bool is_trained = std::ranges::any_of(weight.handles, &at::Tensor::requires_grad);
+    own += is_trained && weight.blank.element_size() >= 4 ? '1' : '0';
   }
-  across.all_reduce(kTermsCall, shares, Reduce::Mean);
+  const std::string chosen = team.gather_text(kTermsCall, own)[0];
+  std::vector<at::Tensor> like(chosen.size());
+  for (size_t i = 0; i < like.size(); ++i) {
+    if (chosen[i] == '1') like[i] = model.weights[i].blank;
+  }
+  auto& wholes = model.common_gradients.emplace(make_common_memory(team, like, at::kCPU).tensors);
+  wholes.resize(like.size());
+  for (size_t i = 0; i < wholes.size(); ++i) {
+    if (!wholes[i].defined()) continue;
+    const Range range = model.holders->own_range(wholes[i].numel());
+    model.weights[i].gradient.place_at(wholes[i].slice(0, range.begin, range.end).variable_data());
+  }
+  return wholes;
 }
 
-}  // namespace
+// Each rank adds its terms straight to the shares, first to its own, and then to those of the next
+// ranks in rotation. So no two write to one share at a time, and the order of a sum is fixed.
+void add_in_rotation(ShardedModel& model, const std::vector<size_t>& indices,
+                     const std::vector<at::Tensor>& common) {
+  Team& team = model.holders->team();
+  const double factor = 1.0 / team.size();
+  std::vector<at::Tensor> terms;
+  for (const size_t index : indices) {
+    GradientShare& gradient = model.weights[index].gradient;
+    const Range own = model.holders->own_range(terms.emplace_back(gradient.release_term()).numel());
+    const at::Tensor part = terms.back().slice(0, own.begin, own.end);
+    GradientShare::Target target = gradient.target();
+    target.is_first ? at::mul_out(target.values, part, at::scalar_tensor(factor, part.options()))
+                    : target.values.add_(part, factor);
+  }
+  team.run(Call(kTermsCall, terms), at::kCPU, false, [&](Transport& transport, Waiter& waiter) {
+    for (int shift = 1; shift < team.size(); ++shift) {
+      transport.agree(waiter);
+      for (size_t i = 0; i < terms.size(); ++i) {
+        const Range range =
+            shard_of(terms[i].numel(), (team.rank() + shift) % team.size(), team.size());
+        common[indices[i]]
+            .slice(0, range.begin, range.end)
+            .add_(terms[i].slice(0, range.begin, range.end), factor);
+      }
+    }
+    transport.agree(waiter);
+  });
+}
 
-Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indices, Lane* lane) {
+Lane::Number scatter_terms(ShardedModel& model, const std::vector<size_t>& indices, Lane* lane) {
   std::vector<at::Tensor> terms;
   std::vector<GradientShare::Target> targets;
   std::vector<int64_t> begins;
@@ -61,6 +98,36 @@ Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indice
   if (lane != nullptr) return lane->start(call, model.device, body);
   team.run(call, model.device, false, body);
   return 0;
+}
+
+// What was there before this pass is equal in all teams, so it is its own mean.
+void average_over_teams(ShardedModel& model, Team& across, const std::set<size_t>& indices) {
+  const at::Tensor flags = at::zeros({std::ssize(model.weights)}, at::kLong);
+  const std::span in_any_team(flags.data_ptr<int64_t>(), model.weights.size());
+  for (const size_t index : indices) in_any_team[index] = 1;
+  across.all_reduce(kTermsCall, flags, Reduce::Max, true);
+  std::vector<at::Tensor> shares;
+  for (size_t index = 0; index < in_any_team.size(); ++index) {
+    if (in_any_team[index] == 0) continue;
+    const GradientShare::Target target = model.weights[index].gradient.target();
+    shares.push_back(target.is_first ? target.values.zero_() : target.values);
+  }
+  across.all_reduce(kTermsCall, shares, Reduce::Mean);
+}
+
+}  // namespace
+
+Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indices, Lane* lane) {
+  if (!model.is_common || model.holders->team().size() == 1)
+    return scatter_terms(model, indices, lane);
+  const std::vector<at::Tensor>& common =
+      model.common_gradients ? *model.common_gradients : make_common_gradients(model);
+  std::vector<size_t> in_common;
+  std::vector<size_t> others;
+  for (const size_t index : indices)
+    (common[index].defined() ? in_common : others).push_back(index);
+  if (!in_common.empty()) add_in_rotation(model, in_common, common);
+  return others.empty() ? 0 : scatter_terms(model, others, lane);
 }
 
 void end_reductions(ShardedModel& model, const std::set<size_t>& indices) {

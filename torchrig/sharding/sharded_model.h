@@ -69,6 +69,9 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel>, Immovabl
   bool is_common = false;
   std::vector<ShardedWeight> weights;
   std::vector<std::vector<size_t>> blocks;
+  /// From the first reduction on, if the weights are common: for each, all shares of its gradient.
+  /// Undefined for one whose terms go through the transport.
+  std::optional<std::vector<at::Tensor>> common_gradients;
   std::vector<at::Tensor> broadcast_buffers;
   std::shared_ptr<BatchNormInterceptor> batch_norm;
   /// The form of its last operator's autocast. A bias comes with the matrices of that form.

@@ -98,7 +98,8 @@ Wish Traffic::take_turn(const Wish& own) {
     const auto model = model_of(number);
     // One reduction at a time, so that terms do not pile up behind a slow network.
     if (lane_) lane_->wait(last_reduction_);
-    last_reduction_ = reduce_terms(*model, indices, model->is_common ? nullptr : lane_.get());
+    last_reduction_ = std::max(
+        last_reduction_, reduce_terms(*model, indices, model->is_common ? nullptr : lane_.get()));
     reduced_[number].insert(indices.begin(), indices.end());
     for (const size_t index : indices) waiting_.erase({number, static_cast<int64_t>(index)});
   }

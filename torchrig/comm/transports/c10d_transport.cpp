@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "torchrig/comm/transports/reduce_kernel.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/threads.h"
@@ -11,6 +12,10 @@ namespace torchrig::detail {
 namespace {
 
 constexpr std::chrono::milliseconds kTick{200};
+constexpr size_t kLeastShardBytesInPlace = 512 << 10;
+// Each shift also sends an empty message to every other rank.
+constexpr int kMostRanksInPlace = 16;
+constexpr int64_t kChunkElements = 64 << 10;
 
 // Splits a list into runs of one dtype that are worth a message each.
 std::vector<at::TensorList> batches_of(at::TensorList tensors, size_t most_bytes) {
@@ -57,6 +62,11 @@ int64_t row_length(at::TensorList batch, int ranks) {
   int64_t length = 0;
   for (const at::Tensor& tensor : batch) length += shard_stride(tensor.numel(), ranks);
   return length;
+}
+
+at::Tensor shard_in(const at::Tensor& flat, int rank, int ranks) {
+  const Range shard = shard_of(flat.numel(), rank, ranks);
+  return flat.slice(0, shard.begin, shard.end);
 }
 
 // Shards, and their places in rows. A device copies a whole list in a few kernels.
@@ -232,6 +242,61 @@ void C10dTransport::reduce_batch(at::TensorList batch, Reduction how, const HasT
   in.from_rows();
 }
 
+bool C10dTransport::goes_in_place(const at::Tensor& tensor) const {
+  return spec_.size <= kMostRanksInPlace && tensor.is_floating_point() &&
+         tensor.element_size() > 1 && tensor.nbytes() >= spec_.size * kLeastShardBytesInPlace;
+}
+
+C10dTransport::WorkPtr C10dTransport::start_shift(int shift, at::Tensor sent, at::Tensor received) {
+  sent = sent.view(at::kByte);
+  received = received.view(at::kByte);
+  std::vector<int64_t> to(spec_.size);
+  std::vector<int64_t> from(spec_.size);
+  to[(spec_.rank + shift) % spec_.size] = sent.numel();
+  from[(spec_.rank + spec_.size - shift) % spec_.size] = received.numel();
+  ++unfinished_;
+  return backend_->alltoall_base(received, sent, from, to);
+}
+
+void C10dTransport::reduce_in_place(const at::Tensor& flat, Reduce op, const HasTerm& has_term,
+                                    const std::function<void(Range)>& show, Waiter& waiter) {
+  const int ranks = spec_.size;
+  const Range own = shard_of(flat.numel(), spec_.rank, ranks);
+  const at::Tensor nothing = at::empty({0}, flat.options());
+  const at::Tensor result = shard_in(flat, spec_.rank, ranks);
+  std::vector<at::Tensor> terms(ranks, result);
+  std::vector<WorkPtr> shifts;
+  for (int shift = 1; shift < ranks; ++shift) {
+    const int to = (spec_.rank + shift) % ranks;
+    const int from = (spec_.rank + ranks - shift) % ranks;
+    terms[from] = has_term(from, spec_.rank) ? at::empty({own.size()}, flat.options()) : nothing;
+    shifts.push_back(start_shift(
+        shift, has_term(spec_.rank, to) ? shard_in(flat, to, ranks) : nothing, terms[from]));
+  }
+  for (const WorkPtr& shift : shifts) wait(shift, waiter);
+  std::erase_if(terms, [&](const at::Tensor& term) { return term.is_same(nothing); });
+  for (int64_t first = 0; first < own.size(); first += kChunkElements) {
+    const int64_t count = std::min(kChunkElements, own.size() - first);
+    const auto place_in = [&](const at::Tensor& term) {
+      return bytes_of(term).data() + (first * flat.element_size());
+    };
+    std::vector<const std::byte*> inputs;
+    std::ranges::transform(terms, std::back_inserter(inputs), place_in);
+    reduce_elements(place_in(result), inputs, count, flat.scalar_type(), op);
+    show({own.begin + first, own.begin + first + count});
+  }
+}
+
+void C10dTransport::gather_in_place(const at::Tensor& flat, Waiter& waiter) {
+  const int ranks = spec_.size;
+  std::vector<WorkPtr> shifts;
+  for (int shift = 1; shift < ranks; ++shift) {
+    shifts.push_back(start_shift(shift, shard_in(flat, spec_.rank, ranks),
+                                 shard_in(flat, (spec_.rank + ranks - shift) % ranks, ranks)));
+  }
+  for (const WorkPtr& shift : shifts) wait(shift, waiter);
+}
+
 void C10dTransport::gather_batch(at::TensorList batch, Waiter& waiter) {
   const at::Tensor own = at::zeros({row_length(batch, spec_.size)}, batch[0].options());
   RowCopies out;
@@ -256,9 +321,22 @@ void C10dTransport::show_own_shards(at::TensorList tensors, const ChunkVisitor& 
 
 void C10dTransport::reduce_terms(at::TensorList tensors, Reduction how, const HasTerm& has_term,
                                  const ChunkVisitor& visit, Waiter& waiter) {
-  for (const at::TensorList batch : batches_of(tensors, batch_bytes()))
+  std::vector<at::Tensor> rest;
+  std::vector<Chunk> shards;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (how.compress || !goes_in_place(tensors[i])) {
+      rest.push_back(tensors[i]);
+      shards.emplace_back(i, shard_of(tensors[i].numel(), spec_.rank, spec_.size));
+      continue;
+    }
+    const auto show = [&](Range range) {
+      if (visit) visit({{i, range}});
+    };
+    reduce_in_place(flat_view(tensors[i]), how.op, has_term, show, waiter);
+  }
+  for (const at::TensorList batch : batches_of(rest, batch_bytes()))
     reduce_batch(batch, how, has_term, waiter);
-  show_own_shards(tensors, visit);
+  if (visit) visit(shards);
 }
 
 void C10dTransport::reduce_scatter(at::TensorList tensors, Reduction how, const ChunkVisitor& visit,
@@ -269,7 +347,10 @@ void C10dTransport::reduce_scatter(at::TensorList tensors, Reduction how, const 
 void C10dTransport::all_gather_shards(at::TensorList tensors, const ChunkVisitor& visit,
                                       Waiter& waiter) {
   show_own_shards(tensors, visit);
-  for (const at::TensorList batch : batches_of(tensors, batch_bytes())) gather_batch(batch, waiter);
+  std::vector<at::Tensor> rest;
+  for (const at::Tensor& tensor : tensors)
+    goes_in_place(tensor) ? gather_in_place(flat_view(tensor), waiter) : rest.push_back(tensor);
+  for (const at::TensorList batch : batches_of(rest, batch_bytes())) gather_batch(batch, waiter);
 }
 
 // Gloo ends the process when sizes differ, so a message of a fixed size goes first.

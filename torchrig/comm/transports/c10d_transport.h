@@ -53,6 +53,8 @@ class C10dTransport : public Transport {
   virtual void wait(const WorkPtr& work, Waiter& waiter);
   /// How much is worth one message.
   virtual size_t batch_bytes() const { return 4 << 20; }
+  /// Whether its shards are worth a message each, which needs no copy on either side.
+  virtual bool goes_in_place(const at::Tensor& tensor) const;
   /// `sent` has a row for each rank in `terms.to`. Returns this rank's rows, combined.
   virtual at::Tensor reduce_rows(at::Tensor sent, const Terms& terms, Reduce op,
                                  at::ScalarType dtype, Waiter& waiter);
@@ -62,6 +64,11 @@ class C10dTransport : public Transport {
  private:
   WorkPtr start_all_reduce(const at::Tensor& tensor, Reduce op);
   void reduce_batch(at::TensorList batch, Reduction how, const HasTerm& has_term, Waiter& waiter);
+  /// Sends to the rank that is `shift` above this one, and receives from that as far below.
+  WorkPtr start_shift(int shift, at::Tensor sent, at::Tensor received);
+  void reduce_in_place(const at::Tensor& flat, Reduce op, const HasTerm& has_term,
+                       const std::function<void(Range)>& show, Waiter& waiter);
+  void gather_in_place(const at::Tensor& flat, Waiter& waiter);
   void gather_batch(at::TensorList batch, Waiter& waiter);
   void show_own_shards(at::TensorList tensors, const ChunkVisitor& visit) const;
 
