@@ -27,17 +27,21 @@ class Job:
     title: str
     weights_mib: float
     block_mib: float
-    activations_mib: float
 
-    def target_mib(self, ranks: int) -> float:
-        """A quarter more than the weights, gradients and two moments, and what each rank adds."""
-        return 1.25 * 4 * self.weights_mib + ranks * (self.activations_mib + 2 * self.block_mib)
+    def target_mib(self, ranks: int, of_ddp: float) -> float:
+        """A quarter more than the weights, gradients and two moments, and what each rank adds.
+
+        The activations are all that make_ddp() has besides its copies of those.
+        """
+        one_copy = 4 * self.weights_mib
+        activations = of_ddp - ranks * one_copy
+        return 1.25 * one_copy + activations + 2 * ranks * self.block_mib
 
 
 JOBS = {
-    "fully-blocks": Job("8 blocks of 1024-4096-1024, batch 64", 256.2, 32, 10),
-    # The largest block is the embedding. The activations are logits, twice, and six layers'.
-    "fully-finetune": Job("Fine-tuning distilgpt2, 2 passes of 64 tokens", 312.5, 147.2, 50),
+    "fully-blocks": Job("8 blocks of 1024-4096-1024, batch 64", 256.2, 32),
+    # The largest block is the embedding.
+    "fully-finetune": Job("Fine-tuning distilgpt2, 2 passes of 64 tokens", 312.5, 147.2),
 }
 
 
@@ -120,7 +124,8 @@ def full_sharding(part: str, rounds: int) -> None:
                 *(f"{each[side]:.0f}" for each in memory.values()),
             ]
         )
-    rows.append(["target", "", "", *(f"{job.target_mib(ranks):.0f}" for ranks in memory)])
+    targets = (job.target_mib(ranks, each["make_ddp"]) for ranks, each in memory.items())
+    rows.append(["target", "", "", *(f"{target:.0f}" for target in targets)])
     print_table(f"{job.title}: peak PSS of all ranks, above idle", rows)
     speed = measured.speedup("fully_shard", "make_ddp")
     print(f"\nfully_shard has {speed:.2f} times the speed of make_ddp.")

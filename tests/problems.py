@@ -9,22 +9,23 @@ CLIP = 0.5
 
 
 class Problem:
-    """A model and its data: "plain", "batch_norm", or "wide".
+    """A model and its data: "plain", "batch_norm", "wide" or "wider".
 
-    The wide one has a gradient larger than a shared-memory buffer. It is in float64, where even a
-    wrongly scaled gradient shows through AdamW.
+    The wide one has a gradient larger than a shared-memory buffer, and the wider one shards that
+    Gloo sends in place. They are in float64, where even a wrongly scaled gradient shows through
+    AdamW.
     """
 
     def __init__(self, kind):
         self.kind = kind
-        self.dtype = torch.float64 if kind == "wide" else torch.float32
+        self.dtype = torch.float64 if kind.startswith("wide") else torch.float32
         generator = torch.Generator().manual_seed(1)
         self.x = torch.randn(6, 12, 7, generator=generator, dtype=self.dtype)
         self.y = torch.randn(6, 12, 3, generator=generator, dtype=self.dtype)
 
     def model(self):
         torch.manual_seed(0)
-        width = 401 if self.kind == "wide" else 19
+        width = {"wide": 401, "wider": 601}.get(self.kind, 19)
         return nn.Sequential(
             # Before a BatchNorm a bias gets only rounding noise, which AdamW would magnify.
             nn.Linear(7, width, bias=self.kind != "batch_norm"),

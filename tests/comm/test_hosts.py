@@ -111,9 +111,9 @@ def hosts():
     [
         ((2, 2), "batch_norm", {}),
         ((2, 1), "wide", {}),
-        ((2, 2), "wide", {"sharded": 1, "clip": CLIP}),
+        ((2, 2), "wider", {"sharded": 1, "clip": CLIP}),
         ((2, 1), "wide", {"sharded": 1, "teams": 1}),
-        ((2, 1), "wide", {"fully": 1, "clip": CLIP}),
+        ((2, 1), "wider", {"fully": 1, "clip": CLIP}),
         ((2, 2), "batch_norm", {"fully": 1}),
         ((2, 2), "wide", {"fully": 1, "replicas": 2, "clip": CLIP}),
     ],

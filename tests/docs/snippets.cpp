@@ -19,6 +19,33 @@ TEST(Docs, ATuningKeepsFreedMemory) {
   EXPECT_GE(rig::cached_memory_bytes(), 4 << 20);
 }
 
+TEST(Docs, InAWorldOfOneAFullyShardedModelIsAnOrdinaryOne) {
+  const rig::World world({.device_type = torch::kCPU});
+  auto net = make_mlp(0, 8);
+  auto model = rig::fully_shard(net);
+  torch::optim::AdamW adamw(net->parameters(), 1e-4);
+  rig::Optimizer optimizer(adamw);
+  const auto scope = model.gather(net[0]);
+  torch::nn::init::eye_(net[0]->parameters()[0]);
+  EXPECT_TRUE(same(net->parameters()[0], torch::eye(8)));
+}
+
+TEST(Docs, AModelIsShardedAsItIsBuilt) {
+  const rig::World world({.device_type = torch::kCPU});
+  const auto model =
+      rig::fully_shard([] { return nn::Sequential(nn::Linear(8, 4096), nn::Linear(4096, 2)); });
+  EXPECT_THAT(model(torch::ones({3, 8})).sizes(), ElementsAre(3, 2));
+}
+
+TEST(Docs, AModelIsShardedWithinEachHost) {
+  const rig::World world({.device_type = torch::kCPU});
+  const auto net = make_mlp(0);
+  const int ranks_per_host = 8;
+  const auto host = world.split(world.rank() / ranks_per_host);
+  const auto model = rig::fully_shard(net, host);
+  EXPECT_TRUE(same(model(torch::ones({1, 8})), make_mlp(0)->forward(torch::ones({1, 8}))));
+}
+
 TEST(Docs, JoinRunsTheWholeLoop) {
   const rig::World world({.device_type = torch::kCPU});
   const auto net = make_mlp(0);

@@ -27,7 +27,8 @@ TEST(FullySharded, TrainsAsDdpDoesWhateverTheBlocks) {
 }
 
 TEST(FullySharded, TakesLargeWeightsWhoseGradientsAreAddedInPlace) {
-  expect_like_ddp([] { return make_mlp(0, 520, 2); }, {}, {.block_bytes = 1 << 20});
+  // LibTorch's norm of two million values is off by a part in ten thousand.
+  expect_like_ddp([] { return make_mlp(0, 1499, 2); }, {}, {.block_bytes = 1 << 20}, 3e-4);
 }
 
 TEST(FullySharded, SynchronisesBatchNormAndKeepsLayouts) {

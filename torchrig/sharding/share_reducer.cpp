@@ -4,6 +4,7 @@
 
 #include "torchrig/core/gradients.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/parallel/square_sum.h"
 #include "torchrig/sharding/traffic.h"
 #include "torchrig/sharding/unobserved.h"
 
@@ -51,12 +52,20 @@ bool ShareReducer::clear(const at::Tensor& parameter, bool set_to_none) {
   return true;
 }
 
-Reducer::Gradients ShareReducer::gradients(bool /*with_norms*/) {
+Reducer::Gradients ShareReducer::gradients(bool with_norms) {
   holders_->traffic().settle();
   Gradients result;
   for (const Member& member : members_) {
-    if (at::Tensor values = member.gradient(); values.defined())
-      result.tensors.push_back(std::move(values));
+    const at::Tensor values = member.gradient();
+    if (!values.defined()) continue;
+    result.tensors.push_back(values);
+    at::Tensor& norm = result.norms.emplace_back();
+    if (with_norms && holders_->team().job().has_fast_kernels() && values.numel() > 0 &&
+        SquareSum::supports(values)) {
+      SquareSum sum(values, 1);
+      sum.add(values, {0, values.numel()});
+      norm = sum.norm();
+    }
   }
   return result;
 }

@@ -15,7 +15,8 @@ constexpr std::chrono::milliseconds kTick{200};
 constexpr size_t kLeastShardBytesInPlace = 512 << 10;
 // Each shift also sends an empty message to every other rank.
 constexpr int kMostRanksInPlace = 16;
-constexpr int64_t kChunkElements = 64 << 10;
+// Of one shard, in a reduction. This bounds the memory for the terms that arrive.
+constexpr int64_t kMostElementsInShift = 1 << 20;
 
 // Splits a list into runs of one dtype that are worth a message each.
 std::vector<at::TensorList> batches_of(at::TensorList tensors, size_t most_bytes) {
@@ -258,33 +259,30 @@ C10dTransport::WorkPtr C10dTransport::start_shift(int shift, at::Tensor sent, at
   return backend_->alltoall_base(received, sent, from, to);
 }
 
-void C10dTransport::reduce_in_place(const at::Tensor& flat, Reduce op, const HasTerm& has_term,
-                                    const std::function<void(Range)>& show, Waiter& waiter) {
+void C10dTransport::reduce_in_place(const at::Tensor& flat, Range part, Reduce op,
+                                    const HasTerm& has_term, Waiter& waiter) {
   const int ranks = spec_.size;
-  const Range own = shard_of(flat.numel(), spec_.rank, ranks);
+  const auto part_for = [&](int rank) {
+    return shard_in(flat, rank, ranks).slice(0, part.begin, part.end);
+  };
+  const at::Tensor result = part_for(spec_.rank);
   const at::Tensor nothing = at::empty({0}, flat.options());
-  const at::Tensor result = shard_in(flat, spec_.rank, ranks);
   std::vector<at::Tensor> terms(ranks, result);
   std::vector<WorkPtr> shifts;
   for (int shift = 1; shift < ranks; ++shift) {
     const int to = (spec_.rank + shift) % ranks;
     const int from = (spec_.rank + ranks - shift) % ranks;
-    terms[from] = has_term(from, spec_.rank) ? at::empty({own.size()}, flat.options()) : nothing;
-    shifts.push_back(start_shift(
-        shift, has_term(spec_.rank, to) ? shard_in(flat, to, ranks) : nothing, terms[from]));
+    terms[from] = has_term(from, spec_.rank) ? at::empty_like(result) : nothing;
+    shifts.push_back(
+        start_shift(shift, has_term(spec_.rank, to) ? part_for(to) : nothing, terms[from]));
   }
   for (const WorkPtr& shift : shifts) wait(shift, waiter);
-  std::erase_if(terms, [&](const at::Tensor& term) { return term.is_same(nothing); });
-  for (int64_t first = 0; first < own.size(); first += kChunkElements) {
-    const int64_t count = std::min(kChunkElements, own.size() - first);
-    const auto place_in = [&](const at::Tensor& term) {
-      return bytes_of(term).data() + (first * flat.element_size());
-    };
-    std::vector<const std::byte*> inputs;
-    std::ranges::transform(terms, std::back_inserter(inputs), place_in);
-    reduce_elements(place_in(result), inputs, count, flat.scalar_type(), op);
-    show({own.begin + first, own.begin + first + count});
+  if (result.numel() == 0) return;
+  std::vector<const std::byte*> inputs;
+  for (const at::Tensor& term : terms) {
+    if (term.numel() > 0) inputs.push_back(bytes_of(term).data());
   }
+  reduce_elements(bytes_of(result).data(), inputs, result.numel(), flat.scalar_type(), op);
 }
 
 void C10dTransport::gather_in_place(const at::Tensor& flat, Waiter& waiter) {
@@ -324,15 +322,19 @@ void C10dTransport::reduce_terms(at::TensorList tensors, Reduction how, const Ha
   std::vector<at::Tensor> rest;
   std::vector<Chunk> shards;
   for (size_t i = 0; i < tensors.size(); ++i) {
+    const Range own = shard_of(tensors[i].numel(), spec_.rank, spec_.size);
     if (how.compress || !goes_in_place(tensors[i])) {
       rest.push_back(tensors[i]);
-      shards.emplace_back(i, shard_of(tensors[i].numel(), spec_.rank, spec_.size));
+      shards.emplace_back(i, own);
       continue;
     }
-    const auto show = [&](Range range) {
-      if (visit) visit({{i, range}});
-    };
-    reduce_in_place(flat_view(tensors[i]), how.op, has_term, show, waiter);
+    const int64_t stride = shard_stride(tensors[i].numel(), spec_.size);
+    for (int64_t first = 0; first < stride; first += kMostElementsInShift) {
+      const Range part{first, first + kMostElementsInShift};
+      reduce_in_place(flat_view(tensors[i]), part, how.op, has_term, waiter);
+      if (visit && part.begin < own.size())
+        visit({{i, {own.begin + part.begin, std::min(own.end, own.begin + part.end)}}});
+    }
   }
   for (const at::TensorList batch : batches_of(rest, batch_bytes()))
     reduce_batch(batch, how, has_term, waiter);

@@ -66,8 +66,9 @@ class C10dTransport : public Transport {
   void reduce_batch(at::TensorList batch, Reduction how, const HasTerm& has_term, Waiter& waiter);
   /// Sends to the rank that is `shift` above this one, and receives from that as far below.
   WorkPtr start_shift(int shift, at::Tensor sent, at::Tensor received);
-  void reduce_in_place(const at::Tensor& flat, Reduce op, const HasTerm& has_term,
-                       const std::function<void(Range)>& show, Waiter& waiter);
+  /// Reduces that part of each shard.
+  void reduce_in_place(const at::Tensor& flat, Range part, Reduce op, const HasTerm& has_term,
+                       Waiter& waiter);
   void gather_in_place(const at::Tensor& flat, Waiter& waiter);
   void gather_batch(at::TensorList batch, Waiter& waiter);
   void show_own_shards(at::TensorList tensors, const ChunkVisitor& visit) const;
