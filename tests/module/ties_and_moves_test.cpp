@@ -67,6 +67,15 @@ TEST(Move, KeepsIntegerBuffersGradientsAndRnnWeights) {
   EXPECT_EQ(lstm->parameters()[0].grad().scalar_type(), torch::kDouble);
 }
 
+TEST(Move, AModuleThatWasBuiltInInferenceModeStillRuns) {
+  const c10::InferenceMode inference;
+  torch::nn::Linear net(3, 2);
+  const torch::Tensor x = torch::randn({4, 3});
+  const torch::Tensor before = net(x);
+  rig::move_to(net, torch::kDouble);
+  EXPECT_TRUE(net(x.to(torch::kDouble)).to(torch::kFloat).allclose(before, 1e-4, 1e-6));
+}
+
 TEST(Move, KeepsATransposedTie) {
   Bag bag;
   const Tensor a = bag.parameter("a", torch::randn({2, 3}));

@@ -52,7 +52,11 @@ void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
     const std::scoped_lock lock(meta->mutex_);
     meta->grad_accumulator_.reset();
   }
-  tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
+  c10::TensorImpl& target = *tensor.unsafeGetTensorImpl();
+  target.shallow_copy_from(data.getIntrusivePtr());
+  // One that was made in inference mode has no count of versions, which an ordinary one needs.
+  if (!target.is_inference() && !target.version_counter().enabled())
+    target.set_version_counter(c10::VariableVersion(0));
 }
 
 Address address_of(const at::Tensor& tensor) {
