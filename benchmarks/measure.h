@@ -28,8 +28,8 @@ inline double median_milliseconds(int64_t runs, const std::function<void()>& wor
 }
 
 /// A figure of /proc/self/status in MiB: "VmRSS" for the memory in use, "VmHWM" for its peak.
-inline double memory_mib(const std::string& figure) {
-  std::ifstream status("/proc/self/status");
+inline double memory_mib(const std::string& figure, const char* file = "/proc/self/status") {
+  std::ifstream status(file);
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with(figure + ':')) return std::stod(line.substr(figure.size() + 1)) / 1024;
   }

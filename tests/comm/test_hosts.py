@@ -163,11 +163,13 @@ def test_training_under_mpirun_matches_one_process(hosts):
         problem.assert_close(common_weights(folder, 4), problem.train_in_python())
 
 
-@pytest.mark.parametrize("sharded", [0, 1])
+@pytest.mark.parametrize(
+    "mode", [{}, {"sharded": 1}, {"fully": 1, "replicas": 2}], ids=["DDP", "sharded", "fully"]
+)
 @pytest.mark.parametrize("transport", ["auto", "gloo"])
-def test_compressed_gradients_give_close_but_not_equal_weights(hosts, transport, sharded, tmp_path):
+def test_compressed_gradients_give_close_but_not_equal_weights(hosts, transport, mode, tmp_path):
     problem = Problem("plain")
-    command = problem.command(tmp_path, compress=1, sharded=sharded)
+    command = problem.command(tmp_path, compress=1, **mode)
     with hosts.start_ranks(command, {"TORCHRIG_TRANSPORT": transport}) as ranks:
         finish_all(ranks)
     expected = problem.train_in_python()

@@ -67,6 +67,7 @@ int main(int argc, char** argv) try {
                                                                {"optimize", optimize},
                                                                {"fault", fault},
                                                                {"sharded_fault", sharded_fault},
+                                                               {"starved", starved},
                                                                {"capped", capped},
                                                                {"load_files", load_files},
                                                                {"exported", run_exported},

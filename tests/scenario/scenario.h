@@ -61,6 +61,7 @@ void averaged(const Args& args);
 void optimize(const Args& args);
 void fault(const Args& job_args);
 void sharded_fault(const Args& args);
+void starved(const Args& args);
 void capped(const Args& args);
 void resumable_job(const Args& args);
 void save_memory(const Args& args);

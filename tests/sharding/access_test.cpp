@@ -1,11 +1,16 @@
 // What a program may do to the weights of a fully sharded model, and what it is told otherwise.
 
+#include <c10/core/StreamGuard.h>
+
 #include "tests/sharding/sharded.h"
 
 namespace {
 
-bool has_common_weights() {
-  return rig::World().transport() == "shared memory";
+template <typename Storage = c10::StorageImpl>
+bool can_read_common_weights() {
+  return rig::World().transport() == "shared memory" && requires(Storage & any) {
+    any.has_materializer();
+  };
 }
 
 TEST(ShardedAccess, AWeightThatIsNotThereIsAnErrorWithTheCure) {
@@ -22,7 +27,7 @@ TEST(ShardedAccess, AWeightThatIsNotThereIsAnErrorWithTheCure) {
 }
 
 TEST(ShardedAccess, OnOneHostAnyRankReadsTheWeightsThatAllHaveStepped) {
-  if (!has_common_weights()) GTEST_SKIP() << "it needs shared memory";
+  if (!can_read_common_weights()) GTEST_SKIP() << "it needs shared memory and a recent LibTorch";
   auto replicated = replicated_trainee(make_mlp(0));
   auto sharded = sharded_trainee(make_mlp(0));
   replicated.step(0);
@@ -35,9 +40,16 @@ TEST(ShardedAccess, AWriteOutsideTheScopeIsAnErrorAndChangesNothing) {
   const Tensor weight = run.net->parameters()[0];
   const torch::NoGradGuard no_grad;
   const std::vector<std::function<void()>> writes{
-      [&] { weight.mul_(2); }, [&] { weight.data()[1].zero_(); },
+      [&] { weight.mul_(2); },
+      [&] { weight.data()[1].zero_(); },
       [&] { static_cast<void>(weight.data_ptr<float>()); },
       [&] { run.model.run([&] { weight.t().add_(1); }); },
+      [&] {
+        run.model.run([&] {
+          torch::instance_norm(here::ones({1, 8, 2}), {}, {}, weight[0], weight[1], true, 0.1, 1e-5,
+                               false);
+        });
+      },
       [&] { run.model.run([&] { torch::_foreach_zero_({weight}); }); }};
   for (const auto& write : writes) {
     EXPECT_THAT(error_of<std::exception>(write),
@@ -66,6 +78,54 @@ TEST(ShardedAccess, TheScopeKeepsRankZerosWritesUnlessItThrows) {
             }),
             "stop");
   EXPECT_TRUE(same_whole_state(run.net, expected));
+}
+
+TEST(ShardedAccess, TheScopeSpreadsOnlyTheBuffersThatRankZeroChanged) {
+  const int rank = rig::World().rank();
+  auto net = make_mlp(0);
+  const Tensor loaded = net->register_buffer("loaded", here::zeros(2));
+  const Tensor own = net->register_buffer("own", here::zeros(2));
+  const auto model = rig::fully_shard(net, {.broadcast_buffers = false});
+  own.fill_(rank);
+  {
+    const auto scope = model.gather();
+    if (rank == 0) loaded.fill_(7);
+  }
+  EXPECT_TRUE(same(loaded, here::full(2, 7.0)));
+  EXPECT_TRUE(same(own, here::full(2, 1.0 * rank)));
+}
+
+TEST(ShardedAccess, InTheScopeLibTorchsOwnLoadWorks) {
+  SKIP_ON_A_DEVICE("the simulated device has no archives");
+  const TempFolder folder;
+  torch::save(make_mlp(1), folder / "net.pt");
+  auto run = sharded_trainee(make_mlp(0));
+  {
+    const auto scope = run.model.gather();
+    torch::load(run.net, folder / "net.pt");
+  }
+  EXPECT_TRUE(close(run.step(0), replicated_trainee(make_mlp(1)).step(0)));
+}
+
+TEST(ShardedAccess, AHookMayBeRegisteredBetweenForwardAndBackward) {
+  const auto train = [](auto&& run) {
+    run.model(rows_of_step(0)).sum().backward();
+    const Tensor loss = run.model(rows_of_step(1)).sum();
+    run.net->parameters()[0].register_hook([](const Tensor& term) { return term * 2; });
+    loss.backward();
+    return run.optimizer.clip_grad_norm(1);
+  };
+  EXPECT_TRUE(close(train(sharded_trainee(make_mlp(0))), train(replicated_trainee(make_mlp(0)))));
+}
+
+TEST(ShardedAccess, ASecondStreamIsRefused) {
+  if (here::is_cpu()) GTEST_SKIP() << "it needs a device";
+  auto run = sharded_trainee(make_mlp(0));
+  const Tensor x = rows_of_step(0);
+  run.model(x);
+  const c10::impl::VirtualGuardImpl guards(here::device().type());
+  const c10::StreamGuard other(guards.getNewStream(here::device()));
+  EXPECT_THAT(error_of([&] { return run.model(x); }), HasSubstr("second stream"));
 }
 
 TEST(ShardedAccess, InTheScopeOneRankMayRunAndSaveTheModuleAlone) {

@@ -36,6 +36,67 @@ TEST(ShardedBranches, TeamsThatUseDifferentWeightsTrainAsUnderDdp) {
   EXPECT_TRUE(same_whole_state(net, replicated.net, 1e-5));
 }
 
+TEST(ShardedBranches, TeamsMayMakeDifferentNumbersOfPassesThroughDifferentModels) {
+  const rig::World world;
+  if (world.size() % 2 != 0) GTEST_SKIP() << "it needs two equal teams";
+  const int color = world.rank() % 2;
+  const auto team = world.split(color);
+  const auto make = [] {
+    const auto part = layers_with([](Layers& own, const Tensor& x) { return own.through(0, x); });
+    return nn::Sequential(part(), part());
+  };
+  auto expected = make();
+  const auto trunk_and_head = make();
+  const auto trunk = rig::fully_shard(trunk_and_head->ptr<Layers>(0), team);
+  const auto head = rig::fully_shard(trunk_and_head->ptr<Layers>(1), team);
+  const Tensor x = here::ones({1, 8});
+  trunk(x).sum().backward();
+  if (color == 1) head(trunk(x)).sum().backward();
+  torch::optim::SGD sgd(trunk_and_head->parameters(), 0.1);
+  rig::Optimizer(sgd).step();
+  (expected->at<Layers>(0).forward(x).sum() + (expected->forward(x).sum() / 2)).backward();
+  torch::optim::SGD(expected->parameters(), 0.1).step();
+  EXPECT_TRUE(same_whole_state(trunk_and_head, expected, 1e-5));
+}
+
+TEST(ShardedBranches, BackwardMayBeginInTheExpressionThatCallsAMethod) {
+  const auto make = layers_with([](Layers& own, Tensor x) {
+    for (int layer = 0; layer <= rig::World().rank(); ++layer) x = own.through(layer, x);
+    return x;
+  });
+  const auto step = [](auto&& run) {
+    run.model->forward(rows_of_step(0)).sum().backward();
+    run.optimizer.step();
+    return run.net;
+  };
+  const auto sharded = step(sharded_trainee(make()));
+  EXPECT_TRUE(same_whole_state(sharded, step(replicated_trainee(make())), 1e-5));
+}
+
+TEST(ShardedBranches, ARanksCallMayUseNoWeight) {
+  const rig::World world;
+  const auto make = layers_with([&](Layers& own, const Tensor& x) {
+    return world.rank() == 1 ? x : own.through(1, own.through(0, x));
+  });
+  auto run = sharded_trainee(make());
+  const rig::Evaluation scope(run.net);
+  const Tensor x = rows_of_step(0);
+  EXPECT_TRUE(same(run.model(x), make()->forward(x)));
+  if (world.rank() == 0) {
+    EXPECT_EQ(run.model->parameters().size(), 8);
+  }
+  world.barrier();
+}
+
+TEST(ShardedBranches, RanksThatStepDifferentOptimizersAreAnError) {
+  auto first = sharded_trainee(make_mlp(0));
+  auto second = sharded_trainee(make_mlp(0));
+  for (auto* run : {&first, &second}) run->model(rows_of_step(0)).sum().backward();
+  EXPECT_THAT(error_of([&] { (rig::World().rank() == 0 ? first : second).optimizer.step(); }),
+              HasSubstr("different calls of a fully sharded model's optimizers"));
+  EXPECT_TRUE(same_whole_state(first.net, make_mlp(0)));
+}
+
 TEST(ShardedBranches, AnEvaluationLoaderMayGiveTheRanksUnequalNumbersOfBatches) {
   const rig::World world;
   auto run = sharded_trainee(make_mlp(0, 16, 3));

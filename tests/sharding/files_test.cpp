@@ -92,6 +92,8 @@ TEST(ShardedFiles, AWeightWithoutValuesGetsThemInTheScope) {
   {
     const auto scope = model.gather();
     nn::init::zeros_(net->weight);
+    nn::init::zeros_(net->bias[0]);
+    EXPECT_THAT(error_of([&] { rig::save(net, "unwritten.pt"); }), HasSubstr("has no values"));
   }
   EXPECT_THAT(error_of([&] { return model(rows_of_step(0)); }),
               HasSubstr("\"bias\" has no values"));
@@ -145,10 +147,34 @@ TEST(ShardedFiles, AModuleThatIsCutAsItIsBuiltHasRankZerosUnshardedValues) {
   EXPECT_TRUE(same(loose, expected_loose));
 }
 
+TEST(ShardedFiles, TheFunctionThatBuildsMayFreezeLayersAndLoadThem) {
+  const TempFolder folder;
+  const auto build = [](uint64_t seed) {
+    torch::manual_seed(seed);
+    nn::Sequential net;
+    for (int layer = 0; layer < 4; ++layer) {
+      net->push_back(nn::Linear(70, 70));
+      net[layer]->parameters()[0].requires_grad_(false);
+    }
+    return net;
+  };
+  rig::save(build(1), folder / "net.safetensors");
+  const auto model = rig::fully_shard(
+      [&] {
+        auto net = build(0);
+        EXPECT_THAT(error_of<c10::Error>([&] { return net->parameters()[0].data_ptr(); }),
+                    HasSubstr("has cut this weight"));
+        rig::load(net, folder / "net.safetensors");
+        return net;
+      },
+      kSmallBlocks);
+  EXPECT_TRUE(same_whole_state(model, build(1)));
+}
+
 // Goes on from the folder's checkpoint, if it has one, up to step 4, and saves at step `save_at`.
 template <typename Run>
 Tensor continue_run(Run&& run, const std::filesystem::path& folder, int64_t save_at,
-                    rig::CheckpointOptions options = {}) {
+                    const rig::CheckpointOptions& options = {}) {
   rig::Ema ema(run.net, 0.5);
   int64_t step = 0;
   rig::Checkpoints checkpoints(folder, options, run.net, run.optimizer, ema);

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from problems import CLIP, Problem, common_weights, losses_in
 from processes import TRANSPORTS, finish_all, on_tmpfs, run, scenario, start_ranks, torchrig_run
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 SIZES = [2, 3, 4]
 KINDS = ["plain", "wide"]
@@ -121,17 +121,29 @@ def peak_mib(*command):
     return usage.ru_maxrss / 1024
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_model_larger_than_a_ranks_memory_is_built_trained_saved_and_loaded(transport, tmp_path):
-    layers, out, folder = 128, tmp_path / "model.safetensors", tmp_path / "run"
-    options = {"layers": layers, "cap_mib": 0.9 * 4 * layers, "out": out, "dir": folder}
+def train_under_a_cap(folder, transport, layers, copies, **options):
+    """A rank has room for less than `copies` of the model. Returns the MiB of all together."""
+    options |= {"layers": layers, "cap_mib": 0.9 * 4 * layers * copies}
+    options |= {"out": folder / "model.safetensors", "dir": folder / "run"}
     env = {"TORCHRIG_TRANSPORT": transport}
     refused = run(torchrig_run(4, scenario("capped", ddp=1, **options)), env, status=1)
     assert "can't allocate memory" in refused.err
-
     job = run(torchrig_run(4, scenario("capped", **options)), env)
-    first, second, reloaded = map(float, re.findall(r"loss=(\S+)", job.out))
-    assert second < first and reloaded == second
+    first, second, restored = map(float, re.findall(r"loss=(\S+)", job.out))
+    assert second < first and restored == second
+    return float(re.search(r"added_mib=(\S+)", job.out)[1])
+
+
+def test_adamws_state_is_made_saved_and_resumed_under_a_cap(tmp_path):
+    added = train_under_a_cap(tmp_path, "gloo", layers=64, copies=2.5, adamw=1)
+    assert added < 1.25 * 4 * 256
+    shutil.rmtree(tmp_path)
+
+
+def test_a_model_larger_than_a_ranks_memory_is_built_trained_saved_and_loaded(tmp_path):
+    layers, out, folder = 128, tmp_path / "model.safetensors", tmp_path / "run"
+    # The cap does not count shared memory, but the sum does.
+    assert train_under_a_cap(tmp_path, "auto", layers, copies=1) < 1.25 * 2 * 512
 
     converted = tmp_path / "converted.safetensors"
     idle = peak_mib("torchrig", "--version")
@@ -155,6 +167,7 @@ def failing_ranks(kind, transport, folder):
         *((kind, way) for kind in ("evaluate", "save") for way in TRANSPORTS),
         ("gather", "auto"),
         ("branch", "gloo"),
+        ("build", "gloo"),
     ],
 )
 def test_a_lone_call_is_a_prompt_error_on_all_ranks(kind, transport, tmp_path):
@@ -171,6 +184,26 @@ def test_a_rank_that_dies_in_a_step_fails_the_others_and_hides_the_weights(tmp_p
     for rank in ranks[::2]:
         assert "rank 1 has died" in rank.err
         assert '"0.weight" is half stepped' in rank.out
+
+
+def test_a_rank_that_cannot_start_a_transfer_ends_the_job_though_it_goes_on():
+    with start_ranks(2, scenario("starved", rank=1), {"TORCHRIG_TRANSPORT": "gloo"}) as ranks:
+        finish_all(ranks, status=1, timeout=2 * NOTICE_SECONDS)
+    assert ranks[1].out == "skipped\n"
+    for rank in ranks:
+        assert re.search("Rank 1 has failed: .*can't allocate memory", rank.err), rank
+
+
+def test_shares_in_more_files_than_may_be_open_are_joined(tmp_path):
+    whole = torch.arange(300 * 16.0).view(30, 160)
+    files = [f"model.share-{rank}.safetensors" for rank in range(300)]
+    for name, share in zip(files, whole.flatten().split(16), strict=True):
+        save_file({"w": share.clone()}, tmp_path / name)
+    tensors = [{"name": "w", "shape": [160, 30], "strides": [1, 160]}]
+    listing = {"format": "torchrig.shares", "version": 1, "files": files, "tensors": tensors}
+    (tmp_path / "model.shares.json").write_text(json.dumps(listing))
+    run(["prlimit", "--nofile=100", "torchrig", "convert", tmp_path, tmp_path / "out.safetensors"])
+    assert torch.equal(load_file(tmp_path / "out.safetensors")["w"], whole.t())
 
 
 @pytest.fixture

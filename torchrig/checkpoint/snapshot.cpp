@@ -76,7 +76,7 @@ std::string stem_of_share_list(const std::string& part) {
 
 std::filesystem::path path_of_set(const std::filesystem::path& checkpoint,
                                   const std::string& stem) {
-  const std::filesystem::path whole = checkpoint / (stem + ".safetensors");
+  std::filesystem::path whole = checkpoint / (stem + ".safetensors");
   const std::filesystem::path index = checkpoint / index_name(stem);
   for (const auto& path : {whole, index, checkpoint / concat(stem_of_share_list(stem), ".json")}) {
     if (std::filesystem::exists(path)) return path;

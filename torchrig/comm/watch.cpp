@@ -48,6 +48,13 @@ std::unique_ptr<Watch> Watch::another(StorePtr store) const {
   return std::make_unique<Watch>(std::move(meeting), timeout_);
 }
 
+void Watch::abandon(const std::string& cause) {
+  if (has_failed()) return;
+  const std::string message = concat("Rank ", own_world_rank(), " has failed: ", cause);
+  note_failure(message);
+  exchange({-1, message}).wait_for(500ms);
+}
+
 void Watch::note_failure(const std::string& message) {
   const std::scoped_lock lock(failure_mutex_);
   failure_ = message;

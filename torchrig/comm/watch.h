@@ -25,6 +25,9 @@ class Watch : Immovable {
   /// them.
   void wait_for_peer(const std::shared_future<at::Tensor>& message, const Call& call, int peer);
 
+  /// Fails the team for a cause outside its calls, and tells the other ranks. Any thread may.
+  void abandon(const std::string& cause);
+
   /// Throws if an earlier call has failed.
   void require_health() const;
   bool has_failed() const;

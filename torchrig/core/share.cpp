@@ -41,6 +41,21 @@ constexpr const char* kStockOptimizerCure =
 
 }  // namespace
 
+void Holders::together(const char* what, const std::function<void()>& work) {
+  of_first_rank(what, [&] {
+    work();
+    return std::string();
+  });
+}
+
+void Holders::require_same(const char* what, const std::string& text, const char* complaint) {
+  const size_t own = std::hash<std::string>()(text);
+  const std::string first = of_first_rank(what, [&] { return std::to_string(own); });
+  together(what, [&] {
+    if (first != std::to_string(own)) fail(complaint);
+  });
+}
+
 Share::Share(at::TensorList handles, Parts parts)
     : parts_(std::move(parts)),
       storage_(handles[0].storage().getWeakStorageImpl()),
@@ -119,8 +134,8 @@ void Share::assign(const at::Tensor& handle, const at::Tensor& whole) {
   values_to_write().copy_(flat_view(ordered).narrow(0, begin(), memory().numel()));
 }
 
-void Share::lose_values(std::string why) {
-  lack_ = concat(quote(name()), ' ', std::move(why));
+void Share::lose_values(const std::string& why) {
+  lack_ = concat(quote(name()), ' ', why);
   rest();
 }
 

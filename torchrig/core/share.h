@@ -28,7 +28,10 @@ class Holders : Immovable {
   virtual bool is_first_rank() const = 0;
   /// Collective. Runs `work` on each, and returns the first rank's result. If it throws on any, all
   /// throw.
-  virtual std::string together(const char* what, const std::function<std::string()>& work) = 0;
+  virtual std::string of_first_rank(const char* what, const std::function<std::string()>& work) = 0;
+  void together(const char* what, const std::function<void()>& work);
+  /// Collective. Throws the complaint on all ranks unless they pass one text.
+  void require_same(const char* what, const std::string& text, const char* complaint);
   /// Collective. All shares in one flat tensor.
   virtual at::Tensor gather(const char* what, const Share& share) = 0;
   /// Ends all use of the shares on this rank, and forgets what was gathered.
@@ -76,7 +79,7 @@ class Share : public std::enable_shared_from_this<Share>, Immovable {
   bool has_values() const { return lack_.empty(); }
   void require_values() const;
   /// Until the next write, each use fails with the name and this text.
-  void lose_values(std::string why);
+  void lose_values(const std::string& why);
 
   /// Gives the storage this memory, until rest().
   void bind(const at::Tensor& flat, bool is_gathered = false);

@@ -1,6 +1,7 @@
 #include "torchrig/io/share_list.h"
 
 #include <deque>
+#include <mutex>
 
 #include <ATen/ATen.h>
 
@@ -12,12 +13,31 @@ namespace {
 constexpr const char* kShareListFormat = "torchrig.shares";
 constexpr int kShareListVersion = 1;
 
+// A job may have had more ranks than a process may have open files. Later ones are opened for each
+// read, one at a time.
+constexpr size_t kMostOpenShareFiles = 16;
+
+void read_closed(const Blob& blob, uint64_t from, std::span<std::byte> out) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  blob.file->wake();
+  const AtExit close([&] { blob.file->rest(); });
+  blob.file->require_unchanged();
+  blob.read(from, out);
+}
+
 void read_across(const std::vector<StoredTensor>& shares, uint64_t from, std::span<std::byte> out) {
-  for (const StoredTensor& share : shares) {
+  for (size_t file = 0; file < shares.size() && !out.empty(); ++file) {
+    const StoredTensor& share = shares[file];
     const uint64_t skipped = std::min<uint64_t>(from, share.nbytes());
     const uint64_t count = std::min<uint64_t>(out.size(), share.nbytes() - skipped);
-    share.blob->read(share.start + skipped, out.first(count));
     from -= skipped;
+    if (count == 0) continue;
+    if (file < kMostOpenShareFiles) {
+      share.blob->read(share.start + skipped, out.first(count));
+    } else {
+      read_closed(*share.blob, share.start + skipped, out.first(count));
+    }
     out = out.subspan(count);
   }
 }
@@ -30,6 +50,8 @@ class ShareFiles {
   void add(const std::filesystem::path& path, Contents contents) {
     File& file = files_.emplace_back(File{path, std::move(contents.tensors)});
     file.index.emplace(file.tensors);
+    if (files_.size() <= kMostOpenShareFiles) return;
+    for (const StoredTensor& tensor : file.tensors) tensor.blob->file->rest();
   }
 
   const StoredTensor& find(size_t file, const std::string& name) const {

@@ -29,8 +29,8 @@ void write_and_lead(Holders& holders, const NamedTensors& tensors,
   try {
     write([&](const at::Tensor& tensor) {
       if (!Share::unless_gathered(tensor)) return tensor;
-      holders.together(kShardedSave,
-                       [&] { return std::to_string(places.at(tensor.unsafeGetTensorImpl())); });
+      holders.of_first_rank(
+          kShardedSave, [&] { return std::to_string(places.at(tensor.unsafeGetTensorImpl())); });
       return gather_for_file(tensor);
     });
   } catch (const std::exception&) {
@@ -38,7 +38,6 @@ void write_and_lead(Holders& holders, const NamedTensors& tensors,
   }
   holders.together(kShardedSave, [&] {
     if (failure) std::rethrow_exception(failure);
-    return std::string();
   });
 }
 
@@ -81,21 +80,29 @@ void copy_share(const Share& from, const at::Tensor& from_handle, Share& to,
 
 void write_with_shares(const NamedTensors& tensors,
                        const std::function<void(const ValuesOf&)>& write) {
-  const auto holders = holders_of(tensors.values());
-  if (!holders) return write(std::identity());
   const NoInterception hidden;
-  const std::string names = std::to_string(c10::get_hash(tensors.keys()));
-  const std::string of_first = holders->together(kShardedSave, [&] { return names; });
-  holders->together(kShardedSave, [&] {
-    if (names != of_first)
-      fail("The ranks are saving different tensors. Give save() the same module and options.");
+  const auto require_values = [&] {
     for (const auto& item : tensors) {
-      if (const auto share = Share::unless_gathered(*item)) share->require_values();
+      const auto share = Share::of(*item);
+      // In gather(), what has not been written yet is NaN.
+      if (share && !share->has_values() &&
+          (!share->is_gathered() || item->isnan().any().item<bool>()))
+        share->require_values();
     }
-    return std::string();
-  });
+  };
+  const auto holders = holders_of(tensors.values());
+  if (!holders) {
+    require_values();
+    return write(std::identity());
+  }
+  holders->require_same(
+      kShardedSave, c10::Join("\n", tensors.keys()),
+      "The ranks are saving different tensors. Give save() the same module and options.");
+  holders->together(kShardedSave, require_values);
   if (holders->is_first_rank()) return write_and_lead(*holders, tensors, write);
-  const auto next = [&] { return holders->together(kShardedSave, [] { return std::string(); }); };
+  const auto next = [&] {
+    return holders->of_first_rank(kShardedSave, [] { return std::string(); });
+  };
   for (std::string place = next(); !place.empty(); place = next())
     gather_for_file(*tensors[std::stoul(place)]);
 }

@@ -1,5 +1,6 @@
 #include "torchrig/module/state_dict.h"
 
+#include "torchrig/core/intercept.h"
 #include "torchrig/core/share.h"
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/storage.h"
@@ -42,13 +43,8 @@ void check_then_write(const detail::ModuleTree& tree, const std::function<void()
   tensors.reserve(tree.slots.size());
   for (const auto& slot : tree.slots) tensors.push_back(slot.tensor);
   const auto holders = detail::holders_of(tensors);
-  for (const auto* stage : {&check, &write}) {
-    const auto work = [&] {
-      (*stage)();
-      return std::string();
-    };
-    holders ? holders->together("load() of a fully sharded model", work) : work();
-  }
+  for (const auto* stage : {&check, &write})
+    holders ? holders->together("load() of a fully sharded model", *stage) : (*stage)();
 }
 
 void copy_into_module(const detail::ModuleTree& tree, const detail::KeyMatch& match,
@@ -115,6 +111,7 @@ LoadReport load_state_dict(const ModuleView& module, const NamedTensors& tensors
 }
 
 void detail::read_into_module(const ModuleTree& tree, const FileMatch& match) {
+  const NoInterception hidden;
   std::vector<const ModuleTree::Slot*> targets;
   std::vector<std::pair<const StoredTensor*, at::Tensor>> jobs;
   for (const auto& [slot, stored] : match) {

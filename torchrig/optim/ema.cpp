@@ -32,11 +32,8 @@ void set_own_values(const at::Tensor& tensor, const at::Tensor& values) {
 void write_in_step(detail::Holders* holders, const std::function<void()>& write) {
   if (holders == nullptr) return write();
   constexpr const char* kCall = "Ema::apply() of a fully sharded model";
-  holders->together(kCall, [] { return std::string(); });
-  holders->together(kCall, [&] {
-    write();
-    return std::string();
-  });
+  holders->together(kCall, [] {});
+  holders->together(kCall, write);
 }
 
 at::Tensor first_average(const at::Tensor& weight) {

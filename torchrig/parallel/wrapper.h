@@ -18,9 +18,8 @@ class Wrapper {
     return run(
         [&]() -> decltype(auto) { return call_forward(*module_, std::forward<Args>(args)...); });
   }
-  decltype(auto) operator()(std::initializer_list<c10::IValue> inputs) const
-    requires std::same_as<Impl, torch::jit::Module>
-  {
+  decltype(auto) operator()(std::initializer_list<c10::IValue> inputs)
+      const requires std::same_as<Impl, torch::jit::Module> {
     return (*this)(torch::jit::Stack(inputs));
   }
   template <typename... Args>
@@ -42,6 +41,8 @@ class Wrapper {
   template <typename Function>
   decltype(auto) run(Function&& function) const {
     const Scope scope(state_.get());
+    // `->` also leads to parameters() and the like, which one rank may call alone.
+    if constexpr (requires { scope.count_as_call(); }) scope.count_as_call();
     return std::forward<Function>(function)();
   }
 

@@ -29,6 +29,11 @@ class Construction : public Interceptor, Immovable {
 
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  struct Whole {
+    WeakTensor tensor;
+    /// Whether it has been seen to need a gradient. It may have been frozen since.
+    bool was_weight;
+  };
   struct Cut {
     WeakTensor weight;
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
@@ -37,7 +42,8 @@ class Construction : public Interceptor, Immovable {
     int64_t number;
   };
 
-  void touch(const at::Tensor& tensor);
+  void touch(const at::Tensor& tensor, bool was_weight);
+  bool can_cut(const at::Tensor& tensor) const;
   void cut_oldest(const std::vector<at::Tensor>& in_use);
   void cut(const at::Tensor& weight);
   void restore(const Cut& cut);
@@ -45,9 +51,10 @@ class Construction : public Interceptor, Immovable {
   ShareHolders& holders_;
   int64_t most_whole_bytes_;
   /// The large tensors that are whole, and may be weights, from the one touched longest ago.
-  std::list<WeakTensor> whole_;
+  std::list<Whole> whole_;
   std::unordered_map<const void*, Cut> cuts_;
   int64_t cuts_made_ = 0;
+  size_t next_sweep_ = 0;
 };
 
 /// Whether the tensor has all bytes of its storage, each once.

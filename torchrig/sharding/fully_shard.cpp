@@ -1,6 +1,7 @@
 #include "torchrig/sharding/fully_shard.h"
 
 #include "torchrig/comm/current.h"
+#include "torchrig/core/backward.h"
 #include "torchrig/module/move.h"
 #include "torchrig/sharding/cutting.h"
 #include "torchrig/sharding/gathering.h"
@@ -48,6 +49,7 @@ std::shared_ptr<ShardedModel> Sharding::finish(const ModuleView& module) {
 
 // Weights are held before BatchNorm is taken over. See Note [Order of interceptors].
 struct ShardedScope::Scopes {
+  ShardedModel* model = nullptr;
   GatheringScope gathering;
   std::optional<BatchNormScope> batch_norm;
   int exceptions = std::uncaught_exceptions();
@@ -57,10 +59,18 @@ ShardedScope::ShardedScope(ShardedModel* model) {
   if (model == nullptr) return;
   model->check_weights();
   scopes_ = std::make_unique<Scopes>();
+  scopes_->model = model;
   if (model->batch_norm && !c10::InferenceMode::is_enabled())
     scopes_->batch_norm.emplace(*model->batch_norm, at::GradMode::is_enabled());
 }
 
+void ShardedScope::count_as_call() const {
+  const auto is_gathered = [](const ShardedWeight& weight) { return weight.share->is_gathered(); };
+  if (scopes_ && !is_in_backward() && std::ranges::none_of(scopes_->model->weights, is_gathered))
+    GatheringScope::current()->begin_using(scopes_->model->shared_from_this());
+}
+
+// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): never while another is passing.
 ShardedScope::~ShardedScope() noexcept(false) {
   if (scopes_ && std::uncaught_exceptions() == scopes_->exceptions) scopes_->gathering.finish();
 }

@@ -58,6 +58,9 @@ class ShardedScope : Immovable {
   explicit ShardedScope(ShardedModel* model);
   ~ShardedScope() noexcept(false);
 
+  /// Has it wait for the others even if this rank uses no weight.
+  void count_as_call() const;
+
  private:
   struct Scopes;
   std::unique_ptr<Scopes> scopes_;
@@ -66,7 +69,8 @@ class ShardedScope : Immovable {
 }  // namespace detail
 
 /// While it lives, the module's fully sharded weights are whole on this rank, and any code may read
-/// or write them. At its end all ranks take rank 0's values, unless an exception is passing. All
+/// or write them. At its end all ranks take rank 0's weights, and the buffers that it has changed,
+/// unless an exception is passing. All
 /// ranks open it and end it together.
 class Gathered : detail::Immovable {
  public:

@@ -13,7 +13,7 @@ namespace {
 
 using Use = ShardedModel::Use;
 
-thread_local bool is_in_sharded_call = false;
+thread_local Gathering* open_gathering = nullptr;
 // What such an operator saves is no weight, and needs no hook.
 thread_local bool is_in_operator_without_weights = false;
 
@@ -54,7 +54,8 @@ class SavedWeight : public torch::autograd::SavedVariableHooks {
 
 // In backward, tensors are saved by reruns, and for a gradient's own graph.
 SavedTensorHooks watch_for_weights(SavedTensorHooks inner) {
-  if (is_in_operator_without_weights || !(is_in_sharded_call || is_in_backward())) return inner;
+  if (is_in_operator_without_weights || !(open_gathering != nullptr || is_in_backward()))
+    return inner;
   return std::make_unique<SavedWeight>(std::move(inner));
 }
 
@@ -85,9 +86,9 @@ bool reads_no_values(const OperatorCall& call) {
 }
 
 void refuse_writes_to_weights(const OperatorCall& call) {
-  if (!call.schema().is_mutable()) return;
   for (const at::Tensor& written : tensors_written_by(call)) {
-    if (const auto share = Share::unless_gathered(written)) fail(share->refusal_of_writes());
+    if (const auto share = Share::unless_gathered(written))
+      fail(call.schema().name(), " would write to a weight. ", share->refusal_of_writes());
   }
 }
 
@@ -138,7 +139,7 @@ void Gathering::intercept(OperatorCall& call) {
     if (!use.weight().share->is_gathered() && !is_in_backward()) begin_using(use.model);
   }
   // This may be the forward function of a node that will run it again.
-  if (phase_ == Phase::kForward && !at::GradMode::is_enabled() && is_in_sharded_call)
+  if (phase_ == Phase::kForward && !at::GradMode::is_enabled() && open_gathering != nullptr)
     scope_nodes_since(first_node_, uses[0].model,
                       [] { return std::make_shared<GatheringScope>(); });
   if (form != Form::kStored &&
@@ -164,17 +165,12 @@ void Gathering::begin_using(const std::shared_ptr<ShardedModel>& model) {
         "A fully sharded model cannot run in join(). Give all ranks the same number of batches, as "
         "make_loader() does.");
   }
-  model->traffic().begin_call();
+  model->traffic().begin_call(phase_);
   used_.push_back(model);
 }
 
 void Gathering::finish() {
-  std::vector<const Traffic*> ended;
-  for (const auto& model : used_) {
-    if (std::ranges::count(ended, &model->traffic()) > 0) continue;
-    model->traffic().end_call(phase_);
-    ended.push_back(&model->traffic());
-  }
+  for (const auto& model : used_) model->traffic().end_call();
   used_.clear();
 }
 
@@ -182,17 +178,21 @@ void Gathering::abandon() noexcept {
   for (const auto& model : std::exchange(used_, {})) model->traffic().abandon_call();
 }
 
+Gathering* GatheringScope::current() {
+  return open_gathering;
+}
+
 GatheringScope::GatheringScope() {
-  if (is_in_sharded_call) return;
+  if (open_gathering != nullptr) return;
   wrap_saved_tensor_hooks(&watch_for_weights);
   gathering_ = std::make_shared<Gathering>();
   scope_.emplace(*gathering_);
-  is_in_sharded_call = true;
+  open_gathering = gathering_.get();
 }
 
 GatheringScope::~GatheringScope() {
   if (!gathering_) return;
-  is_in_sharded_call = false;
+  open_gathering = nullptr;
   gathering_->abandon();
 }
 

@@ -20,6 +20,7 @@ class Gathering : public Interceptor, public std::enable_shared_from_this<Gather
   void intercept(OperatorCall& call) override;
   std::shared_ptr<Interceptor> for_rerun() override { return shared_from_this(); }
 
+  void begin_using(const std::shared_ptr<ShardedModel>& model);
   /// Waits for the other ranks of each team whose weights the call has used.
   void finish();
   void abandon() noexcept;
@@ -28,7 +29,6 @@ class Gathering : public Interceptor, public std::enable_shared_from_this<Gather
   class WithinAutocast;
 
   void hold_and_proceed(OperatorCall& call, const std::vector<ShardedModel::Use>& uses);
-  void begin_using(const std::shared_ptr<ShardedModel>& model);
 
   Phase phase_ = at::GradMode::is_enabled() ? Phase::kForward : Phase::kEvaluation;
   uint64_t first_node_ = at::sequence_number::peek();
@@ -42,6 +42,9 @@ class GatheringScope : Immovable {
  public:
   [[nodiscard]] GatheringScope();
   ~GatheringScope();
+
+  /// This thread's, or null.
+  static Gathering* current();
 
   /// Ends a call that has not thrown.
   void finish();

@@ -19,8 +19,13 @@ Lane::~Lane() {
 Lane::Number Lane::start(const Call& call, at::Device device, Body body) {
   if (device.is_cpu()) {
     open_.push_back({team_->start([team = team_.get(), call, body = std::move(body)]() mutable {
-      // The future keeps this function, but need not keep the tensors.
-      team->run(call, at::kCPU, false, std::exchange(body, {}));
+      try {
+        // The future keeps this function, but need not keep the tensors.
+        team->run(call, at::kCPU, false, std::exchange(body, {}));
+      } catch (const std::exception& error) {
+        team->watch().abandon(reason(error));
+        throw;
+      }
       return at::Tensor();
     })});
     return ++started_;

@@ -10,8 +10,9 @@ namespace torchrig::detail {
 /// Runs a team's transfers beside the program's work, in the order of their starts, which is the
 /// same on all ranks. On the CPU a thread does them, and on a device a stream.
 ///
-/// A device's memory is taken and freed on the program's stream. That is safe because a transfer
-/// waits for that stream, and keeps its tensors until that stream has waited for it in turn.
+/// On a device, the tensors that travel are made and freed on the program's stream. That is safe
+/// because a transfer waits for that stream, and keeps its tensors until that stream has waited for
+/// it in turn.
 class Lane : Immovable {
  public:
   using Body = std::function<void(Transport&, Waiter&)>;
@@ -26,6 +27,8 @@ class Lane : Immovable {
   Number start(const Call& call, at::Device device, Body body);
   /// For that transfer and all before it. Throws what they threw.
   void wait(Number number);
+  /// For a rank that cannot start what the others have.
+  void abandon(const std::string& cause) { team_->watch().abandon(cause); }
   void wait_for_all() { wait(started_); }
 
  private:

@@ -25,6 +25,9 @@ class Parcels : Immovable {
   at::Tensor weight(size_t place_in_block);
 
   void end_phase();
+  void drop(int64_t model) {
+    std::erase_if(kept_, [&](const auto& entry) { return entry.first.model == model; });
+  }
   /// Waits for the lane, and drops all.
   void clear();
 

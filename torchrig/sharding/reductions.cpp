@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/comm/collectives.h"
+#include "torchrig/core/warnings.h"
 #include "torchrig/sharding/common_memory.h"
 
 namespace torchrig::detail {
@@ -28,7 +29,11 @@ const std::vector<at::Tensor>& make_common_gradients(ShardedModel& model) {
   for (size_t i = 0; i < like.size(); ++i) {
     if (chosen[i] == '1') like[i] = model.weights[i].blank;
   }
-  auto& wholes = model.common_gradients.emplace(make_common_memory(team, like, at::kCPU).tensors);
+  CommonMemory memory = make_common_memory(team, like, at::kCPU);
+  if (!memory.problem.empty() && team.rank() == 0)
+    warn_once("The gradients do not fit into shared memory, so they are sent, which is slower. " +
+              memory.problem);
+  auto& wholes = model.common_gradients.emplace(std::move(memory.tensors));
   wholes.resize(like.size());
   for (size_t i = 0; i < wholes.size(); ++i) {
     if (!wholes[i].defined()) continue;
@@ -100,24 +105,21 @@ Lane::Number scatter_terms(ShardedModel& model, const std::vector<size_t>& indic
   return 0;
 }
 
-// What was there before this pass is equal in all teams, so it is its own mean.
-void average_over_teams(ShardedModel& model, Team& across, const std::set<size_t>& indices) {
-  const at::Tensor flags = at::zeros({std::ssize(model.weights)}, at::kLong);
-  const std::span in_any_team(flags.data_ptr<int64_t>(), model.weights.size());
-  for (const size_t index : indices) in_any_team[index] = 1;
-  across.all_reduce(kTermsCall, flags, Reduce::Max, true);
-  std::vector<at::Tensor> shares;
-  for (size_t index = 0; index < in_any_team.size(); ++index) {
-    if (in_any_team[index] == 0) continue;
-    const GradientShare::Target target = model.weights[index].gradient.target();
-    shares.push_back(target.is_first ? target.values.zero_() : target.values);
-  }
-  across.all_reduce(kTermsCall, shares, Reduce::Mean);
+void average_shares(Team& across, at::TensorList shares, bool compress) {
+  if (!compress || shares.empty()) return across.all_reduce(kTermsCall, shares, Reduce::Mean);
+  across.run(Call(kTermsCall, shares), shares[0].device(), false,
+             [&](Transport& transport, Waiter& waiter) {
+               for (const at::Tensor& share : shares) {
+                 if (share.numel() > 0)
+                   transport.start_sum(share.div_(across.size()), true)(waiter);
+               }
+             });
 }
 
 }  // namespace
 
 Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indices, Lane* lane) {
+  if (model.holders->across() != nullptr) model.unaveraged.insert(indices.begin(), indices.end());
   if (!model.is_common || model.holders->team().size() == 1)
     return scatter_terms(model, indices, lane);
   const std::vector<at::Tensor>& common =
@@ -130,9 +132,24 @@ Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indice
   return others.empty() ? 0 : scatter_terms(model, others, lane);
 }
 
-void end_reductions(ShardedModel& model, const std::set<size_t>& indices) {
-  if (Team* across = model.holders->across()) average_over_teams(model, *across, indices);
-  broadcast_tensors(*model.holders->all(), "the broadcast of buffers", model.broadcast_buffers, 0);
+// What was averaged before is equal in all teams, so it is its own mean.
+void average_over_teams(ShardedModel& model) {
+  Team* across = model.holders->across();
+  if (across == nullptr) return;
+  const at::Tensor flags = at::zeros({std::ssize(model.weights)}, at::kLong);
+  const std::span in_any_team(flags.data_ptr<int64_t>(), model.weights.size());
+  for (const size_t index : std::exchange(model.unaveraged, {}))
+    in_any_team[index] = model.weights[index].gradient.values().defined() ? 1 : 0;
+  across->all_reduce(kTermsCall, flags, Reduce::Max, true);
+  std::vector<at::Tensor> shares;
+  for (size_t index = 0; index < in_any_team.size(); ++index) {
+    if (in_any_team[index] == 0) continue;
+    const GradientShare::Target target = model.weights[index].gradient.target();
+    shares.push_back(target.is_first ? target.values.zero_() : target.values);
+  }
+  if (shares.empty()) return;
+  average_shares(*across, shares, model.options.compress_gradients);
+  broadcast_tensors(*across, "the broadcast of buffers", model.broadcast_buffers, 0);
 }
 
 }  // namespace torchrig::detail

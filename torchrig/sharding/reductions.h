@@ -10,8 +10,8 @@ namespace torchrig::detail {
 /// it only starts that, and returns its number. Collective.
 Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indices, Lane* lane);
 
-/// Ends a pass in which those were reduced: averages the shares over the teams, and gives all ranks
-/// the first one's buffers. Collective among all.
-void end_reductions(ShardedModel& model, const std::set<size_t>& indices);
+/// Averages the shares over the teams, if there are several, and gives them the first one's
+/// buffers. Only the optimizer reads gradients, so that waits until it does. Collective among all.
+void average_over_teams(ShardedModel& model);
 
 }  // namespace torchrig::detail

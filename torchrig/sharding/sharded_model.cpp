@@ -93,19 +93,33 @@ void ShardedModel::attach() {
 }
 
 void ShardedModel::check_weights() {
+  for (const ShardedWeight& weight : weights) {
+    if (weight.share->is_gathered() ||
+        std::ranges::all_of(weight.handles, std::bind_front(&on_one_storage, weight.blank)))
+      continue;
+    fail(quote(weight.share->name()),
+         " was given other memory after fully_shard(), as by to(), set_data() or torch::load(). Do "
+         "that before, or within model.gather() with the same shape and dtype.");
+  }
+  renew_hooks();
+}
+
+void ShardedModel::renew_hooks() {
   const auto self = shared_from_this();
   for (size_t i = 0; i < weights.size(); ++i) {
-    for (const at::Tensor& handle : weights[i].handles) {
-      if (!on_one_storage(handle, weights[i].blank)) {
-        fail(quote(weights[i].share->name()),
-             " was given other memory after fully_shard(), as by to() or set_data(). Do that "
-             "before, or copy_() into it within model.gather().");
-      }
-      // A program's first register_hook() removes all others.
-      if (handle.is_floating_point())
-        before_gradient(handle, self, [this, i] { traffic().open_gradient(*this, i); });
-    }
+    if (!weights[i].blank.is_floating_point()) continue;
+    for (const at::Tensor& handle : weights[i].handles)
+      before_gradient(handle, self, [this, i] { traffic().open_gradient(*this, i); });
   }
+}
+
+void ShardedModel::require_its_stream() {
+  if (!has_streams(device)) return;
+  const c10::Stream current = current_stream(device);
+  if (stream_.value_or(current) != current)
+    fail(
+        "A fully sharded model was used on a second stream. Run all of it on one, from the start.");
+  stream_ = current;
 }
 
 at::Tensor ShardedModel::twin_of(const Use& use, const at::Tensor& weight, Form form) {

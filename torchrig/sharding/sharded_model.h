@@ -51,8 +51,13 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel>, Immovabl
 
   /// Once all is filled in: registers it, and hooks its weights. Collective.
   void attach();
-  /// Throws if the program has replaced a weight's data. Renews hooks that it may have removed.
+  /// Throws if the program has replaced a weight's data.
   void check_weights();
+  /// A program's first register_hook() on a tensor removes all others.
+  void renew_hooks();
+
+  /// Transfers are ordered with one of a device's streams: that of its first use.
+  void require_its_stream();
 
   /// In place of `weight.to(dtype)`, for a weight or a view of one. It has memory only while it is
   /// held, so autograd keeps no copy of the model.
@@ -72,6 +77,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel>, Immovabl
   /// From the first reduction on, if the weights are common: for each, all shares of its gradient.
   /// Undefined for one whose terms go through the transport.
   std::optional<std::vector<at::Tensor>> common_gradients;
+  /// The weights whose gradients have been added to since they were last averaged over the teams.
+  std::set<size_t> unaveraged;
   std::vector<at::Tensor> broadcast_buffers;
   std::shared_ptr<BatchNormInterceptor> batch_norm;
   /// The form of its last operator's autocast. A bias comes with the matrices of that form.
@@ -79,6 +86,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel>, Immovabl
 
  private:
   void enter(const at::Tensor& tensor, size_t index, Form form);
+
+  std::optional<c10::Stream> stream_;
 };
 
 /// The message of a twin without memory.

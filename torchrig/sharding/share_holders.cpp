@@ -46,7 +46,8 @@ at::Tensor ShareHolders::gather_flat(const char* what, int64_t numel, const at::
   return whole;
 }
 
-std::string ShareHolders::together(const char* what, const std::function<std::string()>& work) {
+std::string ShareHolders::of_first_rank(const char* what,
+                                        const std::function<std::string()>& work) {
   return gather_results(all_.get(), what, work)[0];
 }
 

@@ -35,7 +35,7 @@ class ShareHolders : public Holders {
 
   const std::vector<int>& world_ranks() const override { return all_->world_ranks(); }
   bool is_first_rank() const override { return all_->rank() == 0; }
-  std::string together(const char* what, const std::function<std::string()>& work) override;
+  std::string of_first_rank(const char* what, const std::function<std::string()>& work) override;
   at::Tensor gather(const char* what, const Share& share) override {
     return gather_flat(what, share.whole_numel(), share.memory());
   }

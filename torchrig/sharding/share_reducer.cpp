@@ -5,6 +5,7 @@
 #include "torchrig/core/gradients.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/parallel/square_sum.h"
+#include "torchrig/sharding/reductions.h"
 #include "torchrig/sharding/traffic.h"
 #include "torchrig/sharding/unobserved.h"
 
@@ -37,6 +38,12 @@ void ShareReducer::claim(std::vector<at::Tensor> parameters) {
     const bool is_first = seen.insert(use.weight().share.get()).second;
     members.push_back({std::move(use), is_first});
   }
+  models_.clear();
+  identity_ = 0;
+  for (const Member& member : members) {
+    models_.emplace(member.use.model->number, member.use.model);
+    identity_ = c10::get_hash(identity_, member.use.model->number, member.use.index);
+  }
   holders_ = std::move(holders);
   members_ = std::move(members);
   parameters_ = std::move(parameters);
@@ -52,8 +59,15 @@ bool ShareReducer::clear(const at::Tensor& parameter, bool set_to_none) {
   return true;
 }
 
+void ShareReducer::settle(Stage stage) {
+  const Unobserved plain;
+  holders_->traffic().settle(identity_ + static_cast<uint64_t>(stage));
+  if (stage == Stage::kAfterStep) return;
+  for (const auto& entry : models_) average_over_teams(*entry.second);
+}
+
 Reducer::Gradients ShareReducer::gradients(bool with_norms) {
-  holders_->traffic().settle();
+  settle(Stage::kReading);
   Gradients result;
   for (const Member& member : members_) {
     const at::Tensor values = member.gradient();
@@ -103,12 +117,11 @@ void ShareReducer::step_shares() {
 void ShareReducer::step() {
   const Unobserved plain;
   for (const Member& member : members_) static_cast<void>(member.use.weight().share->values());
-  Traffic& traffic = holders_->traffic();
-  traffic.settle();
+  settle(Stage::kBeforeStep);
   try {
     step_shares();
-    if (std::ranges::any_of(members_, [](const Member& m) { return m.use.model->is_common; }))
-      traffic.end_step();
+    if (std::ranges::any_of(models_, [](const auto& entry) { return entry.second->is_common; }))
+      settle(Stage::kAfterStep);
   } catch (const std::exception& error) {
     for (const Member& member : members_) {
       if (!member.gradient().defined()) continue;

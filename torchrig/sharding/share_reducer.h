@@ -32,12 +32,19 @@ class ShareReducer : public Reducer {
     at::Tensor gradient() const { return is_first ? use.weight().gradient.values() : at::Tensor(); }
   };
 
+  enum class Stage : uint8_t { kReading, kBeforeStep, kAfterStep };
+
+  void settle(Stage stage);
   std::shared_ptr<Team> team() const override { return holders_->all(); }
   void step_shares();
 
   std::shared_ptr<ShareHolders> holders_;
   /// One for each parameter.
   std::vector<Member> members_;
+  /// Theirs, by number.
+  std::map<int64_t, std::shared_ptr<ShardedModel>> models_;
+  /// The same on all ranks.
+  size_t identity_ = 0;
 };
 
 }  // namespace torchrig::detail

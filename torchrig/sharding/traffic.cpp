@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "torchrig/comm/collectives.h"
 #include "torchrig/core/backward.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/sharding/reductions.h"
@@ -55,7 +56,7 @@ void Traffic::serve_until_all_are_idle(const Team& ranks) {
     const auto lock = traffic->lock();
     if (!traffic->models_.empty() &&
         std::ranges::includes(ranks.world_ranks(), traffic->team_->world_ranks()))
-      traffic->finish(Phase::kIdle);
+      traffic->finish({Phase::kIdle});
   }
 }
 
@@ -74,6 +75,7 @@ void Traffic::remove(const ShardedModel& model) {
   node_holds_.remove_if([&](const NodeHold& held) { return &held.hold.model_ == &model; });
   std::erase_if(waiting_, [&](const WeightId& id) { return id.model == model.number; });
   reduced_.erase(model.number);
+  if (parcels_) parcels_->drop(model.number);
   models_.erase(model.number);
 }
 
@@ -85,6 +87,18 @@ std::shared_ptr<ShardedModel> Traffic::find_model(int64_t number) const {
 Wish Traffic::take_turn(const Wish& own) {
   const Unobserved plain;
   const Wish all = turns_.take(own);
+  try {
+    serve(all, own);
+  } catch (const std::exception& error) {
+    // The others have started these transfers, and would pair them with this rank's later ones.
+    if (team_->size() > 1) team_->watch().abandon(reason(error));
+    if (lane_) lane_->abandon(reason(error));
+    throw;
+  }
+  return all;
+}
+
+void Traffic::serve(const Wish& all, const Wish& own) {
   const auto model_of = [&](int64_t number) {
     auto model = find_model(number);
     if (!model) fail("Another rank uses a fully sharded model whose wrapper this one has dropped.");
@@ -100,18 +114,17 @@ Wish Traffic::take_turn(const Wish& own) {
     if (lane_) lane_->wait(last_reduction_);
     last_reduction_ = std::max(
         last_reduction_, reduce_terms(*model, indices, model->is_common ? nullptr : lane_.get()));
-    reduced_[number].insert(indices.begin(), indices.end());
+    reduced_.insert(number);
     for (const size_t index : indices) waiting_.erase({number, static_cast<int64_t>(index)});
   }
   if (waiting_.empty()) waiting_bytes_ = 0;
-  return all;
 }
 
-void Traffic::finish(Phase phase, std::vector<WeightId> reduce) {
+void Traffic::finish(Wish own) {
   const AtExit next_phase([&] { abandon_call(); });
-  for (Wish own{phase, true, {}, std::move(reduce)};; own.reduce.clear()) {
+  for (own.is_done = true;; own.reduce.clear()) {
     const Wish all = take_turn(own);
-    if (all.is_done && all.phase == phase) return;
+    if (all.is_done && all.phase == own.phase) return;
   }
 }
 
@@ -137,9 +150,12 @@ Traffic::Hold::Hold(const ShardedModel::Use& use, Phase phase)
   if (form_ == Form::kStored && weight_.share->is_gathered()) return;
   weight_.share->require_values();
   const Unobserved plain;
+  model_.require_its_stream();
   if (is_in_backward()) {
     traffic.join_pass();
     phase = Phase::kBackward;
+  } else {
+    traffic.open_call_ = phase;
   }
   int& users = weight_.users[static_cast<size_t>(form_)];
   if (users == 0) {
@@ -164,30 +180,37 @@ Traffic::Hold::~Hold() {
   }
 }
 
-void Traffic::begin_call() {
+void Traffic::begin_call(Phase phase) {
   const std::scoped_lock lock(mutex_);
-  if (!in_pass_) return;
-  close_gradients(true);
-  abandon_call();
+  if (in_pass_) {
+    close_gradients(true);
+    abandon_call();
+  }
+  open_call_ = phase;
 }
 
-void Traffic::end_call(Phase phase) {
+void Traffic::end_call() {
   const std::scoped_lock lock(mutex_);
-  finish(phase);
+  if (open_call_) finish({*open_call_});
 }
 
 void Traffic::abandon_call() {
   const std::scoped_lock lock(mutex_);
+  open_call_.reset();
   if (parcels_) parcels_->end_phase();
 }
 
 void Traffic::join_pass() {
+  end_call();  // As in model->forward(x).sum().backward(), whose scope is still open.
   const int backward = torch::autograd::get_current_graph_task_id();
   if (std::exchange(last_backward_, backward) == backward && in_pass_) return;
   in_pass_ = true;
+  for (const auto& entry : models_) {
+    if (const auto model = entry.second.lock()) model->renew_hooks();
+  }
   after_backward(weak_from_this(), [this] {
     const std::scoped_lock lock(mutex_);
-    if (in_pass_) end_pass(Phase::kBackward);
+    if (in_pass_) end_pass({Phase::kBackward});
   });
 }
 
@@ -219,6 +242,7 @@ void Traffic::take_gradient(ShardedModel& model, size_t index, const at::Tensor&
   const std::scoped_lock lock(mutex_);
   const Unobserved plain;
   join_pass();
+  model.require_its_stream();
   ShardedWeight& weight = model.weights[index];
   weight.gradient.take_from(handle);
   if (!weight.gradient.has_term()) return;
@@ -248,25 +272,23 @@ void Traffic::close_gradients(bool backward_threw) {
   }
 }
 
-void Traffic::end_pass(Phase phase) {
+void Traffic::end_pass(Wish own) {
   const Unobserved plain;
-  close_gradients(phase != Phase::kBackward);
-  finish(phase, {waiting_.begin(), waiting_.end()});
+  close_gradients(own.phase != Phase::kBackward);
+  own.reduce = {waiting_.begin(), waiting_.end()};
+  finish(std::move(own));
   in_pass_ = false;
   if (lane_) lane_->wait_for_all();
-  for (const auto& [number, indices] : std::exchange(reduced_, {})) {
-    if (const auto model = find_model(number)) end_reductions(*model, indices);
+  for (const int64_t number : std::exchange(reduced_, {})) {
+    if (const auto model = find_model(number))
+      broadcast_tensors(*team_, "the broadcast of buffers", model->broadcast_buffers, 0);
   }
 }
 
-void Traffic::settle() {
+void Traffic::settle(uint64_t subject) {
   const std::scoped_lock lock(mutex_);
-  end_pass(Phase::kStep);
-}
-
-void Traffic::end_step() {
-  const std::scoped_lock lock(mutex_);
-  take_turn({Phase::kStep, true});
+  end_call();
+  end_pass({.phase = Phase::kStep, .subject = subject});
 }
 
 void Traffic::forget_weights() {

@@ -42,8 +42,8 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   void remove(const ShardedModel& model);
 
   /// Before a call's first hold, and after its last.
-  void begin_call();
-  void end_call(Phase phase);
+  void begin_call(Phase phase);
+  void end_call();
   /// For a call that has thrown.
   void abandon_call();
 
@@ -52,10 +52,9 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   void open_gradient(ShardedModel& model, size_t index);
   void take_gradient(ShardedModel& model, size_t index, const at::Tensor& handle);
 
-  /// Collective. On return all gradients are in their shares, and no rank is using a weight.
-  void settle();
-  /// Collective. Returns once all ranks have stepped.
-  void end_step();
+  /// Collective. On return all gradients are in their shares, and no rank is using a weight. All
+  /// must pass one `subject`.
+  void settle(uint64_t subject);
   /// Waits for this rank's transfers, and drops what it has gathered.
   void forget_weights();
 
@@ -72,12 +71,14 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   at::Tensor memory_for(ShardedModel& model, const ShardedWeight& weight, Form form, Phase phase);
   /// Returns what all ranks wanted, once that has been started.
   Wish take_turn(const Wish& own);
-  void finish(Phase phase, std::vector<WeightId> reduce = {});
+  void serve(const Wish& all, const Wish& own);
+  /// Takes turns until all ranks are done.
+  void finish(Wish own);
 
   void join_pass();
   void release_other_nodes();
   void close_gradients(bool backward_threw);
-  void end_pass(Phase phase);
+  void end_pass(Wish own);
 
   std::shared_ptr<Team> team_;
   std::recursive_mutex mutex_;
@@ -87,6 +88,8 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   std::unique_ptr<Parcels> parcels_;
   std::map<int64_t, std::weak_ptr<ShardedModel>> models_;
   int64_t next_number_ = 0;
+  /// The phase of a call that has held a weight, and has yet to wait for the others.
+  std::optional<Phase> open_call_;
 
   /// A pass lasts from backward's first call here until the outermost backward() ends. If that
   /// throws, the pass stays open, and the next one or a step ends it.
@@ -97,8 +100,8 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   std::set<WeightId> waiting_;
   int64_t waiting_bytes_ = 0;
   Lane::Number last_reduction_ = 0;
-  /// For each model, the weights that this pass has reduced.
-  std::map<int64_t, std::set<size_t>> reduced_;
+  /// The models of which this pass has reduced anything.
+  std::set<int64_t> reduced_;
 };
 
 }  // namespace torchrig::detail

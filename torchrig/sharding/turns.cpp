@@ -11,7 +11,7 @@ namespace torchrig::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParcelId, model, block, form)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WeightId, model, index)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wish, phase, is_done, fetch, reduce)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wish, phase, is_done, fetch, reduce, subject)
 
 namespace {
 
@@ -73,6 +73,11 @@ Wish Turns::take(const Wish& own) {
            team_.world_ranks()[first], ' ', describe_phase(all.phase), ", but rank ",
            team_.world_ranks()[rank], ' ', describe_phase(wish.phase), ". ", kFullyShardedCure);
     }
+    if (wish.subject != all.subject && rank > 0) {
+      fail("Rank ", team_.world_ranks()[0], " and rank ", team_.world_ranks()[rank],
+           " are in different calls of a fully sharded model's optimizers. ", kFullyShardedCure);
+    }
+    all.subject = wish.subject;
     all.is_done = all.is_done && wish.is_done;
     add_new(wish.fetch, all.fetch);
     add_new(wish.reduce, all.reduce);

@@ -35,6 +35,8 @@ struct Wish {
   bool is_done = false;
   std::vector<ParcelId> fetch = {};
   std::vector<WeightId> reduce = {};
+  /// In a step, it tells one optimizer and one of its calls from another.
+  uint64_t subject = 0;
 };
 
 /// See Note [Turns].

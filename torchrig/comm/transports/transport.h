@@ -31,7 +31,8 @@ constexpr std::string_view kJoinCall = "join";
 /// For ranks that are out of step, where a call has "fully sharded" in its name.
 constexpr const char* kFullyShardedCure =
     "All ranks must call, evaluate, step, gather and save a fully sharded model together. If they "
-    "take different branches, those may hold no collective, such as a synchronised BatchNorm.";
+    "take different branches, those may hold no collective, such as a synchronised BatchNorm. "
+    "A function that builds one must run the same operators on all ranks.";
 
 /// The message for two ranks, by their numbers in the world, that are in different calls.
 std::string describe_mismatch(int rank, const std::string& call, int other_rank,
