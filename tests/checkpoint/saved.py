@@ -25,13 +25,27 @@ def decode(value, tensors, of_ranks=()):
     if "$tensor" in value:
         return bits(tensors[value["$tensor"]])
     if "$shards" in value:
-        elements = torch.cat([own[value["$shards"]] for own in of_ranks])
+        ranks = value.get("ranks", range(len(of_ranks)))
+        elements = torch.cat([of_ranks[rank][value["$shards"]] for rank in ranks])
         return bits(elements.as_strided(value["shape"], value["strides"]))
     return {key: decode(item, tensors, of_ranks) for key, item in value.items()}
 
 
+def read_shares(checkpoint, stem):
+    listed = read_json(checkpoint, f"{stem}.shares")
+    files = [load_file(checkpoint / name) for name in listed["files"]]
+
+    def join(name, shape=None, strides=None):
+        if shape is None:
+            return files[0][name]
+        return torch.cat([file[name] for file in files]).as_strided(shape, strides)
+
+    return {entry["name"]: join(**entry) for entry in listed["tensors"]}
+
+
 def read_module(checkpoint, name):
-    return {key: bits(tensor) for key, tensor in read_tensors(checkpoint, name).items()}
+    read = read_shares if (checkpoint / f"{name}.shares.json").exists() else read_tensors
+    return {key: bits(tensor) for key, tensor in read(checkpoint, name).items()}
 
 
 def read_version_1(checkpoint):

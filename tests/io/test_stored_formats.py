@@ -12,6 +12,7 @@ from processes import scenario as command_of
 
 V1 = Path(__file__).parent / "stored" / "v1"
 V2 = V1.with_name("v2")
+V3 = V1.with_name("v3")
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "weights.pack"])
@@ -76,3 +77,16 @@ def test_a_version_2_checkpoint_of_two_ranks_restores_every_bit(size, tmp_path):
     stored_parts, stored_ranks = read_checkpoint(newest(V2 / "run"))
     assert parts == stored_parts
     assert ranks[:2] == stored_ranks[:size]
+
+
+@pytest.mark.parametrize(("size", "fully"), [(1, 0), (2, 1), (3, 1)])
+def test_a_version_3_checkpoint_of_two_teams_restores_every_bit(size, fully, tmp_path):
+    folder = shutil.copytree(V3 / "run", tmp_path / "run")
+    job = command_of("job", dir=folder, width=4, fully=fully, ema=1, resave=1)
+    assert "started step=3" in run(torchrig_run(size, job)).out
+    assert newest(folder).name == "checkpoint-000004"
+    assert read_json(newest(folder), "manifest")["version"] == (3 if fully else 2)
+    parts, ranks = read_checkpoint(newest(folder))
+    stored_parts, stored_ranks = read_checkpoint(newest(V3 / "run"))
+    assert parts == stored_parts
+    assert ranks == stored_ranks[:size]
