@@ -8,7 +8,9 @@ namespace {
 
 template <typename Storage = c10::StorageImpl>
 bool can_read_common_weights() {
-  return rig::World().transport() == "shared memory" && requires(Storage & any) {
+  return rig::World().transport() == "shared memory" &&
+           requires(Storage & any)
+  {
     any.has_materializer();
   };
 }

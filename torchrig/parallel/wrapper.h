@@ -18,8 +18,9 @@ class Wrapper {
     return run(
         [&]() -> decltype(auto) { return call_forward(*module_, std::forward<Args>(args)...); });
   }
-  decltype(auto) operator()(std::initializer_list<c10::IValue> inputs)
-      const requires std::same_as<Impl, torch::jit::Module> {
+  decltype(auto) operator()(std::initializer_list<c10::IValue> inputs) const
+    requires std::same_as<Impl, torch::jit::Module>
+  {
     return (*this)(torch::jit::Stack(inputs));
   }
   template <typename... Args>
