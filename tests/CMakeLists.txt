@@ -111,6 +111,8 @@ foreach(file IN LISTS python_tests)
 endforeach()
 
 set_tests_properties(device_faults PROPERTIES LABELS device)
+# It is long and last in the list, so a first parallel run would end with it alone.
+set_tests_properties(fully_sharded PROPERTIES COST 1)
 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500

@@ -84,9 +84,11 @@ if(TORCHRIG_BUILD_SERVER)
 endif()
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
-# only when optimised, whatever the build type.
+# only when optimised, whatever the build type. With sanitizers, -O2 takes minutes to compile.
 target_sources(torchrig_objects PRIVATE cpu/product_kernel.cpp)
-set_property(SOURCE cpu/product_kernel.cpp PROPERTY COMPILE_OPTIONS -O2)
+if(NOT TORCHRIG_SANITIZE)
+  set_property(SOURCE cpu/product_kernel.cpp PROPERTY COMPILE_OPTIONS -O2)
+endif()
 
 target_sources(torchrig_objects PRIVATE comm/transports/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)
