@@ -10,16 +10,12 @@
 namespace torchrig::detail {
 namespace {
 
-at::Tensor packed(const at::Tensor& tensor) {
-  return tensor.detach().resolve_conj().resolve_neg().contiguous();
-}
-
 // Runs an in-place collective on the tensor, or on a packed copy if the tensor will not do.
 void in_place(const at::Tensor& tensor, at::ScalarType wire_type,
               const std::function<void(const at::Tensor&)>& collective) {
   const c10::InferenceMode mode(tensor.is_inference());
   const at::NoGradGuard no_grad;
-  const at::Tensor wire = packed(tensor).to(wire_type);
+  const at::Tensor wire = plain_values(tensor).to(wire_type);
   collective(wire);
   if (!same_elements(wire, tensor)) {
     tensor.detach().copy_(wire);
@@ -94,7 +90,7 @@ std::vector<at::Tensor> gather_any(Team& team, std::string_view what, const at::
     longest = std::max(longest, c10::multiply_integers(shapes.back()));
   }
   const at::Tensor padded = at::zeros({longest}, tensor.options().requires_grad(false));
-  padded.narrow(0, 0, tensor.numel()).copy_(packed(tensor).view(-1));
+  padded.narrow(0, 0, tensor.numel()).copy_(plain_values(tensor).view(-1));
   const at::Tensor all = team.all_gather(what, padded);
   std::vector<at::Tensor> parts;
   for (const auto& shape : shapes) {
@@ -125,7 +121,7 @@ at::Tensor all_gather_any(Team& team, const at::Tensor& tensor) {
   at::Tensor all = at::empty(sizes, tensor.options());
   team.run(call_on_shape("all_gather", tensor), tensor.device(), true,
            [&](Transport& transport, Waiter& waiter) {
-             transport.all_gather(packed(tensor), all, waiter);
+             transport.all_gather(plain_values(tensor), all, waiter);
            });
   return all;
 }
@@ -135,7 +131,7 @@ at::Tensor all_to_all_any(Team& team, const at::Tensor& tensor) {
   const std::array<int64_t, 2> rows{team.size(), tensor.numel() / team.size()};
   team.run(call_on_shape("all_to_all", tensor), tensor.device(), true,
            [&](Transport& transport, Waiter& waiter) {
-             transport.all_to_all(packed(tensor).view(rows), received.view(rows), waiter);
+             transport.all_to_all(plain_values(tensor).view(rows), received.view(rows), waiter);
            });
   return received;
 }

@@ -18,8 +18,12 @@ std::span<std::byte> bytes_of(const at::Tensor& dense) {
   return {static_cast<std::byte*>(dense.data_ptr()), dense.nbytes()};
 }
 
+at::Tensor plain_values(const at::Tensor& tensor) {
+  return tensor.detach().resolve_conj().resolve_neg().contiguous();
+}
+
 at::Tensor plain_cpu(const at::Tensor& tensor) {
-  return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+  return plain_values(tensor.detach().cpu());
 }
 
 at::Tensor flat_view(const at::Tensor& dense) {

@@ -15,7 +15,9 @@ std::string dtype_name(at::ScalarType dtype);
 /// The bytes of a CPU tensor that fills its memory without gaps, in memory order.
 std::span<std::byte> bytes_of(const at::Tensor& dense);
 
-/// The values of `tensor` as a contiguous CPU tensor outside autograd. Copies only if it must.
+/// The values of `tensor` as a contiguous tensor outside autograd. Copies only if it must.
+at::Tensor plain_values(const at::Tensor& tensor);
+/// The same on the CPU.
 at::Tensor plain_cpu(const at::Tensor& tensor);
 
 /// A one-dimensional view of a tensor that fills its memory without gaps, in memory order.
@@ -48,6 +50,8 @@ class TensorIdentity {
     return weak_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
   }
   bool has_gone() const { return weak_.expired(); }
+  /// Undefined if it has gone.
+  at::Tensor lock() const { return at::Tensor(weak_.lock()); }
 
  private:
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak_;

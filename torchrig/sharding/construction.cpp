@@ -46,11 +46,11 @@ void Construction::intercept(OperatorCall& call) {
 
 void Construction::touch(const at::Tensor& tensor, bool was_weight) {
   whole_.remove_if([&](const Whole& whole) {
-    const bool is_it = whole.tensor._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+    const bool is_it = whole.tensor.is(tensor);
     was_weight = was_weight || (is_it && whole.was_weight);
-    return is_it || whole.tensor.expired();
+    return is_it || whole.tensor.has_gone();
   });
-  whole_.push_back({WeakTensor(tensor.getIntrusivePtr()), was_weight});
+  whole_.push_back({TensorIdentity(tensor), was_weight});
 }
 
 bool Construction::can_cut(const at::Tensor& tensor) const {
@@ -64,7 +64,7 @@ void Construction::cut_oldest(const std::vector<at::Tensor>& in_use) {
   int64_t bytes = 0;
   size_t others = 0;
   for (auto next = whole_.end(); next != whole_.begin();) {
-    const at::Tensor tensor((--next)->tensor.lock());
+    const at::Tensor tensor = (--next)->tensor.lock();
     next->was_weight =
         next->was_weight || (tensor.defined() && tensor.requires_grad() && tensor.is_leaf());
     if (next->was_weight && can_cut(tensor)) {
@@ -89,20 +89,18 @@ void Construction::cut(const at::Tensor& weight) {
   const at::Tensor flat = flat_view(weight.variable_data());
   holders_.all()->broadcast(concat("cut ", cuts_made_, " in a fully sharded build"), flat, 0, true);
   const Range own = holders_.own_range(flat.numel());
-  if (std::cmp_greater_equal(cuts_made_, next_sweep_)) {
+  if (cuts_made_ >= next_sweep_) {
     std::erase_if(cuts_, [](const auto& entry) { return entry.second.storage.expired(); });
-    next_sweep_ = cuts_made_ + (cuts_.size() / 16);
+    next_sweep_ = cuts_made_ + (std::ssize(cuts_) / 16);
   }
   cuts_.insert_or_assign(
       weight.storage().unsafeGetStorageImpl(),
-      Cut{WeakTensor(weight.getIntrusivePtr()), weight.storage().getWeakStorageImpl(), flat.numel(),
+      Cut{TensorIdentity(weight), weight.storage().getWeakStorageImpl(), flat.numel(),
           flat.slice(0, own.begin, own.end).clone(), cuts_made_++});
   make_absent(weight.storage(),
               "fully_shard() has cut this weight while its module is being built. Reach it through "
               "an operator, and not by its pointer.");
-  whole_.remove_if([&](const Whole& whole) {
-    return whole.tensor._unsafe_get_target() == weight.unsafeGetTensorImpl();
-  });
+  whole_.remove_if([&](const Whole& whole) { return whole.tensor.is(weight); });
 }
 
 void Construction::restore(const Cut& cut) {
@@ -111,7 +109,7 @@ void Construction::restore(const Cut& cut) {
   if (!storage || !is_absent(storage)) return;
   const std::string call = concat("gather ", cut.number, " in a fully sharded build");
   make_present(storage, holders_.gather_flat(call.c_str(), cut.numel, cut.share));
-  if (const at::Tensor weight(cut.weight.lock()); weight.defined()) touch(weight, true);
+  if (const at::Tensor weight = cut.weight.lock(); weight.defined()) touch(weight, true);
 }
 
 void Construction::restore(const at::Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "torchrig/core/intercept.h"
+#include "torchrig/core/tensors.h"
 #include "torchrig/sharding/share_holders.h"
 
 namespace torchrig::detail {
@@ -28,14 +29,13 @@ class Construction : public Interceptor, Immovable {
   void restore_rest();
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   struct Whole {
-    WeakTensor tensor;
+    TensorIdentity tensor;
     /// Whether it has been seen to need a gradient. It may have been frozen since.
     bool was_weight;
   };
   struct Cut {
-    WeakTensor weight;
+    TensorIdentity weight;
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     int64_t numel;
     at::Tensor share;
@@ -54,7 +54,7 @@ class Construction : public Interceptor, Immovable {
   std::list<Whole> whole_;
   std::unordered_map<const void*, Cut> cuts_;
   int64_t cuts_made_ = 0;
-  size_t next_sweep_ = 0;
+  int64_t next_sweep_ = 0;
 };
 
 /// Whether the tensor has all bytes of its storage, each once.

@@ -70,8 +70,7 @@ class ShardedScope : Immovable {
 
 /// While it lives, the module's fully sharded weights are whole on this rank, and any code may read
 /// or write them. At its end all ranks take rank 0's weights, and the buffers that it has changed,
-/// unless an exception is passing. All
-/// ranks open it and end it together.
+/// unless an exception is passing. All ranks open it and end it together.
 class Gathered : detail::Immovable {
  public:
   [[nodiscard]] explicit Gathered(const ModuleView& module);

@@ -17,7 +17,7 @@ constexpr const char* kGatherCall = "gather() of a fully sharded model";
 
 at::Tensor bits_of(const at::Tensor& tensor) {
   if (detail::is_absent(tensor.storage())) return at::empty({0}, tensor.options().dtype(at::kByte));
-  return detail::flat_view(tensor.resolve_conj().resolve_neg().contiguous()).view(at::kByte);
+  return detail::flat_view(detail::plain_values(tensor)).view(at::kByte);
 }
 
 }  // namespace
