@@ -36,7 +36,7 @@ void print_welcome(detail::Service& service, const ServeOptions& options, bool h
     try {
       command = detail::curl_command(url, record.name,
                                      service.repository().find(record.name, "").ready(), has_token);
-    } catch (const detail::Refusal&) {
+    } catch (const detail::StatusError&) {
       continue;
     }
   }

@@ -5,7 +5,7 @@
 #include "torchrig/server/protocol.h"
 
 /// Damages valid requests at random, decodes them, and encodes their inputs as an answer. Anything
-/// but success or a Refusal is a fault.
+/// but success or a StatusError is a fault.
 class RequestFuzzer {
  public:
   explicit RequestFuzzer(uint64_t seed) : random_(seed) {}
@@ -27,7 +27,7 @@ class RequestFuzzer {
           torchrig::detail::decode_request(body + (kind == 2 ? "abcd" : ""), length);
       return torchrig::detail::encode_reply(request, "m", "1", request.inputs).status ==
              torchrig::detail::kOk;
-    } catch (const torchrig::detail::Refusal&) {
+    } catch (const torchrig::detail::StatusError&) {
       return false;
     }
   }

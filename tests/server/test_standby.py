@@ -91,7 +91,7 @@ def test_a_worker_that_hangs_is_ended(serve):
         assert 'ran past the time limit, and was ended in a call of "faulty"' in server.err
 
 
-def test_workers_cannot_write_to_the_weights_and_a_model_that_keeps_trying_is_set_aside(
+def test_workers_cannot_write_to_the_weights_and_repeated_tries_open_the_circuit_breaker(
     serve, folder
 ):
     with serve() as server:
@@ -99,7 +99,8 @@ def test_workers_cannot_write_to_the_weights_and_a_model_that_keeps_trying_is_se
             assert server.infer("faulty", torch.ones(1, 4))[0] == 200
             assert server.infer("faulty", WRITE)[0] == 500
         status, answer = server.infer("faulty", torch.ones(1, 4))
-        assert status == 503 and "set aside" in answer["error"] and "set aside" in server.err
+        assert status == 503 and "circuit breaker is open" in answer["error"]
+        assert "circuit breaker is open" in server.err
         assert server.ask("/v2/models/faulty/ready")[0] == 503
         assert_gives(server, "m0", mlp(0))
         Path(shutil.copy(folder / "faulty.pt2", folder / ".new")).rename(folder / "faulty.pt2")

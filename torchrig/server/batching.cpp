@@ -70,8 +70,8 @@ std::vector<TensorsByName> run_joined(ServedModel& model, const std::vector<Tens
   for (const auto& [name, output] : model.run(joined, runner, requests.size())) {
     if (output.dim() == 0 || output.size(0) != joined[0].size(0)) {
       model.batching = ServedModel::Batching::Off;
-      throw Refusal(kModelFailed, "The output ", quote(name),
-                    " has no row for each row of the inputs.");
+      throw StatusError(kModelFailed, "The output ", quote(name),
+                        " has no row for each row of the inputs.");
     }
     int64_t start = 0;
     for (size_t i = 0; i < requests.size(); start += requests[i++][0].size(0))

@@ -101,8 +101,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     std::ignore = socket_.set_option(tcp::no_delay(true), ignored);
     if (std::cmp_less_equal(server_.connections.size(), server_.options.max_connections))
       return read_header();
-    refuse(Refusal(kUnavailable, "The server is at its limit of ", server_.options.max_connections,
-                   " connections. Try again."));
+    refuse(StatusError(kUnavailable, "The server is at its limit of ",
+                       server_.options.max_connections, " connections. Try again."));
   }
 
   void close_if_idle() {
@@ -201,17 +201,18 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     try {
       if (!token.empty() && request.target() != "/v2/health/live" &&
           request.target() != "/v2/health/ready" && !has_token(header("Authorization"), token))
-        throw Refusal(kUnauthorized,
-                      "The request needs the header \"Authorization: Bearer TOKEN\", with this "
-                      "server's token.");
+        throw StatusError(kUnauthorized,
+                          "The request needs the header \"Authorization: Bearer TOKEN\", with this "
+                          "server's token.");
       if (request.method() != http::verb::get && request.method() != http::verb::post)
-        throw Refusal(kWrongMethod, "The server takes only GET and POST.");
+        throw StatusError(kWrongMethod, "The server takes only GET and POST.");
       if (const std::string encoding = lower_case(header("Content-Encoding"));
           !encoding.empty() && encoding != "identity")
-        throw Refusal(kUnsupported,
-                      "The body is compressed. Send it plain, with large tensors as binary data.");
-    } catch (const Refusal& refusal) {
-      return refuse(refusal);
+        throw StatusError(
+            kUnsupported,
+            "The body is compressed. Send it plain, with large tensors as binary data.");
+    } catch (const StatusError& status_error) {
+      return refuse(status_error);
     }
     if (parser().is_done()) return on_request();
     room_ = std::make_unique<BodyRoom>(server_.request_bytes, server_.options);
@@ -225,7 +226,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   void read_body() {
     if (room_ && !room_->grow_to(parser().get().body().size()))
       return refuse(
-          Refusal(kUnavailable, "The server has too many large requests at once. Try again."));
+          StatusError(kUnavailable, "The server has too many large requests at once. Try again."));
     if (parser().is_done()) return on_request();
     // Beast reads as much at a time as the buffer has room for.
     buffer_.reserve(std::min(parser().content_length().value_or(kSmallBody), kSmallBody));
@@ -267,25 +268,25 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   void on_failure(const ErrorCode& error) {
     const HttpOptions& options = server_.options;
     if (error == http::error::body_limit) {
-      refuse(Refusal(kTooLarge, "The body is past the limit of ",
-                     format_bytes(options.max_body_bytes), '.'));
+      refuse(StatusError(kTooLarge, "The body is past the limit of ",
+                         format_bytes(options.max_body_bytes), '.'));
     } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
-      refuse(Refusal(kHeadersTooLarge, "The headers are past the limit of ",
-                     format_bytes(kMaxHttpHeaderBytes), '.'));
+      refuse(StatusError(kHeadersTooLarge, "The headers are past the limit of ",
+                         format_bytes(kMaxHttpHeaderBytes), '.'));
     } else if (error != http::error::end_of_stream &&
                error.category() == make_error_code(http::error::bad_method).category()) {
-      refuse(Refusal(kBadRequest, "The request is not plain HTTP/1.1: ", error.message(), '.'));
+      refuse(StatusError(kBadRequest, "The request is not plain HTTP/1.1: ", error.message(), '.'));
     } else {
       close();
     }
   }
 
   // For a request that has not been read to its end.
-  void refuse(const Refusal& refusal) {
+  void refuse(const StatusError& status_error) {
     keeps_alive_ = false;
     room_.reset();
     parser_.reset();
-    send(error_reply(refusal.status, refusal.what()));
+    send(error_reply(status_error.status, status_error.what()));
   }
 
   void send(HttpReply reply) {

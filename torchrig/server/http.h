@@ -7,7 +7,7 @@
 #include <string>
 
 #include "torchrig/core/scope.h"
-#include "torchrig/server/refusal.h"
+#include "torchrig/server/status_error.h"
 
 // HTTP/1.1, on one thread for all connections. It knows nothing of tensors.
 namespace torchrig::detail {

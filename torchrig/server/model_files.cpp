@@ -18,18 +18,18 @@ namespace {
 
 constexpr int64_t kUsualBatch = 64;
 
-// The workers that one model has lost. It is set aside after three crashes or hangs in five
-// minutes, or five deaths of any kind in a row, as when each runs out of memory.
-class Deaths {
+// Counts the workers that one model has lost. It opens after three crashes or hangs in five
+// minutes, or five losses of any kind in a row, as when each runs out of memory.
+class CircuitBreaker {
  public:
-  void add(bool is_its_fault) {
+  void record_failure(bool is_its_fault) {
     const std::scoped_lock lock(mutex_);
     const auto now = ServerClock::now();
     if (is_its_fault) faults_.push_back(now);
     std::erase_if(faults_, [&](auto moment) { return now - moment > std::chrono::minutes(5); });
-    if (++in_a_row >= 5 || faults_.size() >= 3) aside_until_ = now + std::chrono::minutes(5);
+    if (++in_a_row >= 5 || faults_.size() >= 3) open_until_ = now + std::chrono::minutes(5);
   }
-  bool is_set_aside() const { return ServerClock::now() < aside_until_.load(); }
+  bool is_open() const { return ServerClock::now() < open_until_.load(); }
 
   std::atomic<int> in_a_row = 0;
   std::atomic<int64_t> total = 0;
@@ -37,7 +37,7 @@ class Deaths {
  private:
   std::mutex mutex_;
   std::vector<ServerClock::time_point> faults_;
-  std::atomic<ServerClock::time_point> aside_until_ = ServerClock::time_point();
+  std::atomic<ServerClock::time_point> open_until_ = ServerClock::time_point();
 };
 
 class FileModel : public ServedModel {
@@ -57,18 +57,20 @@ class FileModel : public ServedModel {
     platform = file.is_script() ? "pytorch_torchscript"
                : is_native      ? "pytorch_aoti"
                                 : "pytorch_export";
-    if (!is_native || files.crew() == nullptr) program_.emplace(file, files.options().device);
+    if (!is_native || files.worker_pool() == nullptr)
+      program_.emplace(file, files.options().device);
     if (program_ && !is_native) pool(*program_);
     has_graph_ = !is_native && !file.is_script();
-    needs_home = needs_home || description.is_stateful;
+    needs_affinity = needs_affinity || description.is_stateful;
     describe(description);
     file.require_unchanged();
   }
 
   TensorsByName run(const Tensors& inputs, int runner, size_t requests) override {
     try {
-      TensorsByName outputs = files_.crew() != nullptr ? run_in_worker(inputs, runner, requests)
-                                                       : run_here(inputs, runner);
+      TensorsByName outputs = files_.worker_pool() != nullptr
+                                  ? run_in_worker(inputs, runner, requests)
+                                  : run_here(inputs, runner);
       return names_outputs_ ? named_as(signature.outputs, std::move(outputs)) : outputs;
     } catch (const WritesToItself&) {
       throw;
@@ -76,7 +78,7 @@ class FileModel : public ServedModel {
       throw;
     } catch (const std::exception& error) {
       remote_->file.require_unchanged();
-      throw refusal_for(error);
+      throw status_error_for(error);
     }
   }
 
@@ -89,14 +91,14 @@ class FileModel : public ServedModel {
   }
 
   std::string obstacle() const override {
-    return deaths_.is_set_aside() ? "it keeps ending its workers, and is set aside for five "
-                                    "minutes, or until its file is replaced"
-                                  : "";
+    return breaker_.is_open() ? "it keeps ending its workers, so its circuit breaker is open for "
+                                "five minutes, or until its file is replaced"
+                              : "";
   }
   PoolStats pool_stats() const override {
     return remote_->entry ? HandleCore(remote_->entry).stats() : PoolStats();
   }
-  int64_t workers_lost() const override { return deaths_.total; }
+  int64_t workers_lost() const override { return breaker_.total; }
 
  private:
   void pool(LoadedProgram& program) {
@@ -108,7 +110,7 @@ class FileModel : public ServedModel {
                          : entry_of(files_.pool().add(*module.native(), path, options));
     remote_->entry->model.weights->keep_to_this_version();
     program.find_own_tensors();
-    needs_home = changes_attributes(remote_->entry->model.weights->tree());
+    needs_affinity = changes_attributes(remote_->entry->model.weights->tree());
   }
 
   void describe(const Description& description) {
@@ -135,7 +137,7 @@ class FileModel : public ServedModel {
     if (has_graph_ && program_)
       signature.max_batch =
           std::min(description.max_batch.value_or(kUsualBatch), program_->most_rows());
-    if (signature.max_batch > 1 && !needs_home)
+    if (signature.max_batch > 1 && !needs_affinity)
       batching = description.max_batch ? Batching::On : Batching::Untried;
   }
 
@@ -152,10 +154,11 @@ class FileModel : public ServedModel {
       std::optional<InterceptScope> scope;
       if (pipeline != nullptr) scope.emplace(*pipeline);
       if (program_)
-        outputs = program_->call(
-            copies, home == runner ? LoadedProgram::BeforeWrite(
-                                         [this](const at::Tensor& tensor) { mark_written(tensor); })
-                                   : nullptr);
+        outputs = program_->call(copies, affinity == runner ? LoadedProgram::BeforeWrite(
+                                                                  [this](const at::Tensor& tensor) {
+                                                                    mark_written(tensor);
+                                                                  })
+                                                            : nullptr);
     };
     remote_->entry ? call_in_pool(*remote_->entry, call) : call(nullptr);
     return outputs;
@@ -172,12 +175,12 @@ class FileModel : public ServedModel {
       try {
         const auto start = ServerClock::now();
         TensorsByName outputs =
-            files_.crew()->worker_of(runner)->run(remote_, inputs, home == runner);
-        // A standby cannot take over while it rehearses.
-        const bool rehearses =
-            !needs_home && ServerClock::now() - start < std::chrono::milliseconds(100);
-        deaths_.in_a_row = 0;
-        files_.crew()->remember(remote_, rehearses ? inputs : Tensors());
+            files_.worker_pool()->worker_of(runner)->run(remote_, inputs, affinity == runner);
+        // A standby cannot take over during a warm-up.
+        const bool warms_up =
+            !needs_affinity && ServerClock::now() - start < std::chrono::milliseconds(100);
+        breaker_.in_a_row = 0;
+        files_.worker_pool()->remember(remote_, warms_up ? inputs : Tensors());
         return outputs;
       } catch (const WorkerLost& lost) {
         if (lost.cause == BeforeTheCall && attempt < 3) continue;
@@ -185,13 +188,13 @@ class FileModel : public ServedModel {
                                      ? concat("crashed (", ::strsignal(lost.signal), ')')
                                  : lost.cause == Hung ? "ran past the time limit, and was ended"
                                                       : "was killed";
-        ++deaths_.total;
+        ++breaker_.total;
         // The requests of a batch are tried again one by one, which shows whose fault it is.
-        if (requests == 1) deaths_.add(lost.cause == Crashed || lost.cause == Hung);
+        if (requests == 1) breaker_.record_failure(lost.cause == Crashed || lost.cause == Hung);
         warn(concat("A worker ", what, " in a call of ", quote(name_), '.',
-                    needs_home ? " What that model had written to itself is lost." : "",
-                    deaths_.is_set_aside() ? " The model is set aside." : ""));
-        throw Refusal(kModelFailed, "The worker that ran the model ", what, '.');
+                    needs_affinity ? " What that model had written to itself is lost." : "",
+                    breaker_.is_open() ? " The model's circuit breaker is open." : ""));
+        throw StatusError(kModelFailed, "The worker that ran the model ", what, '.');
       }
     }
   }
@@ -202,7 +205,7 @@ class FileModel : public ServedModel {
   std::shared_ptr<RemoteModel> remote_;
   bool has_graph_ = false;
   bool names_outputs_ = false;
-  Deaths deaths_;
+  CircuitBreaker breaker_;
 };
 
 }  // namespace
@@ -218,9 +221,10 @@ ModelFiles::ModelFiles(FolderOptions options)
   if (options_.workers == 0) return;
   const int64_t threads = env_integer("OMP_NUM_THREADS", 1, 4096)
                               .value_or(std::max(1, usable_cores() / options_.workers));
-  crew_.emplace(WorkerSetup{options_.worker_command, options_.libraries, static_cast<int>(threads),
-                            options_.call_timeout, share_arena(pool->arena, options_.device)},
-                options_.workers);
+  worker_pool_.emplace(
+      WorkerSetup{options_.worker_command, options_.libraries, static_cast<int>(threads),
+                  options_.call_timeout, share_arena(pool->arena, options_.device)},
+      options_.workers);
   // The cores are the workers'.
   at::set_num_threads(1);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "torchrig/pool/model_pool.h"
-#include "torchrig/server/crew.h"
+#include "torchrig/server/worker_pool.h"
 
 namespace torchrig::detail {
 
@@ -32,12 +32,12 @@ class ModelFiles : Immovable {
   const FolderOptions& options() const { return options_; }
   ModelPool& pool() { return pool_; }
   /// Null without workers.
-  Crew* crew() { return crew_ ? &*crew_ : nullptr; }
+  WorkerPool* worker_pool() { return worker_pool_ ? &*worker_pool_ : nullptr; }
 
  private:
   FolderOptions options_;
   ModelPool pool_;
-  std::optional<Crew> crew_;
+  std::optional<WorkerPool> worker_pool_;
   std::atomic<int64_t> next_id_ = 0;
 };
 

@@ -38,7 +38,7 @@ class LoadedProgram {
   /// The most that the first size of its inputs may be.
   int64_t most_rows() const;
   bool is_exported() const { return !script_; }
-  /// Throws a Refusal for inputs that an exported program does not take.
+  /// Throws a StatusError for inputs that an exported program does not take.
   void check(const Tensors& inputs) const;
 
   /// Without `before_write`, a call that would write to the model throws WritesToItself.

@@ -15,7 +15,7 @@ constexpr size_t kMaxServedDimensions = 16;
 
 /// Such as "FP32". Empty for a dtype that the protocol lacks.
 std::string_view datatype_name(at::ScalarType dtype);
-/// Throws a Refusal that lists the names.
+/// Throws a StatusError that lists the names.
 at::ScalarType dtype_named(std::string_view datatype);
 
 struct InferRequest {
@@ -33,8 +33,8 @@ struct InferRequest {
   int64_t timeout_us = 0;
 };
 
-/// `json_bytes` is the text of Inference-Header-Content-Length. Throws a Refusal for any fault, and
-/// makes no tensor larger than the body could fill.
+/// `json_bytes` is the text of Inference-Header-Content-Length. Throws a StatusError for any fault,
+/// and makes no tensor larger than the body could fill.
 InferRequest decode_request(const std::string& body, const std::string& json_bytes);
 
 HttpReply encode_reply(const InferRequest& request, const std::string& model,

@@ -46,9 +46,9 @@ void append_output(const std::string& name, const at::Tensor& tensor, bool is_bi
                    std::string& text) {
   const std::string_view datatype = datatype_name(tensor.scalar_type());
   if (datatype.empty())
-    throw Refusal(kModelFailed, "The output ", quote(name), " is ",
-                  dtype_name(tensor.scalar_type()),
-                  ", which the protocol lacks. Have the model convert it.");
+    throw StatusError(kModelFailed, "The output ", quote(name), " is ",
+                      dtype_name(tensor.scalar_type()),
+                      ", which the protocol lacks. Have the model convert it.");
   text += R"({"name":)" + json_text(name) + R"(,"datatype":")";
   text += datatype;
   text += R"(","shape":[)";

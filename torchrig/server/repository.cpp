@@ -50,28 +50,28 @@ std::vector<VersionFile> files_of(const fs::path& stem) {
 
 }  // namespace
 
-NamedFigures ModelRecord::figures() const {
+NamedStatistics ModelRecord::statistics() const {
   std::unique_lock lock(mutex_);
-  NamedFigures named{name, version, figures_};
-  named.figures.is_ready = problem_.empty();
+  NamedStatistics named{name, version, statistics_};
+  named.statistics.is_ready = problem_.empty();
   const std::shared_ptr<ServedModel> model = model_;
   lock.unlock();
   if (!model) return named;
   const PoolStats stats = model->pool_stats();
-  named.figures.loads += stats.loads;
-  named.figures.evictions += stats.evictions;
-  named.figures.workers_lost += model->workers_lost();
-  named.figures.bytes_in_use = stats.bytes_in_use;
-  named.figures.is_ready = model->obstacle().empty();
+  named.statistics.loads += stats.loads;
+  named.statistics.evictions += stats.evictions;
+  named.statistics.workers_lost += model->workers_lost();
+  named.statistics.bytes_in_use = stats.bytes_in_use;
+  named.statistics.is_ready = model->obstacle().empty();
   return named;
 }
 
 void ModelRecord::set(std::shared_ptr<ServedModel> model, std::string problem) {
-  const Figures before = figures().figures;
+  const ModelStatistics before = statistics().statistics;
   const std::scoped_lock lock(mutex_);
-  figures_.loads = before.loads;
-  figures_.evictions = before.evictions;
-  figures_.workers_lost = before.workers_lost;
+  statistics_.loads = before.loads;
+  statistics_.evictions = before.evictions;
+  statistics_.workers_lost = before.workers_lost;
   if (!problem.empty() && problem != problem_)
     warn(concat(quote(name), " cannot be served: ", problem));
   model_.swap(model);
@@ -80,7 +80,8 @@ void ModelRecord::set(std::shared_ptr<ServedModel> model, std::string problem) {
 
 ServedModel& Repository::Found::ready() const {
   if (!model)
-    throw Refusal(kUnavailable, "The model ", quote(record->name), " cannot be served: ", problem);
+    throw StatusError(kUnavailable, "The model ", quote(record->name),
+                      " cannot be served: ", problem);
   return *model;
 }
 
@@ -127,16 +128,16 @@ std::vector<Repository::Located> Repository::locate(const std::string& name,
   }
   if (found.empty()) {
     entries_.erase(name);
-    throw Refusal(kNotFound, "There is no model ", quote(name),
-                  ". POST /v2/repository/index lists those that there are.");
+    throw StatusError(kNotFound, "There is no model ", quote(name),
+                      ". POST /v2/repository/index lists those that there are.");
   }
   const std::string newest = found[0].record->version;
   std::erase_if(found, [&](const Located& each) {
     return !version.empty() && each.record->version != version;
   });
   if (found.empty())
-    throw Refusal(kNotFound, "The model ", quote(name), " has no version ", quote(version),
-                  ". Its newest is ", newest, '.');
+    throw StatusError(kNotFound, "The model ", quote(name), " has no version ", quote(version),
+                      ". Its newest is ", newest, '.');
   return found;
 }
 
@@ -199,7 +200,7 @@ Repository::Found Repository::find(const std::string& name, const std::string& v
       continue;
     }
   }
-  throw Refusal(kUnavailable, "The file of ", quote(name), " is being written. Try again.");
+  throw StatusError(kUnavailable, "The file of ", quote(name), " is being written. Try again.");
 }
 
 std::vector<std::shared_ptr<ModelRecord>> Repository::versions(const std::string& name,
@@ -227,7 +228,7 @@ std::vector<std::shared_ptr<ModelRecord>> Repository::all() {
   for (const std::string& name : names) {
     try {
       std::ranges::reverse_copy(versions(name, ""), std::back_inserter(records));
-    } catch (const Refusal&) {
+    } catch (const StatusError&) {
       continue;
     }
   }

@@ -14,9 +14,9 @@ class ModelRecord : Immovable {
   template <typename Change>
   void count(const Change& change) {
     const std::scoped_lock lock(mutex_);
-    change(figures_);
+    change(statistics_);
   }
-  NamedFigures figures() const;
+  NamedStatistics statistics() const;
 
   const std::string name;
   const std::string version;
@@ -34,7 +34,7 @@ class ModelRecord : Immovable {
   mutable std::mutex mutex_;
   std::shared_ptr<ServedModel> model_;
   std::string problem_;
-  Figures figures_;
+  ModelStatistics statistics_;
 };
 
 /// The models that there are: a program's own, and those in a folder. It looks at the folder for
@@ -47,7 +47,7 @@ class Repository : Immovable {
     std::shared_ptr<ServedModel> model;
     std::string problem;
 
-    /// Throws a Refusal if it is null.
+    /// Throws a StatusError if it is null.
     ServedModel& ready() const;
   };
 
@@ -57,8 +57,8 @@ class Repository : Immovable {
   void add(const std::string& name, std::shared_ptr<ServedModel> model);
   void remove(const std::string& name);
 
-  /// Newest first, without loading any. An empty `version` means all. Throws a Refusal if there is
-  /// none.
+  /// Newest first, without loading any. An empty `version` means all. Throws a StatusError if there
+  /// is none.
   std::vector<std::shared_ptr<ModelRecord>> versions(const std::string& name,
                                                      const std::string& version);
   /// Loads its program if need be. An empty `version` means the newest that loads.

@@ -100,18 +100,18 @@ Json index_json(const HttpCall& call, Repository& repository) {
     Json entry = {{"name", record->name}, {"version", record->version}, {"state", "READY"}};
     try {
       repository.find(record->name, record->version).ready();
-    } catch (const Refusal& refusal) {
+    } catch (const StatusError& status_error) {
       if (asked.value("ready", Json()) == true) continue;
-      entry.update({{"state", "UNAVAILABLE"}, {"reason", refusal.what()}});
+      entry.update({{"state", "UNAVAILABLE"}, {"reason", status_error.what()}});
     }
     all.push_back(std::move(entry));
   }
   return all;
 }
 
-std::vector<NamedFigures> figures_of(const Records& records) {
-  std::vector<NamedFigures> all;
-  for (const auto& record : records) all.push_back(record->figures());
+std::vector<NamedStatistics> statistics_of(const Records& records) {
+  std::vector<NamedStatistics> all;
+  for (const auto& record : records) all.push_back(record->statistics());
   return all;
 }
 
@@ -140,10 +140,10 @@ Route Route::of(const HttpCall& call) {
                                          ? model_route(path.substr(kModels.size()))
                                          : std::nullopt;
   if (!route)
-    throw Refusal(kNotFound, "There is nothing at ", quote(call.path),
-                  ". For inference, POST to /v2/models/NAME/infer.");
+    throw StatusError(kNotFound, "There is nothing at ", quote(call.path),
+                      ". For inference, POST to /v2/models/NAME/infer.");
   if (route->kind != Index && call.is_post != (route->kind == Infer))
-    throw Refusal(kWrongMethod, quote(call.path), " takes ", call.is_post ? "GET." : "POST.");
+    throw StatusError(kWrongMethod, quote(call.path), " takes ", call.is_post ? "GET." : "POST.");
   return *route;
 }
 
@@ -161,10 +161,10 @@ HttpReply describe(const Route& route, const HttpCall& call, Repository& reposit
     case Route::Kind::Index:
       return {kOk, json_text(index_json(call, repository))};
     case Route::Kind::Metrics:
-      return {kOk, metrics_text(figures_of(repository.all()), worker_restarts),
+      return {kOk, metrics_text(statistics_of(repository.all()), worker_restarts),
               "text/plain; version=0.0.4; charset=utf-8"};
     case Route::Kind::Statistics:
-      return {kOk, json_text(statistics_json(figures_of(
+      return {kOk, json_text(statistics_json(statistics_of(
                        route.model.empty() ? repository.all()
                                            : repository.versions(route.model, route.version))))};
     default:
@@ -190,7 +190,7 @@ std::string curl_command(const std::string& url, const std::string& name, const 
     }
     try {
       model.arrange(tensors);
-    } catch (const Refusal&) {
+    } catch (const StatusError&) {
       continue;
     }
     return concat(

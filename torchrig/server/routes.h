@@ -18,7 +18,7 @@ struct Route {
     Infer
   };
 
-  /// Throws a Refusal for a path or a method that the server has not.
+  /// Throws a StatusError for a path or a method that the server has not.
   static Route of(const HttpCall& call);
 
   Kind kind;

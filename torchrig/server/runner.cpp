@@ -10,27 +10,28 @@ namespace {
 // Counted first, so that a client that has its answer finds it in the statistics.
 void answer(const Inference& inference, HttpReply reply, ModelRecord& record) {
   const HttpStatus status = inference.call->is_overdue ? kUnavailable : reply.status;
-  record.count([&](Figures& figures) {
-    figures.add_answer(status, ServerClock::now() - inference.call->arrival);
+  record.count([&](ModelStatistics& statistics) {
+    statistics.add_answer(status, ServerClock::now() - inference.call->arrival);
   });
   inference.call->answer(std::move(reply));
 }
 
-// One model's turn on a runner.
-class Turn {
+// Collects one batch of a model's requests, runs it on a runner, and answers them.
+class BatchRun {
  public:
-  Turn(int runner, Queues& queues, Repository::Found found)
+  BatchRun(int runner, Queues& queues, Repository::Found found)
       : runner_(runner), queues_(queues), found_(std::move(found)), model_(found_.ready()) {}
 
   void take(Inference first) {
     const Inference::Key key = first.key;
     std::vector<Inference> batch;
     batch.push_back(std::move(first));
-    if (int home = -1;
-        model_.needs_home && !model_.home.compare_exchange_strong(home, runner_) && home != runner_)
-      return queues_.put_back(std::move(batch), home);
+    if (int owner = -1; model_.needs_affinity &&
+                        !model_.affinity.compare_exchange_strong(owner, runner_) &&
+                        owner != runner_)
+      return queues_.put_back(std::move(batch), owner);
     const AtExit leave([&] {
-      if (!model_.keeps_home) model_.home = -1;
+      if (!model_.keeps_affinity) model_.affinity = -1;
     });
     if (model_.batching == ServedModel::Batching::On) add_mates(batch);
     std::vector<Tensors> inputs;
@@ -69,8 +70,8 @@ class Turn {
   }
 
   void fail_request(const Inference& inference, const std::exception& error) const {
-    const Refusal refusal = refusal_for(error);
-    answer(inference, error_reply(refusal.status, refusal.what()), *found_.record);
+    const StatusError status_error = status_error_for(error);
+    answer(inference, error_reply(status_error.status, status_error.what()), *found_.record);
   }
 
   void try_later(std::span<Inference> batch) {
@@ -81,8 +82,8 @@ class Turn {
       } else {
         fail_request(
             each,
-            Refusal(kUnavailable,
-                    "The model's file keeps changing, or its workers keep ending. Try again."));
+            StatusError(kUnavailable,
+                        "The model's file keeps changing, or its workers keep ending. Try again."));
       }
     }
     queues_.put_back(std::move(again), -1);
@@ -96,7 +97,7 @@ class Turn {
       outputs = run_joined(model_, {inputs.begin(), inputs.end()}, runner_);
     } catch (const WritesToItself&) {
       model_.batching = ServedModel::Batching::Off;
-      model_.needs_home = true;
+      model_.needs_affinity = true;
       try_later(batch);
     } catch (const FileHasChanged&) {
       try_later(batch);
@@ -106,15 +107,15 @@ class Turn {
       batch.size() == 1 ? fail_request(batch[0], error) : run_one_by_one(batch, inputs);
     }
     if (outputs.empty()) return false;
-    found_.record->count([&](Figures& figures) {
+    found_.record->count([&](ModelStatistics& statistics) {
       int64_t rows = 0;
       for (const Inference& each : batch) {
         rows += model_.batching == ServedModel::Batching::Off
                     ? 1
                     : std::max<int64_t>(1, rows_of(each.request.inputs));
-        figures.queue.add(start - each.call->arrival);
+        statistics.queue.add(start - each.call->arrival);
       }
-      figures.add_execution(rows, std::ssize(batch), ServerClock::now() - start);
+      statistics.add_execution(rows, std::ssize(batch), ServerClock::now() - start);
     });
     for (size_t i = 0; i < batch.size(); ++i) {
       try {
@@ -148,34 +149,34 @@ class Turn {
 
 }  // namespace
 
-Refusal given_up() {
-  return Refusal(kUnavailable,
-                 "The request was dropped: its deadline has passed, or its client has left.");
+StatusError given_up() {
+  return StatusError(kUnavailable,
+                     "The request was dropped: its deadline has passed, or its client has left.");
 }
 
-void refuse(const Inference& inference, const Refusal& refusal, Repository& repository) {
+void refuse(const Inference& inference, const StatusError& status_error, Repository& repository) {
   try {
-    answer(inference, error_reply(refusal.status, refusal.what()),
+    answer(inference, error_reply(status_error.status, status_error.what()),
            *repository.versions(inference.key.first, inference.key.second)[0]);
-  } catch (const Refusal& missing) {
+  } catch (const StatusError& missing) {
     inference.call->answer(error_reply(missing.status, missing.what()));
   }
 }
 
-void run_requests(int runner, Queues& queues, Repository& repository, Crew* crew,
+void run_requests(int runner, Queues& queues, Repository& repository, WorkerPool* worker_pool,
                   const std::stop_token& stop) {
   at::init_num_threads();
   while (std::optional<Inference> first = queues.take(runner, stop)) {
-    std::optional<Turn> turn;
+    std::optional<BatchRun> batch_run;
     try {
       if (first->is_given_up()) throw given_up();
-      turn.emplace(runner, queues, repository.find(first->key.first, first->key.second));
+      batch_run.emplace(runner, queues, repository.find(first->key.first, first->key.second));
     } catch (const std::exception& error) {
-      refuse(*first, refusal_for(error), repository);
+      refuse(*first, status_error_for(error), repository);
     }
-    if (turn) turn->take(std::move(*first));
-    turn.reset();
-    if (crew != nullptr) crew->wait_for_worker(runner, stop);
+    if (batch_run) batch_run->take(std::move(*first));
+    batch_run.reset();
+    if (worker_pool != nullptr) worker_pool->wait_for_worker(runner, stop);
   }
 }
 

@@ -91,23 +91,23 @@ TensorsByName outputs_in(const c10::IValue& result) {
 
 TensorsByName named_as(const std::vector<ServedTensor>& signature, TensorsByName outputs) {
   if (outputs.size() != signature.size())
-    throw Refusal(kModelFailed, "The model gave ", outputs.size(),
-                  " outputs, but its signature has ", signature.size(), '.');
+    throw StatusError(kModelFailed, "The model gave ", outputs.size(),
+                      " outputs, but its signature has ", signature.size(), '.');
   for (size_t i = 0; i < outputs.size(); ++i) {
     auto& [name, tensor] = outputs[i];
     name = signature[i].name;
     if (!fits_served(tensor, signature[i])) {
-      throw Refusal(kModelFailed, "The output ", quote(name), " is ",
-                    describe_served(tensor.scalar_type(), tensor.sizes()),
-                    ", but the model's signature says ",
-                    describe_served(signature[i].dtype, signature[i].shape), '.');
+      throw StatusError(kModelFailed, "The output ", quote(name), " is ",
+                        describe_served(tensor.scalar_type(), tensor.sizes()),
+                        ", but the model's signature says ",
+                        describe_served(signature[i].dtype, signature[i].shape), '.');
     }
   }
   return outputs;
 }
 
-Refusal refusal_for(const std::exception& error) {
-  if (const auto* refusal = dynamic_cast<const Refusal*>(&error)) return *refusal;
+StatusError status_error_for(const std::exception& error) {
+  if (const auto* status_error = dynamic_cast<const StatusError*>(&error)) return *status_error;
   std::string text = reason(error);
   // TorchScript's message starts with the model's source, which is not for clients.
   const bool is_script = text.find("Traceback of TorchScript") != std::string::npos;
@@ -118,8 +118,8 @@ Refusal refusal_for(const std::exception& error) {
   const bool is_clients = dynamic_cast<const c10::IndexError*>(&error) != nullptr ||
                           dynamic_cast<const c10::ValueError*>(&error) != nullptr ||
                           (is_script && text.find("index out of range") != std::string::npos);
-  return Refusal(is_clients ? kBadRequest : kModelFailed,
-                 "The model failed: ", text.substr(0, 2000));
+  return StatusError(is_clients ? kBadRequest : kModelFailed,
+                     "The model failed: ", text.substr(0, 2000));
 }
 
 }  // namespace torchrig::detail

@@ -22,11 +22,11 @@ class ServedModel : Immovable {
 
   virtual ~ServedModel() = default;
 
-  /// The request's inputs in the signature's order. Throws a Refusal unless they fit.
+  /// The request's inputs in the signature's order. Throws a StatusError unless they fit.
   Tensors arrange(const TensorsByName& given) const;
 
-  /// Gives tensors on the CPU. `requests` is how many were joined. Throws a Refusal or one of the
-  /// above.
+  /// Gives tensors on the CPU. `requests` is how many were joined. Throws a StatusError or one of
+  /// the above.
   virtual TensorsByName run(const Tensors& inputs, int runner, size_t requests) = 0;
 
   /// Whether its code shows nothing that would mix the rows of a batch.
@@ -47,10 +47,10 @@ class ServedModel : Immovable {
   int trials = 0;
   bool is_row_wise = false;
   /// Whether only one runner may run it, and which, once that is settled.
-  std::atomic<bool> needs_home = false;
-  std::atomic<int> home = -1;
-  /// If not, it has a home only for one turn.
-  bool keeps_home = true;
+  std::atomic<bool> needs_affinity = false;
+  std::atomic<int> affinity = -1;
+  /// If not, the affinity lasts only for one BatchRun.
+  bool keeps_affinity = true;
 
  protected:
   /// What the signature cannot say.
@@ -63,10 +63,10 @@ void require_servable(const ServedSignature& signature);
 /// The tensors and numbers in a result, on the CPU: "output", "output.0", or a dict's keys.
 TensorsByName outputs_in(const c10::IValue& result);
 
-/// Gives the outputs the signature's names. Throws a Refusal if they are not what that says.
+/// Gives the outputs the signature's names. Throws a StatusError if they are not what that says.
 TensorsByName named_as(const std::vector<ServedTensor>& signature, TensorsByName outputs);
 
 /// For what a model threw. An index or a value that is out of range is the client's fault.
-Refusal refusal_for(const std::exception& error);
+StatusError status_error_for(const std::exception& error);
 
 }  // namespace torchrig::detail

@@ -15,8 +15,8 @@ class FunctionModel : public detail::ServedModel {
     detail::require_servable(own_signature);
     platform = "pytorch_libtorch";
     signature = own_signature;
-    needs_home = true;
-    keeps_home = false;
+    needs_affinity = true;
+    keeps_affinity = false;
     batching = signature.max_batch > 1 ? Batching::On : Batching::Off;
   }
 

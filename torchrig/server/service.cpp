@@ -30,8 +30,8 @@ ServerOptions checked_options(const ServerOptions& options) {
 void answer_errors(HttpCall& call, const std::function<void()>& work) {
   try {
     work();
-  } catch (const Refusal& refusal) {
-    call.answer(error_reply(refusal.status, refusal.what()));
+  } catch (const StatusError& status_error) {
+    call.answer(error_reply(status_error.status, status_error.what()));
   } catch (const std::exception& error) {
     call.answer(error_reply(kModelFailed, reason(error)));
   }
@@ -56,7 +56,7 @@ Service::Service(const ServerOptions& options, const std::optional<FolderOptions
         " has no token, so anyone who reaches it can use it. Set one, and put TLS in front."));
   for (int i = 0; i < (folder && folder->workers > 0 ? folder->workers : options.threads); ++i)
     runners_.emplace_back([this, i](const std::stop_token& stop) {
-      run_requests(i, queues_, repository_, files_ ? files_->crew() : nullptr, stop);
+      run_requests(i, queues_, repository_, files_ ? files_->worker_pool() : nullptr, stop);
     });
 }
 
@@ -66,15 +66,16 @@ Service::~Service() {
 
 void Service::finish() {
   http_->drain();
-  if (files_ && files_->crew() != nullptr) files_->crew()->stop();
+  if (files_ && files_->worker_pool() != nullptr) files_->worker_pool()->stop();
 }
 
 void Service::handle(const std::shared_ptr<HttpCall>& call) {
   const Route route = Route::of(*call);
   const auto work = [this, route, call] {
     if (route.kind == Route::Kind::Infer) return enqueue(route, call);
-    call->answer(describe(route, *call, repository_,
-                          files_ && files_->crew() != nullptr ? files_->crew()->restarts() : 0));
+    call->answer(describe(
+        route, *call, repository_,
+        files_ && files_->worker_pool() != nullptr ? files_->worker_pool()->restarts() : 0));
   };
   const bool is_quick = route.kind == Route::Kind::Health ||
                         (route.kind == Route::Kind::Infer && call->body.size() <= kQuickBody);
@@ -96,8 +97,8 @@ void Service::enqueue(const Route& route, const std::shared_ptr<HttpCall>& call)
   Inference inference{{route.model, route.version}, call, {}};
   try {
     inference.request = decode_request(call->body, call->json_bytes);
-  } catch (const Refusal& refusal) {
-    return refuse(inference, refusal, repository_);
+  } catch (const StatusError& status_error) {
+    return refuse(inference, status_error, repository_);
   }
   std::string().swap(call->body);
   if (inference.request.timeout_us > 0)
@@ -106,8 +107,8 @@ void Service::enqueue(const Route& route, const std::shared_ptr<HttpCall>& call)
     refuse(refused,
            refused.call != call
                ? given_up()
-               : Refusal(kTooManyRequests, "The model has ", options_.max_queue,
-                         " requests waiting, which is the limit. Try again later."),
+               : StatusError(kTooManyRequests, "The model has ", options_.max_queue,
+                             " requests waiting, which is the limit. Try again later."),
            repository_);
   }
 }

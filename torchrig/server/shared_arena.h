@@ -6,19 +6,19 @@
 // through CUDA's IPC.
 namespace torchrig::detail {
 
-struct ArenaTicket {
+struct ArenaHandle {
   at::Device device = at::kCPU;
   int64_t bytes = 0;
   /// On the CPU, a descriptor that cannot write.
   Descriptor file = {};
   /// On a GPU, the allocation's handle, and the arena's offset in it.
-  std::string handle = {};
+  std::string ipc_handle = {};
   int64_t offset = 0;
 };
 
-ArenaTicket share_arena(const Arena& arena, at::Device device);
+ArenaHandle share_arena(const Arena& arena, at::Device device);
 
 /// Its first byte. It stays open while the result lives.
-std::shared_ptr<std::byte> open_arena(const ArenaTicket& ticket);
+std::shared_ptr<std::byte> open_arena(const ArenaHandle& handle);
 
 }  // namespace torchrig::detail

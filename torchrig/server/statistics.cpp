@@ -6,7 +6,7 @@
 namespace torchrig::detail {
 namespace {
 
-Json total_json(const Figures::Total& total = {}) {
+Json total_json(const ModelStatistics::Total& total = {}) {
   return {{"count", total.count}, {"ns", total.ns}};
 }
 
@@ -22,10 +22,10 @@ std::string label_text(const std::string& name) {
 
 class MetricsWriter {
  public:
-  explicit MetricsWriter(const std::vector<NamedFigures>& models) : models_(models) {
+  explicit MetricsWriter(const std::vector<NamedStatistics>& models) : models_(models) {
     out.imbue(std::locale::classic());
     out << std::setprecision(12);
-    for (const NamedFigures& model : models)
+    for (const NamedStatistics& model : models)
       labels_.push_back(
           concat("model=\"", label_text(model.name), "\",version=\"", model.version, '"'));
   }
@@ -37,9 +37,9 @@ class MetricsWriter {
 
   /// `write` calls sample() for one model.
   void family(const std::string& name, const char* type, const char* help,
-              const std::function<void(const Figures&)>& write) {
+              const std::function<void(const ModelStatistics&)>& write) {
     begin(name, type, help);
-    for (current_ = 0; current_ < models_.size(); ++current_) write(models_[current_].figures);
+    for (current_ = 0; current_ < models_.size(); ++current_) write(models_[current_].statistics);
   }
 
   void sample(auto value, const char* ending = "", const std::string& label = "") {
@@ -59,7 +59,7 @@ class MetricsWriter {
   std::ostringstream out;
 
  private:
-  const std::vector<NamedFigures>& models_;
+  const std::vector<NamedStatistics>& models_;
   std::vector<std::string> labels_;
   std::string name_;
   size_t current_ = 0;
@@ -67,7 +67,7 @@ class MetricsWriter {
 
 }  // namespace
 
-void Figures::add_answer(HttpStatus status, ServerClock::duration latency) {
+void ModelStatistics::add_answer(HttpStatus status, ServerClock::duration latency) {
   using std::chrono::milliseconds;
   ++answers[status];
   ++latencies[std::ranges::lower_bound(kLatencies, std::chrono::duration<double>(latency).count()) -
@@ -77,7 +77,8 @@ void Figures::add_answer(HttpStatus status, ServerClock::duration latency) {
       std::chrono::floor<milliseconds>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-void Figures::add_execution(int64_t batch_rows, int64_t requests, ServerClock::duration time) {
+void ModelStatistics::add_execution(int64_t batch_rows, int64_t requests,
+                                    ServerClock::duration time) {
   // Clients choose the rows, so large sizes share an entry.
   constexpr int64_t kLargestExact = 256;
   executions[batch_rows <= kLargestExact
@@ -88,28 +89,28 @@ void Figures::add_execution(int64_t batch_rows, int64_t requests, ServerClock::d
   rows += batch_rows;
 }
 
-Json statistics_json(const std::vector<NamedFigures>& models) {
+Json statistics_json(const std::vector<NamedStatistics>& models) {
   Json all = Json::array();
-  for (const auto& [name, version, figures] : models) {
+  for (const auto& [name, version, statistics] : models) {
     Json batches = Json::array();
     int64_t executions = 0;
-    for (const auto& [rows, total] : figures.executions) {
+    for (const auto& [rows, total] : statistics.executions) {
       executions += total.count;
       batches.push_back({{"batch_size", rows},
                          {"compute_input", total_json({total.count})},
                          {"compute_infer", total_json(total)},
                          {"compute_output", total_json({total.count})}});
     }
-    const Json stages = {{"success", total_json(figures.success)},
-                         {"fail", total_json(figures.fail)},
-                         {"queue", total_json(figures.queue)},
-                         {"compute_input", total_json({figures.compute.count})},
-                         {"compute_infer", total_json(figures.compute)},
-                         {"compute_output", total_json({figures.compute.count})}};
+    const Json stages = {{"success", total_json(statistics.success)},
+                         {"fail", total_json(statistics.fail)},
+                         {"queue", total_json(statistics.queue)},
+                         {"compute_input", total_json({statistics.compute.count})},
+                         {"compute_infer", total_json(statistics.compute)},
+                         {"compute_output", total_json({statistics.compute.count})}};
     all.push_back({{"name", name},
                    {"version", version},
-                   {"last_inference", figures.last_inference_ms},
-                   {"inference_count", figures.rows},
+                   {"last_inference", statistics.last_inference_ms},
+                   {"inference_count", statistics.rows},
                    {"execution_count", executions},
                    {"inference_stats", stages},
                    {"batch_stats", batches}});
@@ -117,40 +118,43 @@ Json statistics_json(const std::vector<NamedFigures>& models) {
   return {{"model_stats", all}};
 }
 
-std::string metrics_text(const std::vector<NamedFigures>& models, int64_t worker_restarts) {
+std::string metrics_text(const std::vector<NamedStatistics>& models, int64_t worker_restarts) {
   MetricsWriter writer(models);
   writer.family("requests_total", "counter", "Requests for inference, by their HTTP status.",
-                [&](const Figures& figures) {
-                  for (const auto& [status, count] : figures.answers)
+                [&](const ModelStatistics& statistics) {
+                  for (const auto& [status, count] : statistics.answers)
                     writer.sample(count, "", concat("code=\"", status, '"'));
                 });
   writer.family("request_seconds", "histogram", "The time from a request's arrival to its answer.",
-                [&](const Figures& figures) {
+                [&](const ModelStatistics& statistics) {
                   writer.histogram(
-                      Figures::kLatencies, figures.latencies,
-                      1e-9 * static_cast<double>(figures.success.ns + figures.fail.ns));
+                      ModelStatistics::kLatencies, statistics.latencies,
+                      1e-9 * static_cast<double>(statistics.success.ns + statistics.fail.ns));
                 });
   writer.family(
-      "batch_rows", "histogram", "The rows in a call of the model.", [&](const Figures& figures) {
+      "batch_rows", "histogram", "The rows in a call of the model.",
+      [&](const ModelStatistics& statistics) {
         constexpr std::array kEnds{1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0};
         std::array<int64_t, kEnds.size() + 1> counts{};
-        for (const auto& [rows, total] : figures.executions)
+        for (const auto& [rows, total] : statistics.executions)
           counts[std::ranges::lower_bound(kEnds, static_cast<double>(rows)) - kEnds.begin()] +=
               total.count;
-        writer.histogram(kEnds, counts, static_cast<double>(figures.rows));
+        writer.histogram(kEnds, counts, static_cast<double>(statistics.rows));
       });
-  const auto plain = [&](const char* name, const char* type, const char* help, auto figure) {
+  const auto plain = [&](const char* name, const char* type, const char* help, auto statistic) {
     writer.family(name, type, help,
-                  [&](const Figures& figures) { writer.sample(figures.*figure); });
+                  [&](const ModelStatistics& statistics) { writer.sample(statistics.*statistic); });
   };
   plain("loads_total", "counter", "Times that the weights were brought in, or streamed.",
-        &Figures::loads);
+        &ModelStatistics::loads);
   plain("evictions_total", "counter", "Times that the weights gave up their memory.",
-        &Figures::evictions);
+        &ModelStatistics::evictions);
   plain("restarts_total", "counter", "Workers that were lost in a call of the model.",
-        &Figures::workers_lost);
-  plain("resident_bytes", "gauge", "The weights that are in memory.", &Figures::bytes_in_use);
-  plain("ready", "gauge", "0 if the model is broken or set aside.", &Figures::is_ready);
+        &ModelStatistics::workers_lost);
+  plain("resident_bytes", "gauge", "The weights that are in memory.",
+        &ModelStatistics::bytes_in_use);
+  plain("ready", "gauge", "0 if the model is broken or its circuit breaker is open.",
+        &ModelStatistics::is_ready);
   writer.begin("worker_restarts_total", "counter", "Workers that were replaced, idle ones too.");
   writer.out << "torchrig_worker_restarts_total " << worker_restarts << '\n';
   return writer.out.str();

@@ -8,7 +8,7 @@
 namespace torchrig::detail {
 
 /// What one version of a model has done since the server started, over all its files.
-struct Figures {
+struct ModelStatistics {
   struct Total {
     void add(ServerClock::duration time, int64_t times = 1) {
       count += times;
@@ -41,16 +41,16 @@ struct Figures {
   bool is_ready = true;
 };
 
-struct NamedFigures {
+struct NamedStatistics {
   std::string name;
   std::string version;
-  Figures figures;
+  ModelStatistics statistics;
 };
 
 /// The body of Triton's statistics.
-Json statistics_json(const std::vector<NamedFigures>& models);
+Json statistics_json(const std::vector<NamedStatistics>& models);
 
 /// Prometheus's text format.
-std::string metrics_text(const std::vector<NamedFigures>& models, int64_t worker_restarts);
+std::string metrics_text(const std::vector<NamedStatistics>& models, int64_t worker_restarts);
 
 }  // namespace torchrig::detail

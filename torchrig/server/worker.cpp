@@ -145,17 +145,17 @@ class Worker : Immovable {
     report_crashes();
   }
 
-  // The first message is there from the start: {libraries, threads, the arena's ticket}.
+  // The first message is there from the start: {libraries, threads, the arena's handle}.
   void set_up() {
     std::vector<std::string> libraries(exchange_.take_number());
     for (std::string& path : libraries) path = exchange_.take_text();
     load_libraries(libraries);
     at::set_num_threads(static_cast<int>(exchange_.take_number()));
     device_ = at::Device(exchange_.take_text());
-    ArenaTicket ticket{device_, exchange_.take_number(), Descriptor(kWorkerArena)};
-    ticket.handle = exchange_.take_text();
-    ticket.offset = exchange_.take_number();
-    arena_ = open_arena(ticket);
+    ArenaHandle handle{device_, exchange_.take_number(), Descriptor(kWorkerArena)};
+    handle.ipc_handle = exchange_.take_text();
+    handle.offset = exchange_.take_number();
+    arena_ = open_arena(handle);
     on_device_.reset_device(device_);
     // LibTorch starts its threads and its libraries at their first use.
     const at::Tensor x = at::ones({256, 256}, device_);
@@ -171,10 +171,10 @@ class Worker : Immovable {
       } catch (const WritesToItself&) {
         exchange_.send(Message::Writes);
       } catch (const std::exception& error) {
-        const Refusal refusal = refusal_for(error);
+        const StatusError status_error = status_error_for(error);
         exchange_.begin_message();
-        exchange_.put(refusal.status);
-        exchange_.put(refusal.what());
+        exchange_.put(status_error.status);
+        exchange_.put(status_error.what());
         exchange_.send(Message::Failed);
       }
     }

@@ -67,7 +67,7 @@ WorkerProcess::WorkerProcess(const WorkerSetup& setup, std::function<void()> on_
   exchange_->put(setup.threads);
   exchange_->put(setup.arena.device.str());
   exchange_->put(setup.arena.bytes);
-  exchange_->put(setup.arena.handle);
+  exchange_->put(setup.arena.ipc_handle);
   exchange_->put(setup.arena.offset);
   start({theirs.get(), memory.get(), setup.arena.file ? setup.arena.file.get() : memory.get()});
   theirs = {};
@@ -140,7 +140,7 @@ void WorkerProcess::throw_unless_done(Message reply) {
   if (reply == Message::Writes) throw WritesToItself();
   if (reply == Message::Done) return;
   const HttpStatus status = exchange_->take_number() == kBadRequest ? kBadRequest : kModelFailed;
-  throw Refusal(status, exchange_->take_text());
+  throw StatusError(status, exchange_->take_text());
 }
 
 void WorkerProcess::load(const std::shared_ptr<const RemoteModel>& model) {

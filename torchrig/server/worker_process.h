@@ -16,7 +16,7 @@ struct WorkerSetup {
   int threads;
   /// A worker that takes longer over a call is ended.
   std::chrono::milliseconds timeout;
-  ArenaTicket arena;
+  ArenaHandle arena;
 };
 
 /// What workers need of a model.

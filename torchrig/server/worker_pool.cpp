@@ -1,10 +1,10 @@
-#include "torchrig/server/crew.h"
+#include "torchrig/server/worker_pool.h"
 
 #include "torchrig/core/warnings.h"
 
 namespace torchrig::detail {
 
-Crew::Crew(WorkerSetup setup, int count) : setup_(std::move(setup)), workers_(count) {
+WorkerPool::WorkerPool(WorkerSetup setup, int count) : setup_(std::move(setup)), workers_(count) {
   keeper_ = std::jthread([this](const std::stop_token& stop) { keep(stop); });
   Lock lock(mutex_);
   changed_.wait(lock, [&] { return (standby_ && workers_.back()) || !problem_.empty(); });
@@ -12,12 +12,12 @@ Crew::Crew(WorkerSetup setup, int count) : setup_(std::move(setup)), workers_(co
   has_started_ = true;
 }
 
-void Crew::stop() {
+void WorkerPool::stop() {
   keeper_.request_stop();
   if (keeper_.joinable()) keeper_.join();
 }
 
-void Crew::replace_the_dead() {
+void WorkerPool::replace_the_dead() {
   const auto bury_if_dead = [&](std::shared_ptr<WorkerProcess>& worker) {
     if (!worker || worker->is_alive()) return;
     dead_.push_back(std::move(worker));
@@ -33,14 +33,14 @@ void Crew::replace_the_dead() {
   }
 }
 
-std::shared_ptr<WorkerProcess> Crew::worker_of(int runner) {
+std::shared_ptr<WorkerProcess> WorkerPool::worker_of(int runner) {
   const Lock lock(mutex_);
   replace_the_dead();
   if (!workers_[runner]) throw NoWorker();
   return workers_[runner];
 }
 
-void Crew::wait_for_worker(int runner, const std::stop_token& stop) {
+void WorkerPool::wait_for_worker(int runner, const std::stop_token& stop) {
   Lock lock(mutex_);
   changed_.wait(lock, stop, [&] {
     replace_the_dead();
@@ -48,7 +48,7 @@ void Crew::wait_for_worker(int runner, const std::stop_token& stop) {
   });
 }
 
-void Crew::remember(const std::shared_ptr<const RemoteModel>& model, const Tensors& inputs) {
+void WorkerPool::remember(const std::shared_ptr<const RemoteModel>& model, const Tensors& inputs) {
   constexpr size_t kMostRemembered = 32;
   constexpr size_t kFewBytes = 1024;
   const bool are_few = std::ranges::all_of(
@@ -62,7 +62,7 @@ void Crew::remember(const std::shared_ptr<const RemoteModel>& model, const Tenso
   if (known == 0) changed_.notify_all();
 }
 
-void Crew::start_standby(Lock& lock) {
+void WorkerPool::start_standby(Lock& lock) {
   lock.unlock();
   std::shared_ptr<WorkerProcess> worker;
   std::string problem;
@@ -82,7 +82,7 @@ void Crew::start_standby(Lock& lock) {
 }
 
 // False if it has all the recent models.
-bool Crew::warm_standby(Lock& lock) {
+bool WorkerPool::warm_standby(Lock& lock) {
   std::shared_ptr<const RemoteModel> model;
   const auto next = std::find_if(recent_.rbegin(), recent_.rend(), [&](const Remembered& each) {
     model = each.model.lock();
@@ -110,7 +110,7 @@ bool Crew::warm_standby(Lock& lock) {
 }
 
 // False if there is nothing to do just now.
-bool Crew::work_once(Lock& lock) {
+bool WorkerPool::work_once(Lock& lock) {
   replace_the_dead();
   const bool is_short = std::ranges::count(workers_, nullptr) > 0 && problem_.empty();
   if (!is_short && ServerClock::now() < quiet_until_) return false;
@@ -128,7 +128,7 @@ bool Crew::work_once(Lock& lock) {
   return true;
 }
 
-void Crew::keep(const std::stop_token& stop) {
+void WorkerPool::keep(const std::stop_token& stop) {
   const std::stop_callback wake(stop, [this] {
     const Lock lock(mutex_);
     changed_.notify_all();

@@ -6,11 +6,11 @@ namespace torchrig::detail {
 
 /// A worker for each runner, and one more that stands by with the recent models loaded. A thread of
 /// its own starts, warms and buries them. Any thread may call it.
-class Crew : Immovable {
+class WorkerPool : Immovable {
  public:
   /// Returns once all are warm.
-  Crew(WorkerSetup setup, int count);
-  ~Crew() { stop(); }
+  WorkerPool(WorkerSetup setup, int count);
+  ~WorkerPool() { stop(); }
 
   /// Throws NoWorker if there is none just now.
   std::shared_ptr<WorkerProcess> worker_of(int runner);

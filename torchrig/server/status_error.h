@@ -19,9 +19,9 @@ enum HttpStatus : uint16_t {
 };
 
 /// An error for a client.
-struct Refusal : Error {
+struct StatusError : Error {
   template <typename... Parts>
-  explicit Refusal(HttpStatus code, const Parts&... parts)
+  explicit StatusError(HttpStatus code, const Parts&... parts)
       : Error(concat(parts...)), status(code) {}
 
   HttpStatus status;
@@ -29,7 +29,7 @@ struct Refusal : Error {
 
 template <typename... Parts>
 [[noreturn]] void bad_request(const Parts&... parts) {
-  throw Refusal(kBadRequest, parts...);
+  throw StatusError(kBadRequest, parts...);
 }
 
 }  // namespace torchrig::detail
