@@ -47,8 +47,8 @@ torchrig_unit(torchrig_objects parallel
 torchrig_unit(torchrig_objects sharding
   sharding/blocks.cpp sharding/common_memory.cpp sharding/construction.cpp sharding/cutting.cpp
   sharding/fully_shard.cpp sharding/gathered.cpp sharding/gathering.cpp sharding/gradient_share.cpp
-  sharding/lane.cpp sharding/parcels.cpp sharding/reductions.cpp sharding/share_holders.cpp
-  sharding/share_reducer.cpp sharding/sharded_model.cpp sharding/traffic.cpp sharding/turns.cpp
+  sharding/comm_stream.cpp sharding/gather_buckets.cpp sharding/reductions.cpp sharding/share_holders.cpp
+  sharding/share_reducer.cpp sharding/sharded_model.cpp sharding/transfer_scheduler.cpp sharding/negotiation.cpp
   sharding/use_order.cpp)
 torchrig_unit(torchrig_objects optim
   optim/autocast.cpp optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp

@@ -10,7 +10,7 @@
 #include "torchrig/data/feed.h"
 #include "torchrig/data/prefetcher.h"
 #include "torchrig/data/seeds.h"
-#include "torchrig/sharding/traffic.h"
+#include "torchrig/sharding/transfer_scheduler.h"
 
 namespace torchrig::detail {
 
@@ -164,7 +164,7 @@ LoaderCore::AnyBatch LoaderCore::next() {
     AnyBatch batch = state_->take();
     if (batch) return batch;
     set_epoch(epoch() + 1);
-    if (state_->evaluators) Traffic::serve_until_all_are_idle(*state_->evaluators);
+    if (state_->evaluators) TransferScheduler::serve_until_all_are_idle(*state_->evaluators);
     return nullptr;
   } catch (...) {
     state_->stop();  // The next loop tries this batch again.

@@ -41,7 +41,7 @@ class SavedWeight : public torch::autograd::SavedVariableHooks {
            " that backward needs has been modified by an inplace operation ",
            "since the forward pass. Use the out-of-place form of that operator.");
     }
-    if (use_ && is_in_backward()) use_.model->traffic().hold_for_node(use_);
+    if (use_ && is_in_backward()) use_.model->scheduler().hold_for_node(use_);
     return tensor;
   }
 
@@ -152,7 +152,7 @@ void Gathering::intercept(OperatorCall& call) {
 }
 
 void Gathering::hold_and_proceed(OperatorCall& call, const std::vector<Use>& uses) {
-  std::list<Traffic::Hold> holds;
+  std::list<TransferScheduler::Hold> holds;
   for (const Use& use : uses) holds.emplace_back(use, phase_);
   proceed_noting(call, uses.empty());
 }
@@ -165,17 +165,17 @@ void Gathering::begin_using(const std::shared_ptr<ShardedModel>& model) {
         "A fully sharded model cannot run in join(). Give all ranks the same number of batches, as "
         "make_loader() does.");
   }
-  model->traffic().begin_call(phase_);
+  model->scheduler().begin_call(phase_);
   used_.push_back(model);
 }
 
 void Gathering::finish() {
-  for (const auto& model : used_) model->traffic().end_call();
+  for (const auto& model : used_) model->scheduler().end_call();
   used_.clear();
 }
 
 void Gathering::abandon() noexcept {
-  for (const auto& model : std::exchange(used_, {})) model->traffic().abandon_call();
+  for (const auto& model : std::exchange(used_, {})) model->scheduler().abandon_call();
 }
 
 Gathering* GatheringScope::current() {

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
-#include "torchrig/sharding/traffic.h"
+#include "torchrig/sharding/transfer_scheduler.h"
 
 // Note [Gathering]
 // In forward, an interceptor holds the weights among each operator's arguments. Backward runs

@@ -11,7 +11,7 @@
 // there is nothing to do. And if the blank has gone, a zero_grad() of any kind has cleared it.
 namespace torchrig::detail {
 
-/// The gradient of one weight. See Note [Gradient shares]. Its team's Traffic guards it.
+/// The gradient of one weight. See Note [Gradient shares]. Its team's TransferScheduler guards it.
 class GradientShare {
  public:
   /// Where a reduction leaves its result.

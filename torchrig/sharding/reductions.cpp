@@ -73,7 +73,8 @@ void add_in_rotation(ShardedModel& model, const std::vector<size_t>& indices,
   });
 }
 
-Lane::Number scatter_terms(ShardedModel& model, const std::vector<size_t>& indices, Lane* lane) {
+CommStream::Number scatter_terms(ShardedModel& model, const std::vector<size_t>& indices,
+                                 CommStream* comm_stream) {
   std::vector<at::Tensor> terms;
   std::vector<GradientShare::Target> targets;
   std::vector<int64_t> begins;
@@ -89,7 +90,7 @@ Lane::Number scatter_terms(ShardedModel& model, const std::vector<size_t>& indic
     return 0;
   }
   const Reduction how{Reduce::Mean, model.options.compress_gradients};
-  const Lane::Body body = [=](Transport& transport, Waiter& waiter) {
+  const CommStream::Body body = [=](Transport& transport, Waiter& waiter) {
     const ChunkVisitor add_up = [&](const std::vector<Chunk>& chunks) {
       for (const auto& [i, range] : chunks) {
         if (range.size() == 0) continue;
@@ -100,7 +101,7 @@ Lane::Number scatter_terms(ShardedModel& model, const std::vector<size_t>& indic
     transport.reduce_scatter(terms, how, add_up, waiter);
   };
   const Call call(kTermsCall, terms);
-  if (lane != nullptr) return lane->start(call, model.device, body);
+  if (comm_stream != nullptr) return comm_stream->start(call, model.device, body);
   team.run(call, model.device, false, body);
   return 0;
 }
@@ -118,10 +119,11 @@ void average_shares(Team& across, at::TensorList shares, bool compress) {
 
 }  // namespace
 
-Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indices, Lane* lane) {
+CommStream::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indices,
+                                CommStream* comm_stream) {
   if (model.holders->across() != nullptr) model.unaveraged.insert(indices.begin(), indices.end());
   if (!model.is_common || model.holders->team().size() == 1)
-    return scatter_terms(model, indices, lane);
+    return scatter_terms(model, indices, comm_stream);
   const std::vector<at::Tensor>& common =
       model.common_gradients ? *model.common_gradients : make_common_gradients(model);
   std::vector<size_t> in_common;
@@ -129,7 +131,7 @@ Lane::Number reduce_terms(ShardedModel& model, const std::vector<size_t>& indice
   for (const size_t index : indices)
     (common[index].defined() ? in_common : others).push_back(index);
   if (!in_common.empty()) add_in_rotation(model, in_common, common);
-  return others.empty() ? 0 : scatter_terms(model, others, lane);
+  return others.empty() ? 0 : scatter_terms(model, others, comm_stream);
 }
 
 // What was averaged before is equal in all teams, so it is its own mean.

@@ -6,7 +6,7 @@
 
 #include "torchrig/core/gradients.h"
 #include "torchrig/core/storage.h"
-#include "torchrig/sharding/traffic.h"
+#include "torchrig/sharding/transfer_scheduler.h"
 #include "torchrig/sharding/unobserved.h"
 
 namespace torchrig::detail {
@@ -72,20 +72,20 @@ void ShardedModel::enter(const at::Tensor& tensor, size_t index, Form form) {
 }
 
 ShardedModel::~ShardedModel() {
-  traffic().remove(*this);
+  scheduler().remove(*this);
   const std::scoped_lock lock(weight_table().mutex);
   std::erase_if(weight_table().by_storage,
                 [](const auto& entry) { return entry.second.model.expired(); });
 }
 
 void ShardedModel::attach() {
-  traffic().add(*this);
+  scheduler().add(*this);
   for (size_t i = 0; i < weights.size(); ++i) {
     enter(weights[i].blank, i, Form::kStored);
     if (!weights[i].blank.is_floating_point()) continue;
     for (const at::Tensor& handle : weights[i].handles) {
       after_gradient(handle, weak_from_this(), [this, i](const at::Tensor& leaf) {
-        traffic().take_gradient(*this, i, leaf);
+        scheduler().take_gradient(*this, i, leaf);
       });
     }
   }
@@ -109,7 +109,7 @@ void ShardedModel::renew_hooks() {
   for (size_t i = 0; i < weights.size(); ++i) {
     if (!weights[i].blank.is_floating_point()) continue;
     for (const at::Tensor& handle : weights[i].handles)
-      before_gradient(handle, self, [this, i] { traffic().open_gradient(*this, i); });
+      before_gradient(handle, self, [this, i] { scheduler().open_gradient(*this, i); });
   }
 }
 
@@ -124,7 +124,7 @@ void ShardedModel::require_its_stream() {
 
 at::Tensor ShardedModel::twin_of(const Use& use, const at::Tensor& weight, Form form) {
   at::Tensor& twin = use.weight().twins[static_cast<size_t>(form)];
-  if (const auto lock = traffic().lock(); !twin.defined()) {
+  if (const auto lock = scheduler().lock(); !twin.defined()) {
     const Unobserved plain;
     twin = without_memory({use.weight().blank.numel()}, {1},
                           weight.options().dtype(use.weight().dtype_in(form)),

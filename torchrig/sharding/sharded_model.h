@@ -6,8 +6,8 @@
 #include "torchrig/parallel/batch_norm_interceptor.h"
 #include "torchrig/sharding/fully_shard.h"
 #include "torchrig/sharding/gradient_share.h"
+#include "torchrig/sharding/negotiation.h"
 #include "torchrig/sharding/share_holders.h"
-#include "torchrig/sharding/turns.h"
 
 namespace torchrig::detail {
 
@@ -30,7 +30,7 @@ struct ShardedWeight {
 };
 
 /// A fully sharded module on one rank: what its wrapper, its graphs and its optimizer keep alive.
-/// Its team's Traffic moves its weights and gradients, and guards it.
+/// Its team's TransferScheduler moves its weights and gradients, and guards it.
 class ShardedModel : public std::enable_shared_from_this<ShardedModel>, Immovable {
  public:
   /// A tensor's storage is that of a weight, or of one of its twins.
@@ -63,7 +63,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel>, Immovabl
   /// held, so autograd keeps no copy of the model.
   at::Tensor twin_of(const Use& use, const at::Tensor& weight, Form form);
 
-  Traffic& traffic() const { return holders->traffic(); }
+  TransferScheduler& scheduler() const { return holders->scheduler(); }
   int64_t bytes_of_block(size_t block) const;
 
   const std::shared_ptr<ShareHolders> holders;

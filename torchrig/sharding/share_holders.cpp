@@ -5,7 +5,7 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/comm/together.h"
-#include "torchrig/sharding/traffic.h"
+#include "torchrig/sharding/transfer_scheduler.h"
 #include "torchrig/sharding/unobserved.h"
 
 namespace torchrig::detail {
@@ -14,7 +14,7 @@ ShareHolders::ShareHolders(std::shared_ptr<Team> team, bool replicate)
     : team_(std::move(team)), all_(team_), first_team_(team_->size()) {
   std::iota(first_team_.begin(), first_team_.end(), 0);
   if (replicate && team_->parent() && team_->parent()->size() > team_->size()) meet_other_teams();
-  traffic_ = Traffic::of(team_);
+  scheduler_ = TransferScheduler::of(team_);
 }
 
 void ShareHolders::meet_other_teams() {
@@ -52,7 +52,7 @@ std::string ShareHolders::of_first_rank(const char* what,
 }
 
 void ShareHolders::before_write() {
-  traffic_->forget_weights();
+  scheduler_->forget_weights();
 }
 
 }  // namespace torchrig::detail

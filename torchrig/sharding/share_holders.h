@@ -5,7 +5,7 @@
 
 namespace torchrig::detail {
 
-class Traffic;
+class TransferScheduler;
 
 /// The ranks of one fully sharded model. The shares are cut within `team`. If other teams repeat
 /// them, `across` has the ranks with this one's shares. `all` has every rank.
@@ -23,7 +23,7 @@ class ShareHolders : public Holders {
   const std::shared_ptr<Team>& all() const { return all_; }
   /// Null if there is one team.
   Team* across() const { return across_.get(); }
-  Traffic& traffic() const { return *traffic_; }
+  TransferScheduler& scheduler() const { return *scheduler_; }
 
   Range own_range(int64_t numel) const { return shard_of(numel, team_->rank(), team_->size()); }
   /// For each share, the rank among all that has it in the first team.
@@ -48,7 +48,7 @@ class ShareHolders : public Holders {
   std::shared_ptr<Team> all_;
   std::shared_ptr<Team> across_;
   std::vector<int> first_team_;
-  std::shared_ptr<Traffic> traffic_;
+  std::shared_ptr<TransferScheduler> scheduler_;
 };
 
 }  // namespace torchrig::detail

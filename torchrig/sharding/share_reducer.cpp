@@ -6,7 +6,7 @@
 #include "torchrig/core/tensors.h"
 #include "torchrig/parallel/square_sum.h"
 #include "torchrig/sharding/reductions.h"
-#include "torchrig/sharding/traffic.h"
+#include "torchrig/sharding/transfer_scheduler.h"
 #include "torchrig/sharding/unobserved.h"
 
 namespace torchrig::detail {
@@ -25,7 +25,7 @@ void ShareReducer::claim(std::vector<at::Tensor> parameters) {
            "optimizer of its own.");
     }
     if (!holders) holders = use.model->holders;
-    if (&use.model->traffic() != &holders->traffic() ||
+    if (&use.model->scheduler() != &holders->scheduler() ||
         use.model->holders->all() != holders->all()) {
       fail(
           "These parameters belong to models that were sharded on different communicators. Give "
@@ -52,16 +52,16 @@ void ShareReducer::claim(std::vector<at::Tensor> parameters) {
 bool ShareReducer::clear(const at::Tensor& parameter, bool set_to_none) {
   const ShardedModel::Use use = ShardedModel::find(parameter);
   if (!use) return false;
-  const auto lock = use.model->traffic().lock();
+  const auto lock = use.model->scheduler().lock();
   const Unobserved plain;
-  if (!set_to_none) use.model->traffic().forget_weights();
+  if (!set_to_none) use.model->scheduler().forget_weights();
   use.weight().gradient.clear(set_to_none);
   return true;
 }
 
 void ShareReducer::settle(Stage stage) {
   const Unobserved plain;
-  holders_->traffic().settle(identity_ + static_cast<uint64_t>(stage));
+  holders_->scheduler().settle(identity_ + static_cast<uint64_t>(stage));
   if (stage == Stage::kAfterStep) return;
   for (const auto& entry : models_) average_over_teams(*entry.second);
 }

@@ -2,7 +2,8 @@
 
 namespace torchrig::detail {
 
-std::optional<std::span<const ParcelId>> UseOrder::visit(Phase phase, const ParcelId& id) {
+std::optional<std::span<const GatherBucketId>> UseOrder::visit(Phase phase,
+                                                               const GatherBucketId& id) {
   if (visited_.empty()) {
     start_ = {phase, id};
     next_ = 0;
@@ -10,7 +11,7 @@ std::optional<std::span<const ParcelId>> UseOrder::visit(Phase phase, const Parc
   visited_.push_back(id);
   const auto known = learned_.find(start_);
   if (known == learned_.end()) return std::nullopt;
-  const std::span<const ParcelId> order = known->second;
+  const std::span<const GatherBucketId> order = known->second;
   for (size_t i = 0; i < order.size(); ++i) {
     const size_t place = (next_ + i) % order.size();
     if (order[place] != id) continue;

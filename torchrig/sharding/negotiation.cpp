@@ -1,4 +1,4 @@
-#include "torchrig/sharding/turns.h"
+#include "torchrig/sharding/negotiation.h"
 
 #include <set>
 
@@ -9,13 +9,13 @@
 
 namespace torchrig::detail {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParcelId, model, block, form)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GatherBucketId, model, block, form)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WeightId, model, index)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wish, phase, is_done, fetch, reduce, subject)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TransferRequest, phase, is_done, fetch, reduce, subject)
 
 namespace {
 
-constexpr const char* kTurnCall = "a call of a fully sharded model";
+constexpr const char* kNegotiationCall = "a call of a fully sharded model";
 
 const char* describe_phase(Phase phase) {
   constexpr std::array kNames{"runs it with gradients", "evaluates it", "is in its backward pass",
@@ -36,7 +36,7 @@ void add_new(const std::vector<Id>& ids, std::vector<Id>& all) {
 
 }  // namespace
 
-Turns::Turns(Team& team) : team_(team) {
+Negotiation::Negotiation(Team& team) : team_(team) {
   if (team.size() == 1) return;
   team.run(Call("fully_shard"), at::kCPU, true, [&](Transport& cpu, Waiter& waiter) {
     channel_ = cpu.open_channel(waiter);
@@ -44,43 +44,43 @@ Turns::Turns(Team& team) : team_(team) {
   });
 }
 
-bool Turns::all_have(const std::string& text) {
+bool Negotiation::all_have(const std::string& text) {
   const auto hash = static_cast<int64_t>(std::hash<std::string>()(text) >> 1U);
   // A message that is given up on must not outlive its memory, so these own theirs.
   const at::Tensor hashes = at::empty({team_.size()}, at::kLong);
-  team_.run(Call(kTurnCall), at::kCPU, false, [&](Transport& cpu, Waiter& waiter) {
+  team_.run(Call(kNegotiationCall), at::kCPU, false, [&](Transport& cpu, Waiter& waiter) {
     (channel_ ? *channel_ : cpu).all_gather(at::tensor(hash), hashes, waiter);
   });
   return std::ranges::count(std::span(hashes.const_data_ptr<int64_t>(), team_.size()), hash) ==
          team_.size();
 }
 
-Wish Turns::take(const Wish& own) {
+TransferRequest Negotiation::run(const TransferRequest& own) {
   if (team_.size() == 1) return own;
   const std::string text = Json(own).dump();
   if (all_have(text)) return own;
-  const std::vector<std::string> texts = team_.gather_text(kTurnCall, text);
-  Wish all{Phase::kIdle, true};
+  const std::vector<std::string> texts = team_.gather_text(kNegotiationCall, text);
+  TransferRequest all{Phase::kIdle, true};
   int first = -1;
   for (int rank = 0; rank < team_.size(); ++rank) {
-    Wish wish{Phase::kIdle};
-    Json::parse(texts[rank]).get_to(wish);
-    if (first < 0 || can_serve(all.phase, wish.phase)) {
+    TransferRequest request{Phase::kIdle};
+    Json::parse(texts[rank]).get_to(request);
+    if (first < 0 || can_serve(all.phase, request.phase)) {
       first = rank;
-      all.phase = wish.phase;
-    } else if (wish.phase != all.phase && !can_serve(wish.phase, all.phase)) {
+      all.phase = request.phase;
+    } else if (request.phase != all.phase && !can_serve(request.phase, all.phase)) {
       fail("The ranks are at different points with a fully sharded model: rank ",
            team_.world_ranks()[first], ' ', describe_phase(all.phase), ", but rank ",
-           team_.world_ranks()[rank], ' ', describe_phase(wish.phase), ". ", kFullyShardedCure);
+           team_.world_ranks()[rank], ' ', describe_phase(request.phase), ". ", kFullyShardedCure);
     }
-    if (wish.subject != all.subject && rank > 0) {
+    if (request.subject != all.subject && rank > 0) {
       fail("Rank ", team_.world_ranks()[0], " and rank ", team_.world_ranks()[rank],
            " are in different calls of a fully sharded model's optimizers. ", kFullyShardedCure);
     }
-    all.subject = wish.subject;
-    all.is_done = all.is_done && wish.is_done;
-    add_new(wish.fetch, all.fetch);
-    add_new(wish.reduce, all.reduce);
+    all.subject = request.subject;
+    all.is_done = all.is_done && request.is_done;
+    add_new(request.fetch, all.fetch);
+    add_new(request.reduce, all.reduce);
   }
   return all;
 }

@@ -1,4 +1,4 @@
-#include "torchrig/sharding/lane.h"
+#include "torchrig/sharding/comm_stream.h"
 
 #include <c10/core/StreamGuard.h>
 
@@ -6,7 +6,7 @@
 
 namespace torchrig::detail {
 
-Lane::~Lane() {
+CommStream::~CommStream() {
   try {
     for (const Transfer& transfer : open_) {
       if (transfer.on_device) order_after(transfer.on_device, current_stream(transfer.device));
@@ -16,7 +16,7 @@ Lane::~Lane() {
   }
 }
 
-Lane::Number Lane::start(const Call& call, at::Device device, Body body) {
+CommStream::Number CommStream::start(const Call& call, at::Device device, Body body) {
   if (device.is_cpu()) {
     open_.push_back({team_->start([team = team_.get(), call, body = std::move(body)]() mutable {
       try {
@@ -39,7 +39,7 @@ Lane::Number Lane::start(const Call& call, at::Device device, Body body) {
   return ++started_;
 }
 
-void Lane::wait(Number number) {
+void CommStream::wait(Number number) {
   while (started_ - std::ssize(open_) < number) {
     // One that has failed stays first, so that nothing goes on without it.
     const Transfer& transfer = open_.front();

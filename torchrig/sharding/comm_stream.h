@@ -13,15 +13,15 @@ namespace torchrig::detail {
 /// On a device, the tensors that travel are made and freed on the program's stream. That is safe
 /// because a transfer waits for that stream, and keeps its tensors until that stream has waited for
 /// it in turn.
-class Lane : Immovable {
+class CommStream : Immovable {
  public:
   using Body = std::function<void(Transport&, Waiter&)>;
   /// Counts transfers from 1.
   using Number = int64_t;
 
   /// Collective.
-  explicit Lane(Team& team) : team_(team.split(0)) {}
-  ~Lane();
+  explicit CommStream(Team& team) : team_(team.split(0)) {}
+  ~CommStream();
 
   /// `body` must own all that it touches.
   Number start(const Call& call, at::Device device, Body body);

@@ -3,25 +3,27 @@
 #include <list>
 #include <mutex>
 
-#include "torchrig/sharding/parcels.h"
+#include "torchrig/sharding/gather_buckets.h"
 
 namespace torchrig::detail {
 
-/// Moves the weights and gradients of all fully sharded models of one team, in turns (see Note
-/// [Turns]). There is one for them all, since one backward pass may go through several.
+/// Moves the weights and gradients of all fully sharded models of one team, as the ranks negotiate
+/// (see Note [Negotiation]). There is one for them all, since one backward pass may go through
+/// several.
 ///
-/// The program's threads and autograd's call it, under its mutex, which is held through turns.
-class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
+/// The program's threads and autograd's call it, under its mutex, which is held through
+/// negotiations.
+class TransferScheduler : public std::enable_shared_from_this<TransferScheduler>, Immovable {
  public:
   /// While it lives, a weight's storage, or its twin's, has memory.
   class Hold : Immovable {
    public:
-    /// `phase` is that of the call, and does not count in backward. It may take a turn.
+    /// `phase` is that of the call, and does not count in backward. It may negotiate.
     Hold(const ShardedModel::Use& use, Phase phase);
     ~Hold();
 
    private:
-    friend class Traffic;
+    friend class TransferScheduler;
     ShardedModel& model_;
     ShardedWeight& weight_;
     Form form_;
@@ -29,11 +31,12 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   };
 
   /// Collective.
-  static std::shared_ptr<Traffic> of(const std::shared_ptr<Team>& team);
+  static std::shared_ptr<TransferScheduler> of(const std::shared_ptr<Team>& team);
   /// At the end of an evaluation loop that `ranks` have divided: serves those with more batches.
   static void serve_until_all_are_idle(const Team& ranks);
 
-  explicit Traffic(std::shared_ptr<Team> team) : team_(std::move(team)), turns_(*team_) {}
+  explicit TransferScheduler(std::shared_ptr<Team> team)
+      : team_(std::move(team)), negotiation_(*team_) {}
 
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
 
@@ -70,22 +73,22 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   std::shared_ptr<ShardedModel> find_model(int64_t number) const;
   at::Tensor memory_for(ShardedModel& model, const ShardedWeight& weight, Form form, Phase phase);
   /// Returns what all ranks wanted, once that has been started.
-  Wish take_turn(const Wish& own);
-  void serve(const Wish& all, const Wish& own);
-  /// Takes turns until all ranks are done.
-  void finish(Wish own);
+  TransferRequest negotiate(const TransferRequest& own);
+  void serve(const TransferRequest& all, const TransferRequest& own);
+  /// Negotiates until all ranks are done.
+  void finish(TransferRequest own);
 
   void join_pass();
   void release_other_nodes();
   void close_gradients(bool backward_threw);
-  void end_pass(Wish own);
+  void end_pass(TransferRequest own);
 
   std::shared_ptr<Team> team_;
   std::recursive_mutex mutex_;
-  Turns turns_;
+  Negotiation negotiation_;
   /// Made for the first model that gathers.
-  std::unique_ptr<Lane> lane_;
-  std::unique_ptr<Parcels> parcels_;
+  std::unique_ptr<CommStream> comm_stream_;
+  std::unique_ptr<GatherBuckets> buckets_;
   std::map<int64_t, std::weak_ptr<ShardedModel>> models_;
   int64_t next_number_ = 0;
   /// The phase of a call that has held a weight, and has yet to wait for the others.
@@ -96,10 +99,10 @@ class Traffic : public std::enable_shared_from_this<Traffic>, Immovable {
   bool in_pass_ = false;
   int last_backward_ = -1;
   std::list<NodeHold> node_holds_;
-  /// The weights with terms that wait for a turn, and their bytes.
+  /// The weights with terms that wait for a negotiation, and their bytes.
   std::set<WeightId> waiting_;
   int64_t waiting_bytes_ = 0;
-  Lane::Number last_reduction_ = 0;
+  CommStream::Number last_reduction_ = 0;
   /// The models of which this pass has reduced anything.
   std::set<int64_t> reduced_;
 };

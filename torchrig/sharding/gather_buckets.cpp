@@ -1,4 +1,4 @@
-#include "torchrig/sharding/parcels.h"
+#include "torchrig/sharding/gather_buckets.h"
 
 #include <ATen/ATen.h>
 
@@ -6,16 +6,17 @@ namespace torchrig::detail {
 namespace {
 
 // A small block takes no time to use, so the one behind it must be on its way too.
-constexpr size_t kMostParcelsAhead = 3;
+constexpr size_t kMostBucketsAhead = 3;
 
 }  // namespace
 
-std::vector<ParcelId> Parcels::move_to(Phase phase, const ParcelId& id,
-                                       const FindModel& find_model) {
-  std::vector<ParcelId> needed{id};
+std::vector<GatherBucketId> GatherBuckets::move_to(Phase phase, const GatherBucketId& id,
+                                                   const FindModel& find_model) {
+  std::vector<GatherBucketId> needed{id};
   if (const auto following = order_.visit(phase, id)) {
     int64_t bytes = 0;
-    for (const ParcelId& next : following->first(std::min(following->size(), kMostParcelsAhead))) {
+    for (const GatherBucketId& next :
+         following->first(std::min(following->size(), kMostBucketsAhead))) {
       const auto model = find_model(next.model);
       if (!model || bytes >= model->options.block_bytes / 4) break;
       bytes += model->bytes_of_block(next.block);
@@ -27,14 +28,14 @@ std::vector<ParcelId> Parcels::move_to(Phase phase, const ParcelId& id,
   current_ = id;
   std::erase_if(kept_, [&](const auto& entry) {
     if (std::ranges::count(needed, entry.first) > 0) return false;
-    lane_.wait(entry.second.arrival);
+    comm_stream_.wait(entry.second.arrival);
     return true;
   });
-  std::erase_if(needed, [&](const ParcelId& any) { return kept_.contains(any); });
+  std::erase_if(needed, [&](const GatherBucketId& any) { return kept_.contains(any); });
   return needed;
 }
 
-void Parcels::fetch(const ParcelId& id, const ShardedModel& model, bool is_wanted) {
+void GatherBuckets::fetch(const GatherBucketId& id, const ShardedModel& model, bool is_wanted) {
   std::vector<at::Tensor> wholes;
   std::vector<at::Tensor> places;
   std::vector<at::Tensor> shares;
@@ -48,32 +49,32 @@ void Parcels::fetch(const ParcelId& id, const ShardedModel& model, bool is_wante
   // Tensors of one dtype travel in one message.
   std::vector<at::Tensor> sent = wholes;
   std::ranges::stable_sort(sent, {}, &at::Tensor::scalar_type);
-  const Lane::Number arrival =
-      lane_.start(Call("the gathering of weights", sent), model.device,
-                  [sent, places, shares](Transport& transport, Waiter& waiter) {
-                    at::_foreach_copy_(places, shares);
-                    transport.all_gather_shards(sent, {}, waiter);
-                  });
+  const CommStream::Number arrival =
+      comm_stream_.start(Call("the gathering of weights", sent), model.device,
+                         [sent, places, shares](Transport& transport, Waiter& waiter) {
+                           at::_foreach_copy_(places, shares);
+                           transport.all_gather_shards(sent, {}, waiter);
+                         });
   if (is_wanted) {
     kept_[id] = {std::move(wholes), arrival};
   } else {
-    lane_.wait(arrival);
+    comm_stream_.wait(arrival);
   }
 }
 
-at::Tensor Parcels::weight(size_t place_in_block) {
-  const Parcel& parcel = kept_.at(current_.value_or(ParcelId()));
-  lane_.wait(parcel.arrival);
-  return parcel.weights[place_in_block];
+at::Tensor GatherBuckets::weight(size_t place_in_block) {
+  const GatherBucket& bucket = kept_.at(current_.value_or(GatherBucketId()));
+  comm_stream_.wait(bucket.arrival);
+  return bucket.weights[place_in_block];
 }
 
-void Parcels::end_phase() {
+void GatherBuckets::end_phase() {
   order_.end();
   current_.reset();
 }
 
-void Parcels::clear() {
-  lane_.wait_for_all();
+void GatherBuckets::clear() {
+  comm_stream_.wait_for_all();
   kept_.clear();
 }
 
