@@ -43,12 +43,12 @@ torchrig_unit(torchrig_objects parallel
   parallel/drift.cpp
   parallel/join.cpp parallel/mean_graph.cpp parallel/reducer.cpp parallel/registry.cpp
   parallel/replica.cpp parallel/row_check_bypass.cpp parallel/same_model.cpp
-  parallel/sharded_reducer.cpp parallel/square_sum.cpp parallel/sync_batch_norm.cpp)
+  parallel/zero_reducer.cpp parallel/square_sum.cpp parallel/sync_batch_norm.cpp)
 torchrig_unit(torchrig_objects sharding
   sharding/blocks.cpp sharding/common_memory.cpp sharding/construction.cpp sharding/cutting.cpp
   sharding/fully_shard.cpp sharding/gathered.cpp sharding/gathering.cpp sharding/gradient_share.cpp
   sharding/comm_stream.cpp sharding/gather_buckets.cpp sharding/reductions.cpp sharding/share_holders.cpp
-  sharding/share_reducer.cpp sharding/sharded_model.cpp sharding/transfer_scheduler.cpp sharding/negotiation.cpp
+  sharding/fully_sharded_reducer.cpp sharding/sharded_model.cpp sharding/transfer_scheduler.cpp sharding/negotiation.cpp
   sharding/use_order.cpp)
 torchrig_unit(torchrig_objects optim
   optim/autocast.cpp optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp

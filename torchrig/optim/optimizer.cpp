@@ -7,7 +7,7 @@
 #include "torchrig/optim/optimizer_state.h"
 #include "torchrig/optim/stepped_parameters.h"
 #include "torchrig/optim/stock_stepper.h"
-#include "torchrig/sharding/share_reducer.h"
+#include "torchrig/sharding/fully_sharded_reducer.h"
 
 namespace torchrig {
 namespace {
@@ -220,7 +220,7 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
                            [](const at::Tensor& p) { return detail::Share::of(p) != nullptr; })) {
     s.reducer = detail::Reducer::make(s.stepper, parameters, options.sharded, options.communicator);
   } else if (detail::is_first_order(optimizer)) {
-    s.reducer = std::make_shared<detail::ShareReducer>(s.stepper);
+    s.reducer = std::make_shared<detail::FullyShardedReducer>(s.stepper);
   } else {
     detail::fail(detail::class_of(optimizer),
                  " cannot step a fully sharded model, since it may need whole weights. Use SGD, "

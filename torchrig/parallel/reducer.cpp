@@ -9,7 +9,7 @@
 #include "torchrig/parallel/join.h"
 #include "torchrig/parallel/registry.h"
 #include "torchrig/parallel/replica.h"
-#include "torchrig/parallel/sharded_reducer.h"
+#include "torchrig/parallel/zero_reducer.h"
 
 namespace torchrig::detail {
 
@@ -18,7 +18,7 @@ std::shared_ptr<Reducer> Reducer::make(Stepper& stepper, at::TensorList paramete
   if (sharded) {
     const auto replica = ranks ? nullptr : replica_of(parameters);
     auto team = replica ? replica->team() : team_or_world(ranks, "A sharded optimizer");
-    if (team && team->size() > 1) return std::make_shared<ShardedReducer>(stepper, std::move(team));
+    if (team && team->size() > 1) return std::make_shared<ZeroReducer>(stepper, std::move(team));
   }
   return std::make_shared<AveragingReducer>(stepper);
 }

@@ -16,9 +16,9 @@ namespace torchrig::detail {
 /// reduced, this rank's shard of each has that mean and the rest is scratch. Before anything adds
 /// to reduced gradients they become terms again, so whatever follows a reduction ends as it would
 /// unsharded. That happens in a hook, on autograd's thread, and never while the optimizer runs.
-class ShardedReducer : public Reducer, public std::enable_shared_from_this<ShardedReducer> {
+class ZeroReducer : public Reducer, public std::enable_shared_from_this<ZeroReducer> {
  public:
-  ShardedReducer(Stepper& stepper, std::shared_ptr<Team> team)
+  ZeroReducer(Stepper& stepper, std::shared_ptr<Team> team)
       : Reducer(stepper), team_(std::move(team)) {}
 
   void claim(std::vector<at::Tensor> parameters) override;

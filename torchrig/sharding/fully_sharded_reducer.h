@@ -8,7 +8,7 @@ namespace torchrig::detail {
 /// For fully sharded parameters, whose gradients backward has left in shares. For the length of a
 /// step each parameter becomes its flat share, so any optimizer that treats elements apart steps
 /// it, and makes state of that size.
-class ShareReducer : public Reducer {
+class FullyShardedReducer : public Reducer {
  public:
   using Reducer::Reducer;
 

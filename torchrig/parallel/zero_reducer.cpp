@@ -1,4 +1,4 @@
-#include "torchrig/parallel/sharded_reducer.h"
+#include "torchrig/parallel/zero_reducer.h"
 
 #include <ATen/ATen.h>
 
@@ -16,7 +16,7 @@ constexpr int kReduces = 2;
 
 }  // namespace
 
-void ShardedReducer::claim(std::vector<at::Tensor> parameters) {
+void ZeroReducer::claim(std::vector<at::Tensor> parameters) {
   require_whole(parameters);
   for (const at::Tensor& parameter : parameters) {
     if (!stepper_.can_shard(parameter) || parameter.device() != parameters[0].device()) {
@@ -48,17 +48,17 @@ void ShardedReducer::claim(std::vector<at::Tensor> parameters) {
   parameters_ = std::move(parameters);
 }
 
-void ShardedReducer::before_clearing() {
+void ZeroReducer::before_clearing() {
   Reducer::before_clearing();
   forget_reduction();
 }
 
-void ShardedReducer::forget_reduction() {
+void ZeroReducer::forget_reduction() {
   reduced_.clear();
   factor_.reset();
 }
 
-void ShardedReducer::note_reduced(bool stepped) {
+void ZeroReducer::note_reduced(bool stepped) {
   has_stepped_ = stepped;
   reduced_.clear();
   const auto self = shared_from_this();
@@ -70,7 +70,7 @@ void ShardedReducer::note_reduced(bool stepped) {
   }
 }
 
-bool ShardedReducer::are_still_reduced() {
+bool ZeroReducer::are_still_reduced() {
   bool all = !reduced_.empty();
   for (size_t i = 0; i < reduced_.size(); ++i) {
     const at::Tensor& gradient = parameters_[i].grad();
@@ -88,7 +88,7 @@ bool ShardedReducer::are_still_reduced() {
   return all;
 }
 
-void ShardedReducer::back_to_terms() {
+void ZeroReducer::back_to_terms() {
   const std::scoped_lock lock(hook_mutex_);
   if (reduced_.empty()) return;
   const NoInterception hidden;
@@ -105,7 +105,7 @@ void ShardedReducer::back_to_terms() {
 }
 
 // Backward may have reached the parameters on some ranks only, so the ranks decide together.
-bool ShardedReducer::needs_reduction() {
+bool ZeroReducer::needs_reduction() {
   std::vector<int64_t> flags;
   flags.reserve(parameters_.size() + 1);
   for (const at::Tensor& parameter : parameters_)
@@ -126,31 +126,31 @@ bool ShardedReducer::needs_reduction() {
   return true;
 }
 
-std::vector<at::Tensor> ShardedReducer::active_gradients() const {
+std::vector<at::Tensor> ZeroReducer::active_gradients() const {
   std::vector<at::Tensor> gradients;
   gradients.reserve(active_.size());
   for (const size_t i : active_) gradients.push_back(parameters_[i].grad());
   return gradients;
 }
 
-Reduction ShardedReducer::reduction() const {
+Reduction ZeroReducer::reduction() const {
   return {Reduce::Mean, std::ranges::any_of(replicas_on(*team_), [&](const auto& replica) {
             return replica->options().compress_gradients && replica->has_any(parameters_);
           })};
 }
 
-at::Tensor ShardedReducer::own_view(const at::Tensor& dense) const {
+at::Tensor ZeroReducer::own_view(const at::Tensor& dense) const {
   const Range own = kept_range(dense.numel());
   return flat_view(dense).slice(0, own.begin, own.end);
 }
 
-void ShardedReducer::run(int stage, at::TensorList tensors,
-                         const std::function<void(Transport&, Waiter&)>& body) const {
+void ZeroReducer::run(int stage, at::TensorList tensors,
+                      const std::function<void(Transport&, Waiter&)>& body) const {
   if (!tensors.empty())
     team_->run(Call(kShardedCall, tensors, stage), tensors[0].device(), false, body);
 }
 
-Reducer::Gradients ShardedReducer::gradients(bool with_norms) {
+Reducer::Gradients ZeroReducer::gradients(bool with_norms) {
   const bool reduces = needs_reduction();
   const std::vector<at::Tensor> whole = active_gradients();
   Gradients result;
@@ -176,13 +176,13 @@ Reducer::Gradients ShardedReducer::gradients(bool with_norms) {
   return result;
 }
 
-at::Tensor ShardedReducer::whole_norm(const at::Tensor& own, double norm_type) {
+at::Tensor ZeroReducer::whole_norm(const at::Tensor& own, double norm_type) {
   const at::Tensor all = team_->all_gather("clip_grad_norm", own.to(at::kDouble));
   return at::linalg_vector_norm(all, norm_type)
       .to(active_.empty() ? at::kFloat : parameters_[active_[0]].scalar_type());
 }
 
-void ShardedReducer::scale(const Gradients& gradients, const at::Tensor& factor) {
+void ZeroReducer::scale(const Gradients& gradients, const at::Tensor& factor) {
   // A NaN that waited would also spoil the zeros of a later zero_grad().
   if (factor.defined() && factor.is_cpu() && std::isfinite(factor.item<double>())) {
     factor_ = factor;
@@ -191,7 +191,7 @@ void ShardedReducer::scale(const Gradients& gradients, const at::Tensor& factor)
   }
 }
 
-void ShardedReducer::step() {
+void ZeroReducer::step() {
   const bool reduces = needs_reduction();
   const std::vector<at::Tensor> gradients = active_gradients();
   std::vector<at::Tensor> values;
@@ -223,11 +223,11 @@ void ShardedReducer::step() {
   note_reduced(true);
 }
 
-at::Tensor ShardedReducer::kept_state(const at::Tensor& whole) const {
+at::Tensor ZeroReducer::kept_state(const at::Tensor& whole) const {
   return own_view(whole).clone();
 }
 
-at::Tensor ShardedReducer::gather_into(const at::Tensor& whole, const at::Tensor& kept) const {
+at::Tensor ZeroReducer::gather_into(const at::Tensor& whole, const at::Tensor& kept) const {
   own_view(whole).copy_(kept);
   run(kGathers, whole, [&](Transport& transport, Waiter& waiter) {
     transport.all_gather_shards(whole, {}, waiter);
@@ -235,7 +235,7 @@ at::Tensor ShardedReducer::gather_into(const at::Tensor& whole, const at::Tensor
   return whole;
 }
 
-at::Tensor ShardedReducer::whole_state(const at::Tensor& parameter, const at::Tensor& kept) const {
+at::Tensor ZeroReducer::whole_state(const at::Tensor& parameter, const at::Tensor& kept) const {
   return gather_into(at::empty_like(parameter, kept.scalar_type()).detach(), kept);
 }
 

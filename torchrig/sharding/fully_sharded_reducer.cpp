@@ -1,4 +1,4 @@
-#include "torchrig/sharding/share_reducer.h"
+#include "torchrig/sharding/fully_sharded_reducer.h"
 
 #include <ATen/ATen.h>
 
@@ -11,7 +11,7 @@
 
 namespace torchrig::detail {
 
-void ShareReducer::claim(std::vector<at::Tensor> parameters) {
+void FullyShardedReducer::claim(std::vector<at::Tensor> parameters) {
   std::vector<Member> members;
   std::unordered_set<const Share*> seen;
   std::shared_ptr<ShareHolders> holders = holders_;
@@ -49,7 +49,7 @@ void ShareReducer::claim(std::vector<at::Tensor> parameters) {
   parameters_ = std::move(parameters);
 }
 
-bool ShareReducer::clear(const at::Tensor& parameter, bool set_to_none) {
+bool FullyShardedReducer::clear(const at::Tensor& parameter, bool set_to_none) {
   const ShardedModel::Use use = ShardedModel::find(parameter);
   if (!use) return false;
   const auto lock = use.model->scheduler().lock();
@@ -59,14 +59,14 @@ bool ShareReducer::clear(const at::Tensor& parameter, bool set_to_none) {
   return true;
 }
 
-void ShareReducer::settle(Stage stage) {
+void FullyShardedReducer::settle(Stage stage) {
   const Unobserved plain;
   holders_->scheduler().settle(identity_ + static_cast<uint64_t>(stage));
   if (stage == Stage::kAfterStep) return;
   for (const auto& entry : models_) average_over_teams(*entry.second);
 }
 
-Reducer::Gradients ShareReducer::gradients(bool with_norms) {
+Reducer::Gradients FullyShardedReducer::gradients(bool with_norms) {
   settle(Stage::kReading);
   Gradients result;
   for (const Member& member : members_) {
@@ -84,7 +84,7 @@ Reducer::Gradients ShareReducer::gradients(bool with_norms) {
   return result;
 }
 
-at::Tensor ShareReducer::whole_norm(const at::Tensor& own, double norm_type) {
+at::Tensor FullyShardedReducer::whole_norm(const at::Tensor& own, double norm_type) {
   Team& team = holders_->team();
   if (team.size() == 1) return own;
   const at::Tensor all = team.all_gather("clip_grad_norm", own.to(device(), at::kDouble));
@@ -92,11 +92,11 @@ at::Tensor ShareReducer::whole_norm(const at::Tensor& own, double norm_type) {
       .to(parameters_[0].is_floating_point() ? parameters_[0].scalar_type() : at::kFloat);
 }
 
-void ShareReducer::scale(const Gradients& gradients, const at::Tensor& factor) {
+void FullyShardedReducer::scale(const Gradients& gradients, const at::Tensor& factor) {
   scale_gradients(gradients.tensors, factor);
 }
 
-void ShareReducer::step_shares() {
+void FullyShardedReducer::step_shares() {
   std::vector<at::Tensor> blanks;
   blanks.reserve(parameters_.size());
   const AtExit put_back([&] {
@@ -114,7 +114,7 @@ void ShareReducer::step_shares() {
   stepper_.step_whole();
 }
 
-void ShareReducer::step() {
+void FullyShardedReducer::step() {
   const Unobserved plain;
   for (const Member& member : members_) static_cast<void>(member.use.weight().share->values());
   settle(Stage::kBeforeStep);
@@ -133,12 +133,13 @@ void ShareReducer::step() {
   }
 }
 
-at::Tensor ShareReducer::kept_state(const at::Tensor& whole) const {
+at::Tensor FullyShardedReducer::kept_state(const at::Tensor& whole) const {
   const Range own = kept_range(whole.numel());
   return flat_view(whole).slice(0, own.begin, own.end).clone();
 }
 
-at::Tensor ShareReducer::whole_state(const at::Tensor& parameter, const at::Tensor& kept) const {
+at::Tensor FullyShardedReducer::whole_state(const at::Tensor& parameter,
+                                            const at::Tensor& kept) const {
   return holders_->gather_flat("state_dict() of a fully sharded model", parameter.numel(), kept)
       .as_strided(parameter.sizes(), parameter.strides());
 }
