@@ -69,7 +69,7 @@ torchrig_unit(torchrig_objects pool
   pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp
   pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp pool/timeline.cpp
   pool/training_task.cpp pool/transfers.cpp
-  pool/weights.cpp pool/workers.cpp pool/workspace.cpp pool/workspace_memory.cpp)
+  pool/weights.cpp pool/executor.cpp pool/workspace.cpp pool/workspace_memory.cpp)
 
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_objects server

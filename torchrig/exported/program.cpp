@@ -264,11 +264,11 @@ void Program::warn_of_fixed_modes(const std::vector<bool>& is_training) const {
 const std::vector<c10::IValue>& Program::constants_for(c10::Device device) const {
   const bool casts = at::autocast::is_autocast_available(device.type()) &&
                      at::autocast::is_autocast_enabled(device.type());
-  const Placement placement{
+  const ConstantsKey key{
       device.type(), device.index(),
       casts ? at::autocast::get_autocast_dtype(device.type()) : at::ScalarType::Undefined};
   const std::scoped_lock lock(mutex_);
-  if (const auto found = placed_.find(placement); found != placed_.end()) return found->second;
+  if (const auto found = placed_.find(key); found != placed_.end()) return found->second;
   const NoInterception hidden;
   const c10::InferenceMode for_training_too(false);
   std::vector<c10::IValue> inputs;
@@ -279,7 +279,7 @@ const std::vector<c10::IValue>& Program::constants_for(c10::Device device) const
   std::vector<c10::IValue> outputs = interpret(setting, std::move(inputs));
   // Later calls may be on other streams.
   if (has_streams(device) && !outputs.empty()) wait_on_host(fence_on(current_stream(device)));
-  return placed_[placement] = std::move(outputs);
+  return placed_[key] = std::move(outputs);
 }
 
 std::vector<c10::IValue> Program::run(std::vector<c10::IValue> inputs, c10::Device device,

@@ -36,7 +36,7 @@ class Program : Immovable {
  private:
   using Payloads = std::map<std::string, Pt2Archive::Payload>;
   /// Where constants are, and the dtype of autocast as they were folded.
-  using Placement = std::tuple<c10::DeviceType, c10::DeviceIndex, at::ScalarType>;
+  using ConstantsKey = std::tuple<c10::DeviceType, c10::DeviceIndex, at::ScalarType>;
 
   std::vector<ValueId> bind_inputs(const Json& specs, const Pt2Archive& archive);
   void add_weight(Pt2Archive::Payload payload, bool is_parameter, const Pt2Archive& archive);
@@ -60,7 +60,7 @@ class Program : Immovable {
   /// For eval mode, and for training mode.
   mutable std::array<std::atomic<bool>, 2> has_warned_{};
   mutable std::mutex mutex_;
-  mutable std::map<Placement, std::vector<c10::IValue>> placed_;
+  mutable std::map<ConstantsKey, std::vector<c10::IValue>> placed_;
 };
 
 }  // namespace torchrig::detail

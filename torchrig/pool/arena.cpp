@@ -21,7 +21,7 @@ Arena::Arena(at::Device device, int64_t capacity, bool is_shared) {
     memory_ = at::empty({size}, at::dtype(at::kByte).device(device));
   }
   base_ = static_cast<std::byte*>(memory_.data_ptr());
-  holes_.add(0, size);
+  free_list_.add(0, size);
 }
 
 void Arena::discard(int64_t offset, int64_t bytes) const {

@@ -6,7 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "torchrig/core/posix.h"
-#include "torchrig/pool/holes.h"
+#include "torchrig/pool/free_list.h"
 
 namespace torchrig::detail {
 
@@ -17,8 +17,8 @@ class Arena : Immovable {
   Arena(at::Device device, int64_t capacity, bool is_shared);
 
   /// Sizes are multiples of 512.
-  std::optional<int64_t> allocate(int64_t bytes) { return holes_.take(bytes); }
-  void free(int64_t offset, int64_t bytes) { holes_.add(offset, bytes); }
+  std::optional<int64_t> allocate(int64_t bytes) { return free_list_.take(bytes); }
+  void free(int64_t offset, int64_t bytes) { free_list_.add(offset, bytes); }
 
   /// On the CPU, gives a range's pages back to the kernel until they are next written.
   void discard(int64_t offset, int64_t bytes) const;
@@ -28,15 +28,15 @@ class Arena : Immovable {
   int64_t capacity() const { return memory_.numel(); }
   /// Of an arena on the CPU that is shared.
   int descriptor() const { return file_.get(); }
-  int64_t free_bytes() const { return holes_.total(); }
-  int64_t largest_hole() const { return holes_.largest(); }
+  int64_t free_bytes() const { return free_list_.total(); }
+  int64_t largest_free_range() const { return free_list_.largest(); }
 
  private:
   Descriptor file_;
   std::unique_ptr<Mapping> mapping_;
   at::Tensor memory_;
   std::byte* base_;
-  Holes holes_;
+  FreeList free_list_;
 };
 
 /// Drops the pages that lie wholly within a range of a private mapping.

@@ -21,7 +21,7 @@ class Access : Immovable {
   explicit Access(PoolEntry& entry, bool only_runs = false)
       : model_(take(entry.model)), lock_(entry.pool->mutex) {
     if (!only_runs || !entry.pool->residency.is_ready_and_pinned(entry.model))
-      ticket_.emplace(entry.pool->tickets, lock_);
+      ticket_.emplace(entry.pool->ticket_lock, lock_);
   }
 
   PoolLock& lock() { return lock_; }
@@ -46,7 +46,7 @@ class Access : Immovable {
 
   PoolLock model_;
   PoolLock lock_;
-  std::optional<TicketQueue::Ticket> ticket_;
+  std::optional<TicketLock::Ticket> ticket_;
 };
 
 // Training stands still from here until the request ends.
@@ -183,15 +183,15 @@ void HandleCore::require_progress(const std::atomic<bool>& has_started) const {
 }
 
 void HandleCore::post(std::function<void()> task) const {
-  const auto workers = entry_->workers.lock();
-  if (!workers)
+  const auto executor = entry_->executor.lock();
+  if (!executor)
     fail("submit() needs the ModelPool, which is gone. Keep it, or call the handle directly.");
   // On the caller's stream, the inputs are ready for the call, and its result for the caller.
-  workers->run(entry_.get(), entry_->model.concurrent,
-               [task = std::move(task), stream = entry_->pool->route.compute_stream()] {
-                 const c10::OptionalStreamGuard guard(stream);
-                 task();
-               });
+  executor->run(entry_.get(), entry_->model.concurrent,
+                [task = std::move(task), stream = entry_->pool->route.compute_stream()] {
+                  const c10::OptionalStreamGuard guard(stream);
+                  task();
+                });
 }
 
 bool HandleCore::prefetch() const {

@@ -26,7 +26,7 @@ ModelPool::ModelPool(const PoolOptions& options) : ModelPool(options, {}) {}
 
 ModelPool::ModelPool(const PoolOptions& options, const detail::PoolHooks& hooks)
     : pool_(std::make_shared<detail::Pool>(with_device_index(options), hooks)),
-      workers_(std::make_shared<detail::Workers>(options.workers)) {}
+      executor_(std::make_shared<detail::Executor>(options.workers)) {}
 
 ModelPool::~ModelPool() = default;
 
@@ -45,7 +45,7 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
 
   auto entry = std::make_shared<detail::PoolEntry>();
   entry->pool = pool_;
-  entry->workers = workers_;
+  entry->executor = executor_;
   entry->module = std::move(owner);
   entry->model.name = std::move(name);
   entry->model.pipelined = options.pipelined;

@@ -11,7 +11,7 @@
 
 namespace torchrig::detail {
 struct PoolHooks;
-class Workers;
+class Executor;
 }  // namespace torchrig::detail
 
 #pragma GCC visibility push(default)
@@ -78,7 +78,7 @@ class ModelPool : detail::Immovable {
                                                const ModelOptions& options);
 
   std::shared_ptr<detail::Pool> pool_;
-  std::shared_ptr<detail::Workers> workers_;
+  std::shared_ptr<detail::Executor> executor_;
 };
 
 }  // namespace torchrig

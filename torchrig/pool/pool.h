@@ -8,7 +8,7 @@ namespace torchrig::detail {
 struct Pool : PoolResources {
   using PoolResources::PoolResources;
 
-  TicketQueue tickets{changed};
+  TicketLock ticket_lock{changed};
   Placement placement{*this};
   Workspace workspace{*this};
   Residency residency{*this, placement, workspace};

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "torchrig/pool/executor.h"
 #include "torchrig/pool/pool.h"
-#include "torchrig/pool/workers.h"
 
 namespace torchrig::detail {
 
@@ -11,7 +11,7 @@ struct PoolEntry : Immovable {
 
   std::shared_ptr<Pool> pool;
   /// The ModelPool owns these, so that no task can be what ends its own thread.
-  std::weak_ptr<Workers> workers;
+  std::weak_ptr<Executor> executor;
   std::shared_ptr<void> module;
   PooledModel model;
 };

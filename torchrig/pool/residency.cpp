@@ -100,7 +100,7 @@ PooledModel* Residency::least_recently_used(const PooledModel* spared) const {
   return found != with_memory_.end() ? *found : nullptr;
 }
 
-// Pinned models can leave only small holes between them. Loading them again closes the gaps.
+// Pinned models can leave only small free ranges between them. Loading them again closes the gaps.
 void Residency::compact_pinned(PoolLock& lock) {
   const auto next_pinned = [&](bool placed) {
     const auto found = std::ranges::find_if(pinned_, [&](const PooledModel* m) {
@@ -154,7 +154,8 @@ bool Residency::bring_in(PooledModel& model, bool may_wait, PoolLock& lock) {
 
 bool Residency::clear_for_streaming(PooledModel& model, PoolLock& lock) {
   evict(model, lock);
-  if (!make_room(model, true, lock, [&] { return pool_.arena.largest_hole() >= room_for(model); }))
+  if (!make_room(model, true, lock,
+                 [&] { return pool_.arena.largest_free_range() >= room_for(model); }))
     return false;
   pool_.streaming = &model;
   pool_.count(model, &PoolStats::loads);

@@ -2,7 +2,7 @@
 
 #include "torchrig/pool/placement.h"
 #include "torchrig/pool/recent.h"
-#include "torchrig/pool/tickets.h"
+#include "torchrig/pool/ticket_lock.h"
 #include "torchrig/pool/workspace.h"
 
 namespace torchrig::detail {

@@ -125,8 +125,8 @@ class TrainingTask::State : detail::Interceptor {
     const int64_t bytes = detail::round_up(options_.workspace_bytes, detail::kBlockBytes);
     if (pool_->workspace.is_held() || bytes == 0) return true;
     // It never queues for a Ticket, so that requests do not queue behind it.
-    if (!pool_->tickets.is_empty() || pool_->streaming != nullptr) return false;
-    const detail::TicketQueue::Ticket ticket(pool_->tickets, lock);
+    if (!pool_->ticket_lock.is_free() || pool_->streaming != nullptr) return false;
+    const detail::TicketLock::Ticket ticket(pool_->ticket_lock, lock);
     if (!pool_->residency.clear_for_workspace(bytes, lock)) return false;
     pool_->workspace.take(bytes);
     return true;

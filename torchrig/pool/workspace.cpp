@@ -4,7 +4,7 @@ namespace torchrig::detail {
 
 void Workspace::take(int64_t bytes) {
   while (bytes > 0) {
-    const int64_t size = std::min(bytes, pool_.arena.largest_hole());
+    const int64_t size = std::min(bytes, pool_.arena.largest_free_range());
     const int64_t offset = pool_.arena.allocate(size).value_or(0);
     pool_.arena.discard(offset, size);
     blocks_.emplace_back(offset, size);

@@ -11,7 +11,7 @@ class Workspace : Immovable {
   explicit Workspace(PoolResources& pool) : pool_(pool) {}
 
   bool is_held() const { return !blocks_.empty(); }
-  /// The arena must have that many bytes free, in any holes.
+  /// The arena must have that many bytes free, in any number of ranges.
   void take(int64_t bytes);
   void release();
   /// While it is held on a device. On the CPU its pages go back to the system instead.

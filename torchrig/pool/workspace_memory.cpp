@@ -33,7 +33,7 @@ void for_each_storage(std::span<const c10::IValue> values,
 // No operator runs under this mutex, since freeing a tensor takes it.
 struct WorkspaceMemory::Books {
   std::mutex mutex;
-  Holes holes;
+  FreeList free_list;
   std::map<int64_t, WeakStorage> tenants;  // By offset.
 };
 
@@ -43,7 +43,7 @@ struct WorkspaceMemory::Lease {
     const std::unique_ptr<Lease> own(static_cast<Lease*>(lease));
     const std::scoped_lock lock(own->books->mutex);
     own->books->tenants.erase(own->offset);
-    own->books->holes.add(own->offset, own->room);
+    own->books->free_list.add(own->offset, own->room);
   }
 
   std::shared_ptr<Books> books;
@@ -54,7 +54,7 @@ struct WorkspaceMemory::Lease {
 WorkspaceMemory::WorkspaceMemory(PoolResources& pool,
                                  const std::vector<std::pair<int64_t, int64_t>>& blocks)
     : pool_(pool), stream_(current_stream(pool.options.device)), books_(std::make_shared<Books>()) {
-  for (const auto& [offset, bytes] : blocks) books_->holes.add(offset, bytes);
+  for (const auto& [offset, bytes] : blocks) books_->free_list.add(offset, bytes);
   // The copies' stream has waited for the last use of each evicted model.
   pool.route.compute_waits_for(pool.route.after_copies());
 }
@@ -92,7 +92,7 @@ void WorkspaceMemory::move_in(const c10::Storage& storage) const {
   const auto bytes = static_cast<int64_t>(storage.nbytes());
   const int64_t room = round_up(bytes, kBlockBytes);
   std::unique_lock lock(books_->mutex);
-  const auto offset = books_->holes.take(room);
+  const auto offset = books_->free_list.take(room);
   if (!offset) return;
   books_->tenants.emplace(*offset, storage.getWeakStorageImpl());
   lock.unlock();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/pool/workers.h"
+#include "torchrig/pool/executor.h"
 #include "torchrig/server/queues.h"
 #include "torchrig/server/routes.h"
 
@@ -30,7 +30,7 @@ class Service : Immovable {
   std::unique_ptr<HttpServer> http_;
   Queues queues_;
   /// For what is too slow for the HTTP server's thread.
-  Workers helpers_{3};
+  Executor helpers_{3};
   std::vector<std::jthread> runners_;
 };
 

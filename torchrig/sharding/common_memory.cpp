@@ -38,13 +38,13 @@ at::Tensor map_together(Team& team, int64_t bytes) {
   constexpr const char* kCall = "fully_shard";
   Descriptor file;
   std::shared_ptr<Mapping> mapping;
-  const std::string ticket = gather_results(&team, kCall, [&] {
+  const std::string ipc_handle = gather_results(&team, kCall, [&] {
     if (team.rank() > 0) return std::string();
     file = create_common_file(bytes);
-    return ticket_for(file);
+    return ipc_handle_for(file);
   })[0];
   together(&team, kCall, [&] {
-    if (team.rank() > 0) file = open_by_ticket(ticket, bytes);
+    if (team.rank() > 0) file = open_ipc_handle(ipc_handle, bytes);
     if (!file) fail("Rank ", team.world_ranks()[team.rank()], " cannot open it.");
     mapping = std::make_shared<Mapping>(bytes, MAP_SHARED, file.get());
     reserve_pages(file, shard_of(bytes, team.rank(), team.size()));

@@ -43,12 +43,12 @@ std::string SharedSegment::folder() {
   return env_text("TORCHRIG_SHM_DIR").value_or("/dev/shm");
 }
 
-SharedSegment::SharedSegment(std::vector<int> ranks, int index, const std::string& ticket)
+SharedSegment::SharedSegment(std::vector<int> ranks, int index, const std::string& ipc_handle)
     : ranks_(std::move(ranks)), index_(index), has_own_core_(size() <= usable_cores()) {
   if (index == 0) {
     create();
   } else {
-    attach(ticket);
+    attach(ipc_handle);
   }
   struct flock lock = member_lock(index_);
   if (::fcntl(fd_.get(), F_SETLK, &lock) != 0) fail("cannot lock a segment: ", errno_text());
@@ -69,12 +69,12 @@ void SharedSegment::create() {
   }
 }
 
-std::string SharedSegment::ticket() const {
-  return ticket_for(fd_);
+std::string SharedSegment::ipc_handle() const {
+  return ipc_handle_for(fd_);
 }
 
-void SharedSegment::attach(const std::string& ticket) {
-  fd_ = open_by_ticket(ticket, bytes());
+void SharedSegment::attach(const std::string& ipc_handle) {
+  fd_ = open_ipc_handle(ipc_handle, bytes());
   if (!fd_) {
     fail("rank ", ranks_[index_], " cannot open the memory of rank ", ranks_[0],
          "; they must have one user and one process namespace");

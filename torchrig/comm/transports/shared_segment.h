@@ -23,11 +23,11 @@ class SharedSegment : Immovable {
   static std::string folder();
 
   /// `ranks` are the world's numbers for the members, and `index` is this one's place among them.
-  /// Member 0 passes no ticket and creates the segment; the others pass its ticket().
-  SharedSegment(std::vector<int> ranks, int index, const std::string& ticket);
+  /// Member 0 passes no handle and creates the segment; the others pass its ipc_handle().
+  SharedSegment(std::vector<int> ranks, int index, const std::string& ipc_handle);
   ~SharedSegment();
 
-  std::string ticket() const;
+  std::string ipc_handle() const;
   int index() const { return index_; }
   int size() const { return static_cast<int>(ranks_.size()); }
 
@@ -41,7 +41,7 @@ class SharedSegment : Immovable {
   struct Slot;
 
   void create();
-  void attach(const std::string& ticket);
+  void attach(const std::string& ipc_handle);
   size_t bytes() const;
   Slot& slot(int member) const;
   bool has_arrived(int member) const;

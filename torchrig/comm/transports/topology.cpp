@@ -160,16 +160,17 @@ std::string open_segment(C10dTransport& gloo, const BackendSpec& spec,
   names.reserve(members.size());
   for (const int member : members) names.push_back(spec.world_ranks[member]);
   std::string problem;
-  const auto open = [&](const std::string& ticket) {
+  const auto open = [&](const std::string& ipc_handle) {
     try {
-      if (members.size() > 1) segment = std::make_unique<SharedSegment>(names, index, ticket);
+      if (members.size() > 1) segment = std::make_unique<SharedSegment>(names, index, ipc_handle);
     } catch (const Error& error) {
       problem = error.what();
     }
   };
   if (index == 0) open("");
-  const auto tickets = gather_text(gloo, spec.size, segment ? segment->ticket() : "", waiter);
-  if (index > 0) open(tickets[members[0]]);
+  const auto ipc_handles =
+      gather_text(gloo, spec.size, segment ? segment->ipc_handle() : "", waiter);
+  if (index > 0) open(ipc_handles[members[0]]);
   for (const std::string& text : gather_text(gloo, spec.size, problem, waiter)) {
     if (!text.empty()) return text;
   }

@@ -1,4 +1,4 @@
-#include "torchrig/pool/workers.h"
+#include "torchrig/pool/executor.h"
 
 #include <ATen/Parallel.h>
 
@@ -6,13 +6,13 @@
 
 namespace torchrig::detail {
 
-Workers::Workers(int count) {
+Executor::Executor(int count) {
   for (int i = 0; i < count && !debug_mode(); ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
   }
 }
 
-void Workers::run(const void* owner, bool concurrent, std::function<void()> task) {
+void Executor::run(const void* owner, bool concurrent, std::function<void()> task) {
   if (threads_.empty() || debug_mode()) {
     task();
     return;
@@ -25,7 +25,7 @@ void Workers::run(const void* owner, bool concurrent, std::function<void()> task
   changed_.notify_one();
 }
 
-void Workers::work(const std::stop_token& stop) {
+void Executor::work(const std::stop_token& stop) {
   at::init_num_threads();
   std::unique_lock lock(mutex_);
   while (changed_.wait(lock, stop, [&] { return !turns_.empty(); })) {

@@ -13,14 +13,14 @@
 namespace torchrig::detail {
 
 /// Threads that stay up between tasks, with LibTorch's own threads started for each.
-class Workers : Immovable {
+class Executor : Immovable {
  public:
-  explicit Workers(int count);
+  explicit Executor(int count);
   /// Finishes the tasks that are queued.
-  ~Workers() = default;
+  ~Executor() = default;
 
-  /// The owners of tasks take turns. Unless an owner is `concurrent`, it has one worker at a time.
-  /// The task must not throw. In debug mode, or with no workers, it runs at once.
+  /// The owners of tasks take turns. Unless an owner is `concurrent`, it has one thread at a time.
+  /// The task must not throw. In debug mode, or with no threads, it runs at once.
   void run(const void* owner, bool concurrent, std::function<void()> task);
 
  private:

@@ -7,25 +7,25 @@ namespace torchrig::detail {
 /// The right to change which models have memory. Its holder may drop the pool's mutex to wait for
 /// room, and nobody else takes that room meanwhile. It is given in the order of asking, so that
 /// nobody starves. Tickets are made and destroyed under the pool's mutex.
-class TicketQueue : Immovable {
+class TicketLock : Immovable {
  public:
-  explicit TicketQueue(std::condition_variable& changed) : changed_(changed) {}
+  explicit TicketLock(std::condition_variable& changed) : changed_(changed) {}
 
-  bool is_empty() const { return serving_ == next_; }
+  bool is_free() const { return serving_ == next_; }
 
   class Ticket : Immovable {
    public:
-    Ticket(TicketQueue& queue, PoolLock& lock) : queue_(queue) {
-      const uint64_t number = queue.next_++;
-      queue.changed_.wait(lock, [&] { return queue.serving_ == number; });
+    Ticket(TicketLock& owner, PoolLock& lock) : owner_(owner) {
+      const uint64_t number = owner.next_++;
+      owner.changed_.wait(lock, [&] { return owner.serving_ == number; });
     }
     ~Ticket() {
-      ++queue_.serving_;
-      queue_.changed_.notify_all();
+      ++owner_.serving_;
+      owner_.changed_.notify_all();
     }
 
    private:
-    TicketQueue& queue_;
+    TicketLock& owner_;
   };
 
  private:
