@@ -106,7 +106,7 @@ struct ValueInfo {
   /// A number, or a tensor of a fixed shape that is cheap to keep.
   bool is_small = true;
   /// A weight, a buffer or a constant: it outlives a call.
-  bool is_lasting = false;
+  bool outlives_call = false;
 };
 
 /// A node for an operator, with the defaults of its schema. What has no default is None.

@@ -67,7 +67,7 @@ Node recomputed(std::span<Node> nodes, const std::vector<uint32_t>& reads,
   region.kept =
       std::ranges::stable_partition(
           inner.inputs,
-          [&](ValueId value) { return values[value].is_lasting || !values[value].is_tensor; })
+          [&](ValueId value) { return values[value].outlives_call || !values[value].is_tensor; })
           .begin() -
       inner.inputs.begin();
   std::ranges::transform(inner.inputs, std::back_inserter(region.operands), Operand::reading);
@@ -106,7 +106,7 @@ void add_regions(Graph& graph, const std::vector<bool>& chosen, const std::vecto
 
 }  // namespace
 
-void drop_idle_nodes(Graph& graph, const std::vector<ValueInfo>& values) {
+void eliminate_dead_code(Graph& graph, const std::vector<ValueInfo>& values) {
   static const auto reshape = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
   static const auto view = c10::Dispatcher::singleton().findSchemaOrThrow("aten::view", "");
   const Aliases aliases(graph, values);
@@ -165,7 +165,7 @@ Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants,
   const std::vector<uint32_t> reads = count_reads(graph, values.size());
   for (const ValueId value : moved) {
     if (reads[value] == 0) continue;
-    values[value].is_lasting = true;
+    values[value].outlives_call = true;
     folded.outputs.push_back(Operand::reading(value));
     graph.inputs.push_back(value);
   }

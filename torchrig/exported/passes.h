@@ -6,7 +6,7 @@
 namespace torchrig::detail {
 
 /// Removes the nodes that change nothing, and those whose results nothing reads.
-void drop_idle_nodes(Graph& graph, const std::vector<ValueInfo>& values);
+void eliminate_dead_code(Graph& graph, const std::vector<ValueInfo>& values);
 
 /// Moves the nodes that depend on `constants` alone into a graph of their own. That takes the
 /// constants, and gives the values that `graph` needs beside its inputs.

@@ -73,7 +73,7 @@ Program::Program(const Json& program, const Pt2Archive& archive)
   fixed_modes_ = follow_modes(plain_, values_, counters, *layers_);
   describe_layers();
   find_ties_without_values();
-  drop_idle_nodes(plain_, values_);
+  eliminate_dead_code(plain_, values_);
   Graph folded = fold_constants(plain_, constants, values_);
   mark_last_uses(folded);
   folded_ = std::make_shared<Graph>(std::move(folded));
@@ -97,7 +97,7 @@ std::vector<ValueId> Program::bind_inputs(const Json& specs, const Pt2Archive& a
   for (size_t i = 0; i < specs.size(); ++i) {
     const std::string& kind = specs[i].begin().key();
     const ValueId value = plain_.inputs[i];
-    values_[value].is_lasting = !is_users(specs[i]);
+    values_[value].outlives_call = !is_users(specs[i]);
     if (is_users(specs[i])) {
       users.push_back(value);
     } else if (kind == "parameter" || kind == "buffer") {
@@ -114,7 +114,7 @@ std::vector<ValueId> Program::bind_inputs(const Json& specs, const Pt2Archive& a
     if (!payload.is_state) continue;
     add_weight(payload, payload.is_parameter, archive);
     weights.push_back(values_.size());
-    values_.push_back({.is_tensor = true, .is_lasting = true});
+    values_.push_back({.is_tensor = true, .outlives_call = true});
   }
   plain_.inputs = std::move(weights);
   plain_.inputs.insert(plain_.inputs.end(), users.begin(), users.end());

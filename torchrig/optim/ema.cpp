@@ -37,7 +37,7 @@ void write_in_step(detail::Holders* holders, const std::function<void()>& write)
 }
 
 at::Tensor first_average(const at::Tensor& weight) {
-  const c10::InferenceMode lasting(false);
+  const c10::InferenceMode persistent(false);
   if (detail::Share::of(weight))
     return detail::sharded_like(weight, first_average(own_values(weight)));
   const at::ScalarType dtype = weight.scalar_type();
@@ -91,7 +91,7 @@ struct Ema::State {
       detail::require_unpooled(weight, entries[i].name);
       if (!detail::Share::of(average))
         detail::require_unsharded(weight, entries[i].name, "Make its Ema after fully_shard().");
-      const c10::InferenceMode lasting(false);
+      const c10::InferenceMode persistent(false);
       if (average.sizes() != weight.sizes()) detail::replace_data(average, first_average(weight));
       if (average.device() != weight.device())
         detail::replace_data(average, average.to(weight.device()));

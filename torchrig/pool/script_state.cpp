@@ -124,7 +124,7 @@ bool changes_attributes(const ModuleTree& tree) {
   });
 }
 
-std::vector<at::Tensor> lasting_tensors(const ModuleTree& tree) {
+std::vector<at::Tensor> persistent_tensors(const ModuleTree& tree) {
   std::vector<at::Tensor> all;
   for (const auto* slot : tree.handles()) all.push_back(slot->tensor);
   for (const c10::IValue& value : script_attributes(tree)) {

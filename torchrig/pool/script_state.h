@@ -13,6 +13,6 @@ void require_registered_weights(const ModuleTree& tree, const std::string& name)
 bool changes_attributes(const ModuleTree& tree);
 
 /// Its parameters and buffers, and the tensors among its other attributes.
-std::vector<at::Tensor> lasting_tensors(const ModuleTree& tree);
+std::vector<at::Tensor> persistent_tensors(const ModuleTree& tree);
 
 }  // namespace torchrig::detail

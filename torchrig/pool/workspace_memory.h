@@ -10,8 +10,8 @@
 
 // Note [Lending the arena]
 // A device's arena has no pages to give back, and LibTorch's allocator cannot be made to use it
-// and then to leave on demand: one lasting tensor, such as an optimizer's state, would pin it. So a
-// step's tensors are made as always. Those that stay, which are what autograd saves and the
+// and then to leave on demand: one persistent tensor, such as an optimizer's state, would pin it.
+// So a step's tensors are made as always. Those that stay, which are what autograd saves and the
 // gradients, are then copied into the workspace, and their storages are pointed there. That frees
 // their first memory for the next operator. When the workspace ends, whatever is still alive in it
 // moves out the same way.

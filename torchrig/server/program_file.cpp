@@ -112,7 +112,7 @@ ModuleView LoadedProgram::module() const {
 }
 
 void LoadedProgram::find_own_tensors() {
-  for (const at::Tensor& tensor : lasting_tensors(ModuleTree(module()))) {
+  for (const at::Tensor& tensor : persistent_tensors(ModuleTree(module()))) {
     if (tensor.has_storage()) own_storages_.insert(tensor.storage().unsafeGetStorageImpl());
   }
 }
