@@ -5,7 +5,7 @@
 
 namespace {
 
-using rig::detail::fence_on;
+using rig::detail::record_event;
 using testing::Contains;
 
 class Simulated : public testing::Test {
@@ -16,7 +16,7 @@ class Simulated : public testing::Test {
   // One that is ordered after all so far.
   static c10::Stream another() {
     const c10::Stream stream = rig::detail::new_stream(here::device());
-    fence_on(own())->block(stream);
+    record_event(own())->block(stream);
     return stream;
   }
   static void on(const c10::Stream& stream, const std::function<void()>& work) {
@@ -33,7 +33,7 @@ TEST_F(Simulated, FindsAUseThatNoEventOrdersAfterAWrite) {
     on(side, [&] { halves[0].add_(1); });
     halves[1].add_(2);
     EXPECT_THAT(faults.seen, IsEmpty());
-    if (waits) fence_on(side)->block(own());
+    if (waits) record_event(side)->block(own());
     halves.sum();
     EXPECT_EQ(faults.seen.size(), waits ? 0 : 1);
     side.synchronize();
@@ -73,7 +73,7 @@ TEST_F(Simulated, CountsEachWaitOfTheHost) {
                                                  [&] { x.nonzero(); },
                                                  [&] { x.index({x > 0}); },
                                                  [&] { x.equal(x); },
-                                                 [&] { fence_on(own())->synchronize(); }};
+                                                 [&] { record_event(own())->synchronize(); }};
   for (const auto& call : calls) {
     const int64_t before = simulated::host_waits();
     (x * 2).sin().sum();

@@ -41,7 +41,7 @@ Capture::Capture(const Run& run, int rank, int ranks)
   for (const auto& [name, part] : run.parts()) {
     if (part.wrapper != nullptr) {
       states_[name] =
-          state_in_shards(*part.wrapper, std::bind_front(&OwnShards::stand_in, &shards_));
+          state_in_shards(*part.wrapper, std::bind_front(&OwnShards::placeholder, &shards_));
     } else if (!part.module) {
       states_[name] = part.get();
     }
@@ -81,7 +81,7 @@ Json Capture::common_state(NamedTensors& tensors) {
     if (!entry->is_extra()) continue;
     const auto share = Share::of(entry->tensor);
     common["tensors"][entry.key()] = encode_value(
-        share ? shards_.stand_in(entry->tensor, share->values()) : entry->tensor.detach(),
+        share ? shards_.placeholder(entry->tensor, share->values()) : entry->tensor.detach(),
         entry.key(), tensors, KeyOrder::kAny, &shards_);
   }
   return common;

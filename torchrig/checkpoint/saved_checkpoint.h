@@ -20,7 +20,7 @@ class SavedCheckpoint : Immovable {
     return path_of_set(path_, part);
   }
 
-  /// The state of a part that is no module. See Note [Stand-ins].
+  /// The state of a part that is no module. See Note [Placeholders].
   c10::IValue part(const std::string& name);
   SavedShards& shards() { return shards_; }
   /// For each of an optimizer's groups, its parameters' names and whether they need a gradient.
@@ -28,7 +28,7 @@ class SavedCheckpoint : Immovable {
   const Json& groups(const std::string& part) const;
 
   /// A tensor of a module's or an optimizer's that is not taken from the module's file: this rank's
-  /// differed, or that cannot hold it. It may be a stand-in, and is undefined for all others.
+  /// differed, or that cannot hold it. It may be a placeholder, and is undefined for all others.
   at::Tensor tensor_apart(const std::string& name);
 
   std::optional<c10::IValue> value(const std::string& name) const;

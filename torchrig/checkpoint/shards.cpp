@@ -11,7 +11,7 @@
 
 namespace torchrig::detail {
 
-at::Tensor OwnShards::stand_in(const at::Tensor& like, const at::Tensor& shard) {
+at::Tensor OwnShards::placeholder(const at::Tensor& like, const at::Tensor& shard) {
   at::Tensor made =
       at::empty_strided(like.sizes(), like.strides(), at::dtype(shard.dtype()).device(at::kMeta));
   const auto share = Share::of(like);
@@ -39,7 +39,7 @@ Json OwnShards::encode(const at::Tensor& tensor, const std::string& path) {
   return json;
 }
 
-at::Tensor SavedShards::stand_in(const Json& json) {
+at::Tensor SavedShards::placeholder(const Json& json) {
   const auto name = json.at("$shards").get<std::string>();
   const auto dtype = dtype_from_name(json.at("dtype").get<std::string>());
   if (!dtype) fail_on(checkpoint_, quote(name), " has an unknown dtype. Upgrade torchrig.");
@@ -58,9 +58,9 @@ const NamedTensors& SavedShards::tensors_of(int rank) {
   return files_.at(rank);
 }
 
-at::Tensor SavedShards::read(const at::Tensor& stand_in, int64_t begin, int64_t end) {
-  const Saved& saved = saved_.at(stand_in.unsafeGetTensorImpl());
-  at::Tensor values = at::empty({end - begin}, stand_in.scalar_type());
+at::Tensor SavedShards::read(const at::Tensor& placeholder, int64_t begin, int64_t end) {
+  const Saved& saved = saved_.at(placeholder.unsafeGetTensorImpl());
+  at::Tensor values = at::empty({end - begin}, placeholder.scalar_type());
   for (int64_t at = begin; at < end;) {
     const auto number = static_cast<int>(at / saved.shard_size);
     const int rank = saved.owners.empty() ? number : saved.owners.at(number);

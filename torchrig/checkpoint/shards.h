@@ -5,8 +5,8 @@
 #include "torchrig/io/json.h"
 #include "torchrig/io/tensor_file.h"
 
-// Note [Stand-ins]
-// A tensor of which each rank has a shard appears in a value as a stand-in: a tensor on the meta
+// Note [Placeholders]
+// A tensor of which each rank has a shard appears in a value as a placeholder: a tensor on the meta
 // device with the shape and the layout of the whole. In JSON it is an object with the key $shards,
 // and each rank's file has its elements.
 namespace torchrig::detail {
@@ -18,14 +18,14 @@ class OwnShards {
 
   /// `shard` has this rank's elements, in memory order, of a tensor that is laid out as `like`.
   /// If that is fully sharded in several teams, only the first one's shards are stored.
-  at::Tensor stand_in(const at::Tensor& like, const at::Tensor& shard);
-  /// Null if it is no stand-in. Otherwise its shard is among named() from then on.
+  at::Tensor placeholder(const at::Tensor& like, const at::Tensor& shard);
+  /// Null if it is no placeholder. Otherwise its shard is among named() from then on.
   Json encode(const at::Tensor& tensor, const std::string& path);
   const NamedTensors& named() const { return named_; }
 
  private:
   struct Entry {
-    at::Tensor stand_in;
+    at::Tensor placeholder;
     at::Tensor shard;
     /// The rank that stores each shard. Empty if each rank stores the one of its number.
     std::vector<int> owners;
@@ -42,17 +42,17 @@ class SavedShards {
  public:
   explicit SavedShards(std::filesystem::path checkpoint) : checkpoint_(std::move(checkpoint)) {}
 
-  at::Tensor stand_in(const Json& json);
-  /// A copy of some of a stand-in's elements, in memory order.
-  at::Tensor read(const at::Tensor& stand_in, int64_t begin, int64_t end);
-  /// The values of a stand-in. Any other tensor stays as it is.
+  at::Tensor placeholder(const Json& json);
+  /// A copy of some of a placeholder's elements, in memory order.
+  at::Tensor read(const at::Tensor& placeholder, int64_t begin, int64_t end);
+  /// The values of a placeholder. Any other tensor stays as it is.
   at::Tensor whole(const at::Tensor& tensor);
 
   const NamedTensors& tensors_of(int rank);
 
  private:
   struct Saved {
-    at::Tensor stand_in;
+    at::Tensor placeholder;
     std::string name;
     int64_t shard_size;
     std::vector<int> owners;

@@ -181,7 +181,7 @@ c10::IValue decode_value(const Json& json, const NamedTensors& tensors, SavedSha
   const auto tensor_at = [&](const char* key) { return tensors[json[key].get<std::string>()]; };
   if (json.contains("$tensor")) return tensor_at("$tensor");
   if (json.contains("$sparse")) return decode_sparse(json, tensors);
-  if (shards != nullptr && json.contains("$shards")) return shards->stand_in(json);
+  if (shards != nullptr && json.contains("$shards")) return shards->placeholder(json);
   if (json.contains("$text")) {
     const at::Tensor bytes = tensor_at("$text");
     return std::string(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());

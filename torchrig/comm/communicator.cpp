@@ -211,15 +211,16 @@ Pending Communicator::start(const at::Tensor& tensor,
   }
   // On a stream of its own, it does not hold up what the caller queues before wait().
   const c10::Stream side = team_->side_stream();
-  const auto done = std::make_shared<detail::Fence>();
-  auto result = team_->start([tensor, side, done, collective = std::move(collective),
-                              ready = detail::fence_on(detail::current_stream(tensor.device()))] {
-    const c10::StreamGuard on_side(side);
-    detail::take_over(ready, tensor);
-    at::Tensor outcome = collective();
-    *done = detail::fence_on(side);
-    return outcome;
-  });
+  const auto done = std::make_shared<detail::Event>();
+  auto result =
+      team_->start([tensor, side, done, collective = std::move(collective),
+                    ready = detail::record_event(detail::current_stream(tensor.device()))] {
+        const c10::StreamGuard on_side(side);
+        detail::take_over(ready, tensor);
+        at::Tensor outcome = collective();
+        *done = detail::record_event(side);
+        return outcome;
+      });
   return {result, [team = team_, result, done] {
             const at::Tensor& outcome = result.get();
             detail::take_over(*done, outcome);

@@ -30,9 +30,10 @@ std::shared_ptr<Team> existing_world() {
 std::shared_ptr<Team> open_world(const WorldOptions& options) {
   if (auto world = existing_world()) return world;
   const auto job = std::make_shared<Job>(options);
-  Meeting meeting = job->launch.size > 1 ? meet(job->launch, job->timeout) : Meeting{0, {0}};
-  job->take_place(meeting.hosts, options);
-  auto world = std::make_shared<Team>(job, std::move(meeting), nullptr);
+  RendezvousInfo rendezvous =
+      job->launch.size > 1 ? run_rendezvous(job->launch, job->timeout) : RendezvousInfo{0, {0}};
+  job->take_place(rendezvous.hosts, options);
+  auto world = std::make_shared<Team>(job, std::move(rendezvous), nullptr);
   const std::scoped_lock lock(current_world().mutex);
   current_world().team = world;
   return world;

@@ -113,7 +113,7 @@ LaunchInfo read_open_mpi() {
   return info;
 }
 
-void meet_by_slurm(LaunchInfo& info) {
+void set_rendezvous_from_slurm(LaunchInfo& info) {
   for (const char* name : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}) {
     const auto list = env_text(name);
     if (list && info.address.empty()) info.address = first_slurm_host(*list, name);
@@ -128,7 +128,7 @@ LaunchInfo read_mpich() {
       read_mpi({"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"});
   // Within a SLURM job, srun starts it on each host.
   if (env_integer("MPI_LOCALNRANKS", 1, kMaxRanks) != info.size && is_slurm_task())
-    meet_by_slurm(info);
+    set_rendezvous_from_slurm(info);
   if (info.port != 0) return info;
   const auto socket = static_cast<int>(env_integer("PMI_FD", 0, INT32_MAX).value_or(-1));
   ucred starter{};
@@ -145,7 +145,7 @@ LaunchInfo read_mpich() {
 LaunchInfo read_slurm() {
   LaunchInfo info =
       read_ranks({"SLURM", "SLURM_PROCID", slurm_size_name(), "SLURM_LOCALID", nullptr});
-  meet_by_slurm(info);
+  set_rendezvous_from_slurm(info);
   info.may_bind_devices = true;
   return info;
 }

@@ -23,8 +23,8 @@ class Rendezvous {
   Rendezvous(LaunchInfo info, std::chrono::milliseconds timeout)
       : info_(std::move(info)), timeout_(timeout), deadline_(Clock::now() + timeout) {}
 
-  Meeting meet() {
-    MeetingPoint point = reach_store();
+  RendezvousInfo run() {
+    RendezvousPoint point = reach_store();
     root_ = point.store;
     const std::string prefix = info_.rank == 0 ? random_word() : ask_for_prefix();
     store_ = c10::make_intrusive<c10d::PrefixStore>("torchrig/" + prefix, root_);
@@ -33,21 +33,21 @@ class Rendezvous {
     }
     point.store = store_;
     const std::string& rank_zero = is_loopback(info_.address) ? info_.address : point.address;
-    Meeting meeting{
+    RendezvousInfo rendezvous{
         info_.rank, std::vector<int>(info_.size), {}, own_address_towards(rank_zero), point};
-    std::iota(meeting.world_ranks.begin(), meeting.world_ranks.end(), 0);
+    std::iota(rendezvous.world_ranks.begin(), rendezvous.world_ranks.end(), 0);
     store_->set(card(info_.rank),
-                concat(info_.size, ' ', host_identity(), ' ', meeting.own_address));
+                concat(info_.size, ' ', host_identity(), ' ', rendezvous.own_address));
     for (const std::string& text : wait_for_cards(prefix)) {
       std::string size;
       std::string address;
-      std::istringstream(text) >> size >> meeting.hosts.emplace_back() >> address;
+      std::istringstream(text) >> size >> rendezvous.hosts.emplace_back() >> address;
       // A host's own name often resolves to loopback, which the other hosts cannot use.
-      if (is_loopback(meeting.own_address) && !is_loopback(address)) {
-        meeting.own_address = own_address_towards(address);
+      if (is_loopback(rendezvous.own_address) && !is_loopback(address)) {
+        rendezvous.own_address = own_address_towards(address);
       }
     }
-    return meeting;
+    return rendezvous;
   }
 
  private:
@@ -76,10 +76,10 @@ class Rendezvous {
     return concat(" within ", std::chrono::duration<double>(timeout_).count(), " s");
   }
 
-  MeetingPoint reach_store() {
+  RendezvousPoint reach_store() {
     // Kept for the life of the process, so that a later World does not race for the port.
-    static auto& points = *new std::map<std::pair<std::string, int>, MeetingPoint>;
-    MeetingPoint& point = points[{info_.address, info_.port}];
+    static auto& points = *new std::map<std::pair<std::string, int>, RendezvousPoint>;
+    RendezvousPoint& point = points[{info_.address, info_.port}];
     if (point.store) return point;
     const bool serves = info_.rank == 0 && !info_.launcher_hosts_store;
     Descriptor listener = serves ? listen_for_ranks(info_.address, info_.port) : Descriptor();
@@ -165,12 +165,12 @@ class Rendezvous {
 
 }  // namespace
 
-Meeting meet(const LaunchInfo& info, std::chrono::milliseconds timeout) {
-  auto meeting = start_abandonable([info, timeout] { return Rendezvous(info, timeout).meet(); });
+RendezvousInfo run_rendezvous(const LaunchInfo& info, std::chrono::milliseconds timeout) {
+  auto rendezvous = start_abandonable([info, timeout] { return Rendezvous(info, timeout).run(); });
   std::string why = "no answer";
   try {
-    if (meeting.wait_for(timeout + std::chrono::seconds(3)) == std::future_status::ready) {
-      return meeting.get();
+    if (rendezvous.wait_for(timeout + std::chrono::seconds(3)) == std::future_status::ready) {
+      return rendezvous.get();
     }
   } catch (const c10::Error& error) {
     why = reason(error);

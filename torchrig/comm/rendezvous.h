@@ -14,7 +14,7 @@ namespace torchrig::detail {
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 /// A store that a team's ranks have all reached.
-struct MeetingPoint {
+struct RendezvousPoint {
   StorePtr store;       ///< Holds no key of any earlier attempt.
   std::string address;  ///< Numeric, so that a running job needs no name server.
   int port = 0;
@@ -23,16 +23,16 @@ struct MeetingPoint {
 };
 
 /// What a team's ranks know of each other before they connect. The vectors have an entry a rank.
-struct Meeting {
+struct RendezvousInfo {
   int rank = 0;
   std::vector<int> world_ranks = {};
   std::vector<std::string> hosts = {};  ///< Each rank's host_identity().
   std::string own_address = {};         ///< Where the other ranks can reach this one.
-  MeetingPoint point = {};
+  RendezvousPoint point = {};
 };
 
 /// Waits for all ranks of the job. Throws at the time-out with those that are missing.
-Meeting meet(const LaunchInfo& info, std::chrono::milliseconds timeout);
+RendezvousInfo run_rendezvous(const LaunchInfo& info, std::chrono::milliseconds timeout);
 
 /// Connects to a store, which with a `listener` it also serves. It blocks while the store's host is
 /// stopped, so call it through start_abandonable().

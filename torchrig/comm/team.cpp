@@ -16,9 +16,9 @@
 
 namespace torchrig::detail {
 
-Team::Team(std::shared_ptr<const Job> job, Meeting meeting, std::shared_ptr<Team> parent,
+Team::Team(std::shared_ptr<const Job> job, RendezvousInfo rendezvous, std::shared_ptr<Team> parent,
            Transports transports)
-    : parent_(std::move(parent)), job_(std::move(job)), meeting_(std::move(meeting)) {
+    : parent_(std::move(parent)), job_(std::move(job)), rendezvous_(std::move(rendezvous)) {
   if (size() > 1) connect(transports);
 }
 
@@ -27,11 +27,11 @@ Team::~Team() {
 }
 
 void Team::connect(Transports transports) {
-  watch_ = std::make_unique<Watch>(meeting_, job_->timeout);
+  watch_ = std::make_unique<Watch>(rendezvous_, job_->timeout);
   const NoInterception hidden;
   Watch::Wait wait(*watch_, Call(parent_ ? "split" : "the start of the job"));
   gloo_ = std::make_unique<C10dTransport>(
-      BackendSpec{meeting_.point.store, rank(), size(), job_->timeout, meeting_.own_address,
+      BackendSpec{rendezvous_.point.store, rank(), size(), job_->timeout, rendezvous_.own_address,
                   world_ranks()},
       wait);
   messenger_ = std::make_unique<Messenger>(gloo_->backend());
@@ -48,7 +48,7 @@ void Team::connect(Transports transports) {
   }
   const bool has_all = transports == Transports::kAll;
   if (has_all && job_->shared_memory)
-    host_aware_ = make_host_aware_transport(*gloo_, meeting_.hosts, wait);
+    host_aware_ = make_host_aware_transport(*gloo_, rendezvous_.hosts, wait);
   if (has_all && !job_->device.is_cpu())
     on_device_ = std::make_unique<DeviceTransport>(gloo_->next_spec(), job_->device, *watch_, wait);
   // The first rank, and so the store, must stay up until all are connected.
@@ -56,30 +56,30 @@ void Team::connect(Transports transports) {
 }
 
 std::shared_ptr<Team> Team::split(int64_t color, Transports transports) {
-  Meeting meeting{0, world_ranks()};
+  RendezvousInfo rendezvous{0, world_ranks()};
   if (size() > 1) {
     const auto colors = gather_text("split", std::to_string(color));
     std::vector<int> members;
-    meeting = {.own_address = meeting_.own_address};
+    rendezvous = {.own_address = rendezvous_.own_address};
     for (int other = 0; other < size(); ++other) {
       if (colors[other] != colors[rank()]) continue;
-      if (other == rank()) meeting.rank = static_cast<int>(members.size());
+      if (other == rank()) rendezvous.rank = static_cast<int>(members.size());
       members.push_back(other);
-      meeting.world_ranks.push_back(world_ranks()[other]);
-      meeting.hosts.push_back(meeting_.hosts[other]);
+      rendezvous.world_ranks.push_back(world_ranks()[other]);
+      rendezvous.hosts.push_back(rendezvous_.hosts[other]);
     }
-    meeting.point = open_meeting_point(members);
+    rendezvous.point = open_rendezvous_point(members);
   }
-  return std::make_shared<Team>(job_, std::move(meeting), shared_from_this(), transports);
+  return std::make_shared<Team>(job_, std::move(rendezvous), shared_from_this(), transports);
 }
 
 // All ranks of this team call it, each with the members of its own new team.
-MeetingPoint Team::open_meeting_point(const std::vector<int>& members) {
+RendezvousPoint Team::open_rendezvous_point(const std::vector<int>& members) {
   const bool serves_store = members.size() > 1 && members[0] == rank();
-  Descriptor listener = serves_store ? listen_for_ranks(meeting_.own_address, 0) : Descriptor();
+  Descriptor listener = serves_store ? listen_for_ranks(rendezvous_.own_address, 0) : Descriptor();
   const auto places = gather_text(
-      "split", serves_store ? concat(meeting_.own_address, ' ', port_of(listener)) : "");
-  MeetingPoint point;
+      "split", serves_store ? concat(rendezvous_.own_address, ' ', port_of(listener)) : "");
+  RendezvousPoint point;
   point.is_served_here = serves_store;
   std::istringstream(places[members[0]]) >> point.address >> point.port;
   point.name = concat("rank ", world_ranks()[members[0]], " at ", point.address);
@@ -117,7 +117,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> Team::process_group() {
   const at::Device device = job_->device;
   const Type of_device = device.is_cuda() ? Type::NCCL : Type::CUSTOM;
   if (!on_device_ && has_device_backend(device.type())) {
-    watch_ = std::make_unique<Watch>(meeting_, alone.timeout);
+    watch_ = std::make_unique<Watch>(rendezvous_, alone.timeout);
     Watch::Wait wait(*watch_, Call("process_group"));
     on_device_ = std::make_unique<DeviceTransport>(alone, device, *watch_, wait);
   }

@@ -25,16 +25,16 @@ class Team : public std::enable_shared_from_this<Team>, Immovable {
   enum class Transports : uint8_t { kAll, kOnlyGloo };
 
   /// Connects. Collective. A team keeps its parent alive, and through it the world.
-  Team(std::shared_ptr<const Job> job, Meeting meeting, std::shared_ptr<Team> parent,
+  Team(std::shared_ptr<const Job> job, RendezvousInfo rendezvous, std::shared_ptr<Team> parent,
        Transports transports = Transports::kAll);
   ~Team();
 
   /// Collective. The new team has a store of its own, so it needs no rank outside it.
   std::shared_ptr<Team> split(int64_t color, Transports transports = Transports::kAll);
 
-  int rank() const { return meeting_.rank; }
-  int size() const { return static_cast<int>(meeting_.world_ranks.size()); }
-  const std::vector<int>& world_ranks() const { return meeting_.world_ranks; }
+  int rank() const { return rendezvous_.rank; }
+  int size() const { return static_cast<int>(rendezvous_.world_ranks.size()); }
+  const std::vector<int>& world_ranks() const { return rendezvous_.world_ranks; }
   /// The team that this was split from, or null.
   const std::shared_ptr<Team>& parent() const { return parent_; }
   const Job& job() const { return *job_; }
@@ -65,11 +65,11 @@ class Team : public std::enable_shared_from_this<Team>, Immovable {
 
  private:
   void connect(Transports transports);
-  MeetingPoint open_meeting_point(const std::vector<int>& members);
+  RendezvousPoint open_rendezvous_point(const std::vector<int>& members);
 
   std::shared_ptr<Team> parent_;
   std::shared_ptr<const Job> job_;
-  Meeting meeting_;
+  RendezvousInfo rendezvous_;
   std::unique_ptr<Watch> watch_;
   std::unique_ptr<C10dTransport> gloo_;
   std::unique_ptr<C10dTransport> on_device_;

@@ -10,8 +10,8 @@ using namespace std::chrono_literals;
 
 // No posts come back if the store is gone.
 std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
-  return start_abandonable([point = meeting_.point, own_rank = meeting_.rank,
-                            size = std::ssize(meeting_.world_ranks), own] {
+  return start_abandonable([point = rendezvous_.point, own_rank = rendezvous_.rank,
+                            size = std::ssize(rendezvous_.world_ranks), own] {
     if (size == 1) return std::vector{own};
     const StorePtr& store = point.store;
     // TCPStore prints a backtrace for each call that finds its server gone.
@@ -43,9 +43,9 @@ bool Watch::has_failed() const {
 }
 
 std::unique_ptr<Watch> Watch::another(StorePtr store) const {
-  Meeting meeting = meeting_;
-  meeting.point.store = std::move(store);
-  return std::make_unique<Watch>(std::move(meeting), timeout_);
+  RendezvousInfo rendezvous = rendezvous_;
+  rendezvous.point.store = std::move(store);
+  return std::make_unique<Watch>(std::move(rendezvous), timeout_);
 }
 
 void Watch::abandon(const std::string& cause) {
@@ -67,7 +67,7 @@ std::string Watch::timed_out_in(const Call& call) const {
 
 void Watch::wait_for_peer(const std::shared_future<at::Tensor>& message, const Call& call,
                           int peer) {
-  const int other = meeting_.world_ranks[peer];
+  const int other = rendezvous_.world_ranks[peer];
   std::string failure;
   try {
     if (message.wait_for(timeout_) == std::future_status::ready) {
@@ -95,8 +95,8 @@ Watch::Wait::Wait(Watch& watch, const Call& call, int64_t number)
 }
 
 void Watch::Wait::look(std::chrono::milliseconds patience) {
-  const int own = watch_.meeting_.rank;
-  const std::vector<int>& names = watch_.meeting_.world_ranks;
+  const int own = watch_.rendezvous_.rank;
+  const std::vector<int>& names = watch_.rendezvous_.world_ranks;
   const std::string own_call = call().describe();
   last_look_ = Clock::now();
   if (!watch_.posts_.valid()) watch_.posts_ = watch_.exchange({number_, own_call});
@@ -121,7 +121,7 @@ void Watch::Wait::look(std::chrono::milliseconds patience) {
 
 std::string Watch::Wait::blame(const char* what_happened) const {
   if (!last_answer_ || *last_answer_ < last_look_) {
-    return watch_.meeting_.point.name +
+    return watch_.rendezvous_.point.name +
            " does not answer. It has ended or is stopped, or the link to it is cut.";
   }
   if (missing_.empty()) {
@@ -163,7 +163,7 @@ void Watch::Wait::give_up(const std::string& message) {
   watch_.note_failure(message);
   if (!watch_.store_is_gone_ &&
       watch_.exchange({-1, message}).wait_for(500ms) == std::future_status::ready &&
-      watch_.meeting_.point.is_served_here) {
+      watch_.rendezvous_.point.is_served_here) {
     // The others must read the cause before the store goes down with this rank.
     std::this_thread::sleep_for(1200ms);
   }

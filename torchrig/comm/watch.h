@@ -18,8 +18,8 @@ namespace torchrig::detail {
 /// One Wait exists at a time. wait_for_peer() may run beside it, on any thread.
 class Watch : Immovable {
  public:
-  Watch(Meeting meeting, std::chrono::milliseconds timeout)
-      : meeting_(std::move(meeting)), timeout_(timeout) {}
+  Watch(RendezvousInfo rendezvous, std::chrono::milliseconds timeout)
+      : rendezvous_(std::move(rendezvous)), timeout_(timeout) {}
 
   /// Waits for a message to or from one rank. Messages have no numbers, as most ranks never see
   /// them.
@@ -65,11 +65,11 @@ class Watch : Immovable {
   };
   std::future<std::vector<Post>> exchange(const Post& own) const;
 
-  int own_world_rank() const { return meeting_.world_ranks[meeting_.rank]; }
+  int own_world_rank() const { return rendezvous_.world_ranks[rendezvous_.rank]; }
   std::string timed_out_in(const Call& call) const;
   void note_failure(const std::string& message);
 
-  Meeting meeting_;
+  RendezvousInfo rendezvous_;
   std::chrono::milliseconds timeout_;
   int64_t calls_ = 0;
   mutable std::mutex failure_mutex_;

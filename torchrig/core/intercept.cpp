@@ -134,11 +134,11 @@ std::vector<at::Tensor> tensors_written_by(const OperatorCall& call) {
   return written;
 }
 
-std::vector<std::shared_ptr<Interceptor>> interceptors_for_rerun() {
+std::vector<std::shared_ptr<Interceptor>> interceptors_for_recomputation() {
   std::vector<std::shared_ptr<Interceptor>> kept;
   if (const Chain* chain = current_chain()) {
     for (Interceptor* interceptor : chain->interceptors) {
-      if (auto shared = interceptor->for_rerun()) kept.push_back(std::move(shared));
+      if (auto shared = interceptor->for_recomputation()) kept.push_back(std::move(shared));
     }
   }
   return kept;

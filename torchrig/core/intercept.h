@@ -65,13 +65,13 @@ class Interceptor {
   /// Whether it always proceeds, with the arguments as they are.
   virtual bool only_watches() const { return false; }
   /// Itself, if code that ran in its scope must be in it again when backward reruns that code.
-  virtual std::shared_ptr<Interceptor> for_rerun() { return nullptr; }
+  virtual std::shared_ptr<Interceptor> for_recomputation() { return nullptr; }
   /// Called whenever one of its scopes ends.
   virtual void leave() noexcept {}
 };
 
-/// The for_rerun() of each interceptor that this thread is in, outermost first.
-std::vector<std::shared_ptr<Interceptor>> interceptors_for_rerun();
+/// The for_recomputation() of each interceptor that this thread is in, outermost first.
+std::vector<std::shared_ptr<Interceptor>> interceptors_for_recomputation();
 
 /// Shows `interceptor` every operator of this thread, and of the autograd and TorchScript threads
 /// that work for it, until the scope ends.

@@ -22,27 +22,27 @@ c10::Stream new_stream(at::Device device) {
 
 // CUDA's events end by choosing the thread's device anew, which opens it. A guard does not, so with
 // one a new thread never opens device 0.
-Fence fence_on(const c10::Stream& stream) {
+Event record_event(const c10::Stream& stream) {
   const c10::DeviceGuard on_device(stream.device());
-  Fence fence(new c10::Event(stream.device_type()), [device = stream.device()](c10::Event* event) {
+  Event event(new c10::Event(stream.device_type()), [device = stream.device()](c10::Event* raw) {
     const c10::DeviceGuard again(device);
-    delete event;
+    delete raw;
   });
-  fence->record(stream);
-  return fence;
+  event->record(stream);
+  return event;
 }
 
-void order_after(const Fence& fence, const c10::Stream& stream) {
-  if (!fence) return;
+void order_after(const Event& event, const c10::Stream& stream) {
+  if (!event) return;
   const c10::DeviceGuard on_device(stream.device());
-  fence->block(stream);
+  event->block(stream);
 }
 
-void wait_on_host(const Fence& fence) {
-  if (fence) fence->synchronize();
+void wait_on_host(const Event& event) {
+  if (event) event->synchronize();
 }
 
-void take_over(const Fence& made, at::TensorList tensors) {
+void take_over(const Event& made, at::TensorList tensors) {
   if (tensors.empty()) return;
   const c10::Stream stream = current_stream(tensors[0].device());
   order_after(made, stream);
@@ -64,7 +64,7 @@ at::Tensor scalar_on(at::Device device, const at::Tensor& scalar) {
 LateCopy::LateCopy(const at::Tensor& tensor) {
   const bool is_late = has_streams(tensor.device());
   host_ = tensor.to(at::kCPU, /*non_blocking=*/is_late);
-  if (is_late) arrival_ = fence_on(current_stream(tensor.device()));
+  if (is_late) arrival_ = record_event(current_stream(tensor.device()));
 }
 
 const at::Tensor& LateCopy::get() const {

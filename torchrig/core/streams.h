@@ -11,22 +11,22 @@
 namespace torchrig::detail {
 
 /// A point in a stream's work. Null stands for one that has been passed.
-using Fence = std::shared_ptr<c10::Event>;
+using Event = std::shared_ptr<c10::Event>;
 
 bool has_streams(at::Device device);
 c10::Stream current_stream(at::Device device);
 c10::Stream new_stream(at::Device device);
 
 /// After all that the stream has been given so far.
-Fence fence_on(const c10::Stream& stream);
-/// Has the stream's later work wait for the fence.
-void order_after(const Fence& fence, const c10::Stream& stream);
-/// Blocks this thread until the fence is passed.
-void wait_on_host(const Fence& fence);
+Event record_event(const c10::Stream& stream);
+/// Has the stream's later work wait for the event.
+void order_after(const Event& event, const c10::Stream& stream);
+/// Blocks this thread until the event is passed.
+void wait_on_host(const Event& event);
 
 /// Lets the current stream use tensors that another made before `made`, and keeps their memory from
 /// reuse until it is done with them.
-void take_over(const Fence& made, at::TensorList tensors);
+void take_over(const Event& made, at::TensorList tensors);
 
 /// A copy of a strided CPU tensor on the device, through pinned memory, on the current stream.
 at::Tensor send_to(at::Device device, const at::Tensor& host);
@@ -45,7 +45,7 @@ class LateCopy {
 
  private:
   at::Tensor host_;
-  Fence arrival_;
+  Event arrival_;
 };
 
 /// The current device of the thread that made it. A new thread starts on device 0, whoever owns

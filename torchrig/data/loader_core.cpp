@@ -20,7 +20,7 @@ struct LoaderCore::State {
   struct Made {
     Feed::Step step;
     std::vector<at::Tensor> sent = {};
-    Fence arrival = nullptr;
+    Event arrival = nullptr;
   };
 
   State(const LoaderOptions& options, FindTensors find, bool is_stream)
@@ -81,7 +81,7 @@ struct LoaderCore::State {
           !tensor->is_quantized() && !tensor->requires_grad())
         made.sent.push_back(*tensor = send_to(device, *tensor));
     }
-    made.arrival = fence_on(stream);
+    made.arrival = record_event(stream);
   }
 
   // Null at the end of the epoch.

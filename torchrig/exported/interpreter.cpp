@@ -132,7 +132,7 @@ class Frame {
   void require_rows(const Node& node, const Stack& stack) const {
     const at::Tensor& input = stack[0].toTensor();
     if (stack[5].toBool() && input.dim() > 1 && input.numel() > 0 &&
-        input.numel() == input.size(1) && interceptors_for_rerun().empty()) {
+        input.numel() == input.size(1) && interceptors_for_recomputation().empty()) {
       fail("In training, the BatchNorm in ", setting_->layers->describe(node.layer()),
            " needs more than one value for each channel, but has the input ", input.sizes(),
            ". Use drop_last, or call eval().");

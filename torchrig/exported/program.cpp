@@ -278,7 +278,7 @@ const std::vector<c10::IValue>& Program::constants_for(c10::Device device) const
       CallSetting{folded_, layers_, values_.size(), device, std::vector<bool>(layers_->size())});
   std::vector<c10::IValue> outputs = interpret(setting, std::move(inputs));
   // Later calls may be on other streams.
-  if (has_streams(device) && !outputs.empty()) wait_on_host(fence_on(current_stream(device)));
+  if (has_streams(device) && !outputs.empty()) wait_on_host(record_event(current_stream(device)));
   return placed_[key] = std::move(outputs);
 }
 

@@ -31,8 +31,8 @@ std::optional<int64_t> weight_version(const at::Tensor& tensor) {
 }
 
 // One call of recompute(). The nodes that it made keep it alive. After the first run, which has it
-// to itself, the mutex guards it against backward passes on several threads. A rerun can free
-// nodes of the first graph, which then release their places on the same thread.
+// to itself, the mutex guards it against backward passes on several threads. A recomputation can
+// free nodes of the first graph, which then release their places on the same thread.
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   Recomputation(const std::vector<at::Tensor>& inputs, RecomputeScope::Rerun rerun)

@@ -47,7 +47,7 @@ class Replay : public Interceptor {
   void run_with_first_draws(const std::function<void()>& function);
 
   AutocastState autocast_ = AutocastState::of_this_thread();
-  std::vector<std::shared_ptr<Interceptor>> interceptors_ = interceptors_for_rerun();
+  std::vector<std::shared_ptr<Interceptor>> interceptors_ = interceptors_for_recomputation();
   std::vector<Write> writes_;
   /// The storages that the first run's operators made. A weak pointer keeps an address from reuse.
   std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> made_;

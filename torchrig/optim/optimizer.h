@@ -19,13 +19,15 @@ namespace torchrig {
 class Optimizer;
 
 namespace detail {
-/// Is given a parameter and this rank's shard of a tensor of its state, and returns its stand-in.
+/// Is given a parameter and this rank's shard of a tensor of its state, and returns its
+/// placeholder.
 using NoteShard = std::function<at::Tensor(const at::Tensor& parameter, const at::Tensor& shard)>;
-/// Returns some of the elements that a stand-in stands for, in its memory order.
-using ReadShard = std::function<at::Tensor(const at::Tensor& stand_in, int64_t begin, int64_t end)>;
+/// Returns some of the elements that a placeholder stands for, in its memory order.
+using ReadShard =
+    std::function<at::Tensor(const at::Tensor& placeholder, int64_t begin, int64_t end)>;
 
-/// As state_dict() and load_state_dict(), but with a stand-in on the meta device for each sharded
-/// tensor, so that no rank holds a whole one.
+/// As state_dict() and load_state_dict(), but with a placeholder on the meta device for each
+/// sharded tensor, so that no rank holds a whole one.
 c10::IValue state_in_shards(const Optimizer& optimizer, const NoteShard& note);
 void load_state_in_shards(Optimizer& optimizer, const c10::IValue& state, const ReadShard& read);
 /// Call before load_state_dict(). Returns what takes that back.

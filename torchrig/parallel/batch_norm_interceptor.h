@@ -23,7 +23,7 @@ class BatchNormInterceptor : public Interceptor,
   BatchNormInterceptor(std::shared_ptr<Team> team, const ModuleTree& tree);
 
   void intercept(OperatorCall& call) override;
-  std::shared_ptr<Interceptor> for_rerun() override { return shared_from_this(); }
+  std::shared_ptr<Interceptor> for_recomputation() override { return shared_from_this(); }
   void leave() noexcept override { bypass_.end(); }
 
  private:

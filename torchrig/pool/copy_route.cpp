@@ -50,20 +50,20 @@ std::optional<c10::Stream> CopyRoute::compute_stream() const {
   return copies_ ? std::optional(current_stream(copies_->device())) : std::nullopt;
 }
 
-Fence CopyRoute::after_copies() const {
-  return copies_ ? fence_on(*copies_) : nullptr;
+Event CopyRoute::after_copies() const {
+  return copies_ ? record_event(*copies_) : nullptr;
 }
 
-Fence CopyRoute::after_compute() const {
-  return copies_ ? fence_on(current_stream(copies_->device())) : nullptr;
+Event CopyRoute::after_compute() const {
+  return copies_ ? record_event(current_stream(copies_->device())) : nullptr;
 }
 
-void CopyRoute::copies_wait_for(const Fence& fence) const {
-  if (copies_) order_after(fence, *copies_);
+void CopyRoute::copies_wait_for(const Event& event) const {
+  if (copies_) order_after(event, *copies_);
 }
 
-void CopyRoute::compute_waits_for(const Fence& fence) const {
-  if (copies_) order_after(fence, current_stream(copies_->device()));
+void CopyRoute::compute_waits_for(const Event& event) const {
+  if (copies_) order_after(event, current_stream(copies_->device()));
 }
 
 }  // namespace torchrig::detail

@@ -20,8 +20,8 @@ struct PoolHooks {
   bool is_shared = false;
 };
 
-/// Takes bytes into the arena. On the CPU they are read straight into it, and there are no fences.
-/// On a device they go through pinned memory and a copy stream, and fences order that stream
+/// Takes bytes into the arena. On the CPU they are read straight into it, and there are no events.
+/// On a device they go through pinned memory and a copy stream, and events order that stream
 /// against the compute stream, which is the calling thread's current one.
 class CopyRoute : Immovable {
  public:
@@ -35,15 +35,15 @@ class CopyRoute : Immovable {
   void copy(const at::Tensor& to, const at::Tensor& host);
 
   std::optional<c10::Stream> compute_stream() const;
-  Fence after_copies() const;
-  Fence after_compute() const;
-  void copies_wait_for(const Fence& fence) const;
-  void compute_waits_for(const Fence& fence) const;
+  Event after_copies() const;
+  Event after_compute() const;
+  void copies_wait_for(const Event& event) const;
+  void compute_waits_for(const Event& event) const;
 
  private:
   struct Staging {
     at::Tensor memory;
-    Fence in_use;
+    Event in_use;
   };
 
   std::optional<c10::Stream> copies_;

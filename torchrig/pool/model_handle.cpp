@@ -125,8 +125,8 @@ void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body) 
   if (admit(pool, model, access.lock())) pipeline.emplace(pool, model);
   pool.residency.begin_call(model);
   const bool must_settle = !pipeline && !model.is_settled;
-  // One fence must stand for all earlier calls too, whatever their streams.
-  const Fence earlier = model.last_compute;
+  // One event must stand for all earlier calls too, whatever their streams.
+  const Event earlier = model.last_compute;
   access.leave_pool();
 
   const Moment start = now();

@@ -61,7 +61,7 @@ struct PooledModel {
   std::optional<Weights::Sources> replacement;  ///< For the next call.
   PoolStats stats;
   std::exception_ptr error = nullptr;  ///< Of a transfer. The next call starts afresh.
-  Fence last_compute = nullptr;
+  Event last_compute = nullptr;
   TransferCosts costs = {};
 
   size_t regions() const { return weights->order().size(); }

@@ -35,7 +35,7 @@ struct Region {
   int busy = 0;                 ///< Operators that are using it.
   bool bound = false;           ///< Whether its storage points at its memory.
   uint64_t last_use = 0;
-  Fence arrival = nullptr;
+  Event arrival = nullptr;
   // See Note [Writes to pooled tensors].
   std::optional<uint64_t> mark = {};  ///< Its fingerprint when it arrived.
   bool is_dirty = false;              ///< Whether an operator was seen to write to it since.

@@ -28,7 +28,7 @@ class TrainingTask::State : detail::Interceptor {
     if (!device.is_cpu()) {
       random_.generators.push_back(at::globalContext().defaultGenerator(device));
       // On a stream of its own, a request does not queue behind the step's kernels.
-      detail::order_after(detail::fence_on(detail::current_stream(device)),
+      detail::order_after(detail::record_event(detail::current_stream(device)),
                           stream_.emplace(detail::new_stream(device)));
     }
     random_ = random_.clone();

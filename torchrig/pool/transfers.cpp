@@ -120,7 +120,7 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
   lock.unlock();
   const Moment start = now();
   std::exception_ptr error;
-  Fence arrival;
+  Event arrival;
   try {
     carry_out(transfer, in_parallel);
     arrival = route_.after_copies();

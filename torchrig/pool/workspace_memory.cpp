@@ -80,7 +80,7 @@ WorkspaceMemory::~WorkspaceMemory() {
                       reason(error));
     }
   }
-  pool_.route.copies_wait_for(fence_on(stream_));
+  pool_.route.copies_wait_for(record_event(stream_));
 }
 
 void WorkspaceMemory::move_in(const c10::Storage& storage) const {

@@ -29,7 +29,7 @@ std::vector<char*> c_strings(const std::vector<std::string>& words) {
 // each. Of a model that streams, it may read only those that are held for it.
 std::vector<int64_t> readable_places(PoolEntry& entry, const Pipeline* pipeline) {
   std::vector<int64_t> places;
-  std::vector<Fence> arrivals;
+  std::vector<Event> arrivals;
   {
     const std::scoped_lock lock(entry.pool->mutex);
     for (const Region& region : entry.model.weights->regions()) {

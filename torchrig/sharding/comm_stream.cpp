@@ -32,10 +32,10 @@ CommStream::Number CommStream::start(const Call& call, at::Device device, Body b
   }
   // The program's thread queues it, so all ranks launch on their communicators in one order.
   const c10::Stream side = team_->side_stream();
-  order_after(fence_on(current_stream(device)), side);
+  order_after(record_event(current_stream(device)), side);
   const c10::StreamGuard on_side(side);
   team_->run(call, device, false, body);
-  open_.push_back({.device = device, .on_device = fence_on(side), .body = std::move(body)});
+  open_.push_back({.device = device, .on_device = record_event(side), .body = std::move(body)});
   return ++started_;
 }
 

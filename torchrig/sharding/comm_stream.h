@@ -35,7 +35,7 @@ class CommStream : Immovable {
   struct Transfer {
     std::shared_future<at::Tensor> on_host = {};
     at::Device device = at::kCPU;
-    Fence on_device = nullptr;
+    Event on_device = nullptr;
     Body body = {};
   };
 

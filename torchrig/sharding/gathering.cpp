@@ -52,7 +52,7 @@ class SavedWeight : public torch::autograd::SavedVariableHooks {
   int64_t version_ = 0;
 };
 
-// In backward, tensors are saved by reruns, and for a gradient's own graph.
+// In backward, tensors are saved by recomputations, and for a gradient's own graph.
 SavedTensorHooks watch_for_weights(SavedTensorHooks inner) {
   if (is_in_operator_without_weights || !(open_gathering != nullptr || is_in_backward()))
     return inner;

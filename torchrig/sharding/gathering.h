@@ -13,12 +13,12 @@
 // for one it gets a twin, which is gathered in that dtype, and comes and goes as a weight does.
 namespace torchrig::detail {
 
-/// The interceptor of one outermost call through a wrapper, and of the reruns of its parts. It
-/// serves the weights of any fully sharded model. See Note [Gathering].
+/// The interceptor of one outermost call through a wrapper, and of the recomputations of its parts.
+/// It serves the weights of any fully sharded model. See Note [Gathering].
 class Gathering : public Interceptor, public std::enable_shared_from_this<Gathering> {
  public:
   void intercept(OperatorCall& call) override;
-  std::shared_ptr<Interceptor> for_rerun() override { return shared_from_this(); }
+  std::shared_ptr<Interceptor> for_recomputation() override { return shared_from_this(); }
 
   void begin_using(const std::shared_ptr<ShardedModel>& model);
   /// Waits for the other ranks of each team whose weights the call has used.
