@@ -10,7 +10,7 @@ struct PoolEntry : Immovable {
   ~PoolEntry() { pool->residency.remove(model); }
 
   std::shared_ptr<Pool> pool;
-  /// The ModelPool owns these, so that no task can be what ends its own thread.
+  /// The ModelPool owns it, so that no task can be what ends its own thread.
   std::weak_ptr<Executor> executor;
   std::shared_ptr<void> module;
   PooledModel model;
