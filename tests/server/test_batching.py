@@ -26,8 +26,40 @@ def remembering(net, x):
     return x * 0 + net.total
 
 
+def after_the_row_before(net, x):
+    before = torch.zeros_like(x)
+    before[1:] = x[:-1]
+    return before
+
+
+def in_region(net, x):
+    with torch.no_grad():
+        return x.flip(0)
+
+
+def filled_by_column(net, x):
+    y = x.new_zeros(x.shape[0], 6)
+    y[:, 1:5] = x
+    return y
+
+
+def rarely(mix):
+    """Mixes rows only for values that a trial of batching does not have."""
+    return Lambda(lambda net, x: torch.where(x > 1000, mix(net, x), x))
+
+
+def ids_of(x):
+    return x.long() * 0
+
+
 torch.manual_seed(0)
 ROW_WISE = {
+    "columns": Lambda(filled_by_column),
+    "einsum": Lambda(lambda net, x: torch.einsum("...i,...j->...ij", x, x.cos()).flatten(1)),
+    "lookups": Lambda(
+        lambda net, x: net.weight[(3 * x.sin().abs()).long()] + x.gather(1, ids_of(x))
+    ),
+    "lstm": Lambda(lambda net, x: net.rnn(x.t()[..., None].sin())[1][0][0], rnn=nn.LSTM(1, 3)),
     "mlp": mlp(0),
     "bert": Lambda(
         lambda net, x: net.bert(x.sin().abs().mul(50).long(), x > -1)[0].mean(1),
@@ -46,6 +78,30 @@ ROW_WISE = {
     ).eval(),
 }
 MIXING = {
+    "assigned": rarely(after_the_row_before),
+    "scattered": rarely(lambda net, x: x.slice_scatter(x.new_zeros(1, 4), 0, 0, 1)),
+    "contracted": rarely(lambda net, x: torch.einsum("bi,cj->bi", x, x)),
+    "embedded": rarely(lambda net, x: nn.functional.embedding(ids_of(x[:, 0]), x)),
+    "indexed": rarely(lambda net, x: x[ids_of(x[:, 0])]),
+    "selected": rarely(lambda net, x: x.index_select(0, ids_of(x[:, 0]))),
+    "gathered": rarely(lambda net, x: torch.arange(400.0).view(100, 4).gather(1, ids_of(x))),
+    "scrambled": rarely(lambda net, x: x.t().reshape(-1, 4)),
+    "tiled": rarely(lambda net, x: x.repeat(2, 1).view(-1, 8)[:, :4]),
+    "product": rarely(lambda net, x: x @ (x.t() @ x)),
+    "statistics": rarely(
+        lambda net, x: torch.batch_norm(
+            x.repeat(1, 2).view(-1, 4, 2),
+            None,
+            None,
+            torch.zeros(4),
+            torch.ones(4),
+            True,
+            0.1,
+            1,
+            False,
+        )[..., 0]
+    ),
+    "region": rarely(in_region),
     "mean": Lambda(lambda net, x: x - x.mean(0)),
     "rarely": Lambda(lambda net, x: x * (x.max() < 1000)),
     "softmax": Lambda(lambda net, x: x.softmax(0)),
@@ -87,7 +143,7 @@ def all_waiting(server, name, inputs):
 @pytest.mark.parametrize("name", [*ROW_WISE, *MIXING, "declined"])
 def test_only_independent_rows_are_batched(server, name):
     model = (ROW_WISE | MIXING).get(name, mlp(0))
-    inputs = [torch.rand(1 + i % 3, 4) for i in range(8)] + [torch.full((2, 4), 2000.0)]
+    inputs = [torch.rand(1 + i % 3, 4) for i in range(8)] + [2000 + torch.rand(2, 4)]
     for x, answer in zip(inputs, all_waiting(server, name, inputs), strict=True):
         torch.testing.assert_close(output_in(answer), model(x), rtol=1e-4, atol=1e-4)
     executions = server.statistics(name)["execution_count"]

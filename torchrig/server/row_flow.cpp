@@ -1,224 +1,328 @@
 #include "torchrig/server/row_flow.h"
 
-#include <set>
-
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <map>
 
 #include "torchrig/exported/operands.h"
+#include "torchrig/server/row_rules.h"
+#include "torchrig/server/symbolic_size.h"
 
+// Note [Rows]
+// A tensor either is the same for any batch, or has one dimension of size outer * rows * inner,
+// whose middle index tells which row of the inputs each element belongs to. A node passes if every
+// operand with rows, by the rule for its place in that operator, gives each result the same layout.
+// An operand without rows can meet that dimension only by broadcasting, since no other size equals
+// the number of rows. A view's elements belong to the same rows as its base's, so writes pass too.
 namespace torchrig::detail {
 namespace {
 
-bool is_among(std::string_view names, const std::string& name) {
-  return concat(' ', names, ' ').find(' ' + name + ' ') != std::string::npos;
+// These read no values of their inputs, and give all elements one value.
+constexpr std::string_view kBlind =
+    "sym_size sym_numel sym_stride _assert_scalar _assert_tensor_metadata new_empty new_full "
+    "new_ones new_zeros empty full ones zeros empty_like full_like ones_like zeros_like";
+constexpr std::string_view kReshaping =
+    "flatten reshape reshape_as squeeze unflatten unsqueeze _unsafe_view view view_as";
+
+struct RowLayout {
+  int64_t dim = 0;
+  SymbolicSize outer = {};
+  /// Whether its values are the rows' numbers, as from arange(len(x)).
+  bool is_position = false;
+
+  bool operator==(const RowLayout&) const = default;
+};
+
+using SymbolicShape = std::vector<SymbolicSize>;
+
+SymbolicSize product_before(const SymbolicShape& shape, int64_t dim) {
+  SymbolicSize product;
+  for (int64_t d = 0; d < dim; ++d) product = product.times(shape[d]);
+  return product;
 }
 
-// These read no values of their inputs.
-constexpr std::string_view kBlind =
-    "sym_size sym_numel sym_stride _assert_tensor_metadata new_empty new_full new_ones new_zeros "
-    "empty full ones zeros empty_like full_like ones_like zeros_like";
-// These only arrange them, so the shapes tell what becomes of the rows.
-constexpr std::string_view kArranging =
-    "alias clone contiguous detach expand expand_as flatten permute reshape slice slice_scatter "
-    "squeeze stack t to _to_copy transpose type_as unflatten unsqueeze _unsafe_view view view_as";
-// Beside those that LibTorch tags as pointwise. A product that sums over the rows loses their
-// dimension.
-constexpr std::string_view kRowBlind =
-    "__and__ __or__ __xor__ copy dropout native_dropout feature_dropout elu gelu hardsigmoid "
-    "hardswish hardtanh leaky_relu log_sigmoid mish prelu relu6 rsub silu softplus floor_divide "
-    "masked_fill where "
-    "embedding one_hot linear addmm baddbmm bmm matmul mm einsum";
-// These work along their argument "dim", which by default is the last, or changes the shape.
-constexpr std::string_view kAlongDim =
-    "all amax amin any argmax argmin cat chunk concat cumsum flip gather glu index_select "
-    "linalg_vector_norm log_softmax _log_softmax logsumexp max mean min narrow norm "
-    "repeat_interleave select select_scatter softmax _softmax sort split split_with_sizes std sum "
-    "topk unbind var var_mean";
-// These take a batch in front.
-constexpr std::string_view kBatched =
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution "
-    "group_norm native_group_norm instance_norm pixel_shuffle _native_batch_norm_legit_no_training";
+std::vector<Json> values_in(const Json& argument) {
+  return list_items(argument).value_or(std::vector<Json>(1, argument));
+}
 
+// Follows the rows through one graph. See Note [Rows].
 class RowFlow {
  public:
-  /// Takes the size of the rows, such as "Symbol('s7', positive=True, integer=True)".
-  explicit RowFlow(const std::string& size)
-      : size_(size), symbol_(size.substr(0, size.find('\'', size.find('\'') + 1) + 1)) {}
+  /// `rows` is a symbol, such as "Symbol('s7', positive=True, integer=True)".
+  RowFlow(const Json& graph, std::string rows)
+      : graph_(graph), rows_(std::move(rows)), symbol_(rows_.substr(0, rows_.find(','))) {}
 
-  bool leads_with_rows(const Json& graph, const Json& argument) const {
-    if (!argument.contains("as_tensor")) return value_name(argument) == nullptr;
-    return row_dimensions(graph, argument) == std::vector<int64_t>{0} &&
-           text_of(sizes_of(graph, argument)[0]) == size_;
+  /// Whether it is a constant, or a tensor whose first size, and no other, is the rows.
+  bool is_input_with_rows(const Json& value) {
+    if (!value.contains("as_tensor")) return value_name(value) == nullptr;
+    layouts_[*value_name(value)] = {};
+    return has_rows_in_front(value);
   }
 
-  bool keeps_apart(const Json& graph) {
-    return std::ranges::all_of(graph.at("nodes"),
-                               [&](const Json& node) { return keeps_apart(graph, node); });
+  bool has_rows_in_front(const Json& value) const {
+    if (!value.contains("as_tensor")) return value_name(value) == nullptr;
+    return layout_of(value) == RowLayout() && dim_with_rows(value) == 0 &&
+           shape_of(value)[0] == SymbolicSize{1, {rows_}};
   }
 
-  static const Json& sizes_of(const Json& graph, const Json& tensor) {
-    return graph.at("tensor_values").at(*value_name(tensor)).at("sizes");
-  }
-  static std::string text_of(const Json& size) {
-    return size.contains("as_expr") ? size.at("as_expr").at("expr_str") : "";
+  bool follow() {
+    return std::ranges::all_of(graph_.at("nodes"), [&](const Json& node) { return follow(node); });
   }
 
  private:
-  static void add_values(const Json& argument, std::vector<Json>& all) {
-    if (value_name(argument) != nullptr) all.push_back(argument);
-    for (const Json& item : list_items(argument).value_or(std::vector<Json>()))
-      add_values(item, all);
+  struct Source {
+    RowOperand operand;
+    RowLayout layout;
+    SymbolicShape shape;
+  };
+
+  bool is_tensor(const Json& value) const {
+    return value_name(value) != nullptr && graph_.at("tensor_values").contains(*value_name(value));
   }
 
-  std::vector<int64_t> row_dimensions(const Json& graph, const Json& value) const {
+  SymbolicShape shape_of(const Json& tensor) const {
+    SymbolicShape shape;
+    for (const Json& size : graph_.at("tensor_values").at(*value_name(tensor)).at("sizes"))
+      shape.push_back(SymbolicSize::of(size));
+    return shape;
+  }
+
+  std::optional<RowLayout> layout_of(const Json& value) const {
+    const auto found =
+        value_name(value) != nullptr ? layouts_.find(*value_name(value)) : layouts_.end();
+    return found != layouts_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  // Of a tensor's shape or a number's value.
+  bool depends_on_count(const Json& value) const {
+    const std::string* name = value_name(value);
+    return name != nullptr &&
+           std::ranges::any_of(
+               std::array{"tensor_values", "sym_int_values", "sym_float_values", "sym_bool_values"},
+               [&](const std::string& table) {
+                 if (!graph_.contains(table) || !graph_.at(table).contains(*name)) return false;
+                 const Json& entry = graph_.at(table).at(*name);
+                 return entry.value("sizes", entry).dump().find(symbol_) != std::string::npos;
+               });
+  }
+
+  // Empty unless the count is a factor of one size, and is in no other.
+  std::optional<int64_t> dim_with_rows(const Json& tensor) const {
     std::vector<int64_t> found;
-    if (!graph.at("tensor_values").contains(*value_name(value))) return found;
-    const Json& sizes = sizes_of(graph, value);
-    for (int64_t d = 0; d < std::ssize(sizes); ++d) {
-      if (text_of(sizes[d]).find(symbol_) != std::string::npos) found.push_back(d);
+    const SymbolicShape shape = shape_of(tensor);
+    for (int64_t d = 0; d < std::ssize(shape); ++d) {
+      for (const std::string& factor : shape[d].factors) {
+        if (factor == rows_) found.push_back(d);
+        if (factor != rows_ && factor.find(symbol_) != std::string::npos) return std::nullopt;
+      }
     }
-    return found;
+    return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
   }
 
-  static Json argument_of(const Json& node, const char* name) {
-    for (const Json& input : node.at("inputs")) {
-      if (input.at("name") == name) return input.at("arg");
+  bool follow(const Json& json) {
+    const GraphNode node(json);
+    const std::string target = json.at("target");
+    if (target.find(".higher_order.") != std::string::npos)
+      return target.find(".wrap_with_") != std::string::npos && follow_region(json);
+    std::vector<Source> sources;
+    for (const Json& input : json.at("inputs")) {
+      const std::string argument = input.at("name");
+      const std::vector<Json> values = values_in(input.at("arg"));
+      for (size_t item = 0; item < values.size(); ++item) {
+        if (const auto layout = layout_of(values[item])) {
+          if (node.is_among(kBlind) || (node.name().ends_with("_as") && argument == "other"))
+            continue;
+          const SymbolicShape shape = shape_of(values[item]);
+          sources.push_back({{argument, item, layout->dim, std::ssize(shape)}, *layout, shape});
+        } else if (target.starts_with("torch.ops.") && depends_on_count(values[item]) &&
+                   !takes_as_size(node, argument)) {
+          return false;
+        }
+      }
     }
-    return Json::object();
+    std::vector<Json> results;
+    for (const Json& output : json.at("outputs"))
+      std::ranges::copy(values_in(output), std::back_inserter(results));
+    if (!sources.empty() && (results.empty() || !has_rows_where_needed(node, sources)))
+      return false;
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!follow_result(node, sources, results[i], i)) return false;
+    }
+    return true;
   }
 
-  static bool is_pointwise(const std::string& name) {
-    return std::ranges::any_of(std::array{"", "Tensor"}, [&](const char* overload) {
-      const auto op = c10::Dispatcher::singleton().findSchema({"aten::" + name, overload});
-      return op && op->hasTag(at::Tag::pointwise);
-    });
+  // The number of rows may be a size, but no value, as in x / len(x).
+  static bool takes_as_size(const GraphNode& node, const std::string& argument) {
+    if (node.name().empty()) return false;
+    return node.name() == "_assert_scalar" || has_word("size shape sizes repeats N", argument) ||
+           (node.is_among("arange slice") && argument == "end");
   }
 
-  // Whether the number of rows is used as more than a size, as in x / len(x).
-  bool computes_with_count(const Json& graph, const Json& node, const std::string& name) const {
-    return std::ranges::any_of(node.at("inputs"), [&](const Json& input) {
-      std::vector<Json> values;
-      if (!is_among(is_among("arange slice", name) ? "end" : "size shape sizes N",
-                    input.at("name")))
-        add_values(input.at("arg"), values);
-      return std::ranges::any_of(values, [&](const Json& value) {
-        return std::ranges::any_of(
-            std::array{"sym_int_values", "sym_float_values"}, [&](const char* table) {
-              return graph.contains(table) &&
-                     text_of(graph.at(table).value(*value_name(value), Json::object()))
-                             .find(symbol_) != std::string::npos;
-            });
-      });
-    });
+  // These would otherwise treat a row by its place, or by the others.
+  bool has_rows_where_needed(const GraphNode& node, const std::vector<Source>& sources) const {
+    const RowOperand& first = sources[0].operand;
+    const bool is_along_rows = node.dimensions("dim", first.rank) == std::vector{first.dim};
+    if (node.name() == "slice_scatter") return !is_along_rows || sources.size() == 2;
+    if (node.name() == "gather") return first.argument == "self" || is_along_rows;
+    if (node.name() != "batch_norm") return true;
+    // In a served model, a layer with running statistics of its own is in eval mode.
+    return !node.argument("training").value("as_bool", true) ||
+           std::ranges::count(graph_.at("inputs"), node.argument("running_mean")) > 0;
   }
 
-  // For an operator whose first input with rows has them at `rows`, of `rank` dimensions.
-  bool passes_rows(const Json& node, const std::string& name, int64_t rows, int64_t rank) const {
-    const auto count_of = [&](const char* key) {
-      return std::ssize(list_items(argument_of(node, key)).value_or(std::vector<Json>()));
+  bool follow_result(const GraphNode& node, const std::vector<Source>& sources, const Json& result,
+                     size_t index) {
+    if (!is_tensor(result)) return sources.empty();
+    if (sources.empty() && !depends_on_count(result)) return true;
+    const SymbolicShape shape = shape_of(result);
+    // A decomposed norm also returns statistics that are empty.
+    if (index > 0 && shape == SymbolicShape{{0}}) return true;
+    const auto dim = dim_with_rows(result);
+    if (!dim) return false;
+    std::optional<RowLayout> layout;
+    if (sources.empty()) layout = of_new_rows(node, shape, *dim);
+    for (const Source& source : sources) {
+      const auto own = of_result(node, source, index, shape, *dim);
+      if (!own || layout.value_or(*own) != *own) return false;
+      layout = own;
+    }
+    if (layout) layouts_[*value_name(result)] = *layout;
+    return layout.has_value();
+  }
+
+  std::optional<RowLayout> of_new_rows(const GraphNode& node, const SymbolicShape& shape,
+                                       int64_t dim) const {
+    if (node.name() == "arange") {
+      const bool counts = shape[0] == SymbolicSize{1, {rows_}} && node.argument("start").empty();
+      return counts ? std::optional(RowLayout{.is_position = true}) : std::nullopt;
+    }
+    if (node.is_among(kBlind)) return RowLayout{dim};
+    if (!node.is_among("expand expand_as repeat")) return std::nullopt;
+    const SymbolicShape source = shape_of(node.argument("self"));
+    const int64_t own = dim - std::ssize(shape) + std::ssize(source);
+    return own < 0 || source[own] == SymbolicSize() ? std::optional(RowLayout{dim}) : std::nullopt;
+  }
+
+  std::optional<RowLayout> of_result(const GraphNode& node, const Source& source, size_t index,
+                                     const SymbolicShape& shape, int64_t dim) const {
+    RowLayout layout{dim, source.layout.outer, source.layout.is_position};
+    if (node.is_among(kReshaping) && node.argument("dtype").empty()) {
+      const auto outer = product_before(source.shape, source.layout.dim)
+                             .times(layout.outer)
+                             .over(product_before(shape, dim));
+      if (!outer || !shape[dim].over(outer->times({1, {rows_}}))) return std::nullopt;
+      layout.outer = *outer;
+      return layout;
+    }
+    if (shape[dim] != source.shape[source.layout.dim]) return std::nullopt;
+    if (node.name() == "index") {
+      layout.is_position = false;
+      return after_index(node, source, std::ssize(shape)) == dim ? std::optional(layout)
+                                                                 : std::nullopt;
+    }
+    // Positions may only be arranged, to pick each row's own entries.
+    if (layout.is_position && !node.is_among("alias clone contiguous expand slice"))
+      return std::nullopt;
+    return row_dim_of_result(node, source.operand, index, std::ssize(shape)) == dim
+               ? std::optional(layout)
+               : std::nullopt;
+  }
+
+  std::optional<int64_t> after_index(const GraphNode& node, const Source& source,
+                                     int64_t result_rank) const {
+    // The archive's numbers for uint8 and bool, which are masks.
+    const auto is_mask = [&](const Json& index) {
+      const Json& dtype = graph_.at("tensor_values").at(*value_name(index)).at("dtype");
+      return dtype == 1 || dtype == 12;
     };
-    if (is_among(kAlongDim, name)) {
-      const Json dim = argument_of(node, name == "flip" ? "dims" : "dim");
-      return dim.empty() ? rows < rank - 1
-                         : std::ranges::none_of(
-                               list_items(dim).value_or(std::vector{dim}),
-                               [&](const Json& item) {
-                                 return !item.contains("as_int") || item.at("as_int") == rows ||
-                                        item.at("as_int") == rows - rank;
-                               });
+    const std::vector<Json> indices = node.items("indices");
+    std::vector<int64_t> indexed;
+    for (int64_t d = 0; d < std::ssize(indices); ++d) {
+      if (is_tensor(indices[d]) && is_mask(indices[d])) return std::nullopt;
+      if (is_tensor(indices[d])) indexed.push_back(d);
     }
-    if (name == "index") {
-      const auto indices = list_items(argument_of(node, "indices")).value_or(std::vector<Json>());
-      const std::string* index = rows < std::ssize(indices) ? value_name(indices[rows]) : nullptr;
-      return index == nullptr || positions_.contains(*index);
+    if (indexed.empty()) return std::nullopt;
+    // The indices are broadcast to one block of dimensions, which is in front if they lie apart.
+    const Json self = node.argument("self");
+    const int64_t count = std::ssize(indexed);
+    const int64_t block = result_rank - std::ssize(shape_of(self)) + count;
+    const int64_t start = indexed.back() - indexed[0] + 1 == count ? indexed[0] : 0;
+    const auto in_block = [&](const Json& index, int64_t dim) {
+      return start + block - std::ssize(shape_of(index)) + dim;
+    };
+    const auto& [argument, item, dim, rank] = source.operand;
+    if (argument == "indices") {
+      const auto of_self = layout_of(self);
+      const bool picks_rows = of_self && std::cmp_equal(of_self->dim, item);
+      if (source.layout.is_position != picks_rows) return std::nullopt;
+      return in_block(indices[item], dim);
     }
-    if (is_among("layer_norm native_layer_norm rms_norm", name))
-      return rows < rank - count_of("normalized_shape");
-    if (is_among("pad constant_pad_nd", name)) return rows < rank - (count_of("pad") / 2);
-    if (is_among("scaled_dot_product_attention tril triu", name)) return rows < rank - 2;
-    if (is_among("lstm gru", name))
-      return rank == 3 &&
-             rows == (argument_of(node, "batch_first").value("as_bool", false) ? 0 : 1);
-    if (name == "batch_norm")
-      return rows == 0 && argument_of(node, "running_mean").contains("as_tensor");
-    if (is_among(kBatched, name) || name.find("_pool") != std::string::npos ||
-        name.starts_with("upsample_"))
-      return rows == 0 && rank > 2;
-    return is_among(kArranging, name) || is_among(kRowBlind, name) || is_pointwise(name);
+    if (source.layout.is_position) return std::nullopt;
+    if (std::ranges::count(indexed, dim) > 0) {
+      const auto of_index = layout_of(indices[dim]);
+      if (!of_index || source.shape[dim] != SymbolicSize{1, {rows_}}) return std::nullopt;
+      return in_block(indices[dim], of_index->dim);
+    }
+    if (dim < start) return dim;
+    return dim + block -
+           std::ranges::count_if(indexed, [&](int64_t d) { return d < source.operand.dim; });
   }
 
-  bool keeps_apart(const Json& graph, const Json& node) {
-    const std::string target = node.at("target");
-    constexpr std::string_view kAten = "torch.ops.aten.";
-    std::string name = target.starts_with(kAten)
-                           ? target.substr(kAten.size(), target.rfind('.') - kAten.size())
-                           : "";
-    if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
-    std::vector<Json> inputs;
-    std::vector<Json> outputs;
-    for (const Json& input : node.at("inputs")) add_values(input.at("arg"), inputs);
-    for (const Json& output : node.at("outputs")) add_values(output, outputs);
-    const bool reads_positions = std::ranges::any_of(
-        inputs, [&](const Json& value) { return positions_.contains(*value_name(value)); });
-    if (target.find(".higher_order.") != std::string::npos) {
-      return target.find(".wrap_with_") != std::string::npos && !reads_positions &&
-             std::ranges::all_of(node.at("inputs"), [&](const Json& input) {
-               return !input.at("arg").contains("as_graph") ||
-                      RowFlow(size_).keeps_apart(input.at("arg").at("as_graph").at("graph"));
-             });
+  // A region of no_grad or autocast, whose graph takes the arguments that follow it.
+  bool follow_region(const Json& node) {
+    const Json& inputs = node.at("inputs");
+    auto next = std::ranges::find_if(
+        inputs, [](const Json& input) { return input.at("arg").contains("as_graph"); });
+    if (next == inputs.end()) return false;
+    const Json& graph = next++->at("arg").at("as_graph").at("graph");
+    std::vector<Json> results;
+    for (const Json& output : node.at("outputs"))
+      std::ranges::copy(values_in(output), std::back_inserter(results));
+    if (inputs.end() - next != std::ssize(graph.at("inputs")) ||
+        results.size() != graph.at("outputs").size())
+      return false;
+    RowFlow inner(graph, rows_);
+    for (const Json& input : graph.at("inputs")) {
+      if (const auto layout = layout_of(next++->at("arg")))
+        inner.layouts_[*value_name(input)] = *layout;
     }
-    if (!target.starts_with("torch.ops.") || name == "_assert_scalar") return true;
-    if (computes_with_count(graph, node, name)) return false;
-    if (is_among(kBlind, name)) return true;
-
-    const auto has_rows = [&](const Json& value) { return !row_dimensions(graph, value).empty(); };
-    // arange(len(x)) may only be reshaped, to pick each row's own entries.
-    if (reads_positions ? name != "index"
-                        : name == "arange" && std::ranges::any_of(outputs, has_rows)) {
-      for (const Json& value : outputs) positions_.insert(*value_name(value));
-      return (name == "arange" && argument_of(node, "start").empty()) || is_among(kArranging, name);
+    if (!inner.follow()) return false;
+    for (size_t i = 0; i < results.size(); ++i) {
+      const auto layout = inner.layout_of(graph.at("outputs")[i]);
+      if (layout && is_tensor(results[i])) layouts_[*value_name(results[i])] = *layout;
     }
-    const auto first = std::ranges::find_if(inputs, has_rows);
-    if (first == inputs.end()) return name == "expand" || std::ranges::none_of(outputs, has_rows);
-    // Positions would pick from a table that has no rows.
-    if (reads_positions && first != inputs.begin()) return false;
-    const bool only_indices_have_rows = name == "index" && first != inputs.begin();
-    return (only_indices_have_rows || passes_rows(node, name, row_dimensions(graph, *first)[0],
-                                                  std::ssize(sizes_of(graph, *first)))) &&
-           std::ranges::all_of(outputs, [&](const Json& value) {
-             // A decomposed norm also returns statistics that are empty.
-             return row_dimensions(graph, value).size() == 1 ||
-                    (value.contains("as_tensor") &&
-                     sizes_of(graph, value) == Json::parse(R"([{"as_int": 0}])"));
-           });
+    return true;
   }
 
-  std::set<std::string> positions_;
-  std::string size_;
+  const Json& graph_;
+  std::string rows_;
   std::string symbol_;
+  std::map<std::string, RowLayout> layouts_;
 };
 
 }  // namespace
 
 bool keeps_rows_apart(const Json& program) {
   const Json& graph = program.at("graph_module").at("graph");
-  const Json& specs = program.at("graph_module").at("signature");
-  std::vector<Json> ends;
-  for (const auto& [values, kinds] :
-       {std::pair("inputs", "input_specs"), std::pair("outputs", "output_specs")}) {
-    for (size_t i = 0; i < specs.at(kinds).size(); ++i) {
-      if (is_users(specs.at(kinds)[i])) ends.push_back(graph.at(values).at(i));
+  const auto of_user = [&](const char* values, const char* kinds) {
+    const Json& specs = program.at("graph_module").at("signature").at(kinds);
+    std::vector<Json> ends;
+    for (size_t i = 0; i < specs.size(); ++i) {
+      if (is_users(specs[i])) ends.push_back(graph.at(values).at(i));
     }
-  }
+    return ends;
+  };
+  const std::vector<Json> inputs = of_user("inputs", "input_specs");
   const auto first =
-      std::ranges::find_if(ends, [](const Json& end) { return end.contains("as_tensor"); });
-  if (first == ends.end() || RowFlow::sizes_of(graph, *first).empty()) return false;
-  const std::string size = RowFlow::text_of(RowFlow::sizes_of(graph, *first)[0]);
-  RowFlow flow(size);
-  return size.starts_with("Symbol(") &&
-         std::ranges::all_of(ends,
-                             [&](const Json& end) { return flow.leads_with_rows(graph, end); }) &&
-         flow.keeps_apart(graph);
+      std::ranges::find_if(inputs, [](const Json& input) { return input.contains("as_tensor"); });
+  if (first == inputs.end()) return false;
+  const Json& sizes = graph.at("tensor_values").at(*value_name(*first)).at("sizes");
+  if (sizes.empty() || !sizes[0].contains("as_expr")) return false;
+  const std::string rows = sizes[0].at("as_expr").at("expr_str");
+  RowFlow flow(graph, rows);
+  return rows.starts_with("Symbol(") &&
+         std::ranges::all_of(inputs, [&](const Json& in) { return flow.is_input_with_rows(in); }) &&
+         flow.follow() &&
+         std::ranges::all_of(of_user("outputs", "output_specs"),
+                             [&](const Json& out) { return flow.has_rows_in_front(out); });
 }
 
 }  // namespace torchrig::detail
