@@ -78,7 +78,7 @@ if(TORCHRIG_BUILD_SERVER)
     server/repository.cpp server/request_decoder.cpp server/routes.cpp server/row_flow.cpp
     server/row_rules.cpp server/symbolic_size.cpp server/runner.cpp
     server/served_model.cpp server/server.cpp server/service.cpp server/shared_arena.cpp
-    server/statistics.cpp server/worker.cpp server/worker_process.cpp)
+    server/statistics.cpp server/worker.cpp server/worker_process.cpp server/write_watch.cpp)
   # It needs Boost's headers, and none of LibTorch's.
   target_sources(torchrig_objects PRIVATE server/http.cpp)
   target_link_libraries(torchrig_objects PRIVATE torchrig_boost ${CMAKE_DL_LIBS})

@@ -78,6 +78,25 @@ TEST(Server, ServesPooledModulesAndFunctions) {
               HasSubstr("signature says FP32 [-1, 2]"));
 }
 
+struct RunningTotal : nn::Module {
+  Tensor forward(const Tensor& x) { return total.add_(x).clone(); }
+  Tensor total = register_buffer("total", here::zeros(1));
+};
+
+TEST(Server, SharesAPooledModulesStateOnlyOnPurpose) {
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20});
+  rig::Server server({.port = 0});
+  const auto model = pool.add(std::make_shared<RunningTotal>());
+  rig::ServedSignature signature{{{"x", at::kFloat, {1}}}, {{"y", at::kFloat, {1}}}};
+  const Json one = Json::array({input_named("x", torch::ones(1))});
+  server.add("total", model, signature);
+  EXPECT_THAT(infer(server, "total", one).body.value("error", ""), HasSubstr("shared_state"));
+  signature.shared_state = true;
+  server.add("total", model, signature);
+  for (const float expected : {1, 2})
+    EXPECT_TRUE(same(output_of(infer(server, "total", one)), torch::full({1}, expected)));
+}
+
 TEST(Server, RefusesWhatItCouldNotServe) {
   rig::Server server({.port = 0});
   const auto echo = [](const std::vector<Tensor>& inputs) { return inputs; };

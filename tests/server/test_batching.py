@@ -127,7 +127,8 @@ def server(tmp_path_factory):
     put(mlp(0), folder / "declined.pt2")
     put(Lambda(remembering), folder / "remembering.pt2")
     for name, most in {"declined": 1, "remembering": 8, "faulty": 4}.items():
-        (folder / f"{name}.json").write_text(json.dumps({"max_batch": most}), "utf-16")
+        description = {"max_batch": most, "shared_state": name == "remembering"}
+        (folder / f"{name}.json").write_text(json.dumps(description), "utf-16")
     with Served(folder, *put_faulty(folder)) as server:
         yield server
 

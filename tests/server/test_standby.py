@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
     for seed in (0, 1):
         put(mlp(seed), folder / f"m{seed}.pt2")
     put(Lambda(counting), folder / "counter.pt2")
+    (folder / "counter.json").write_text('{"shared_state": true}')
     return folder
 
 

@@ -310,6 +310,15 @@ void ExportedImpl::save_program(const std::filesystem::path& path) const {
   });
 }
 
+std::vector<at::Tensor> detail::constants_of(const ExportedImpl& program, at::Device device) {
+  std::vector<at::Tensor> tensors;
+  if (!program.state_->traced) return tensors;
+  for (const c10::IValue& value : program.state_->traced->program.constants_for(device)) {
+    if (value.isTensor() && value.toTensor().defined()) tensors.push_back(value.toTensor());
+  }
+  return tensors;
+}
+
 Exported load_exported(const std::filesystem::path& path, const ExportedOptions& options) {
   return {std::make_shared<ExportedImpl>(path, options)};
 }

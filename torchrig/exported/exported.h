@@ -23,6 +23,13 @@ struct ExportedOptions {
   bool trust_native_code = false;
 };
 
+class ExportedImpl;
+
+namespace detail {
+/// The tensors that a program's calls on that device share, beside its parameters and buffers.
+std::vector<at::Tensor> constants_of(const ExportedImpl& program, at::Device device);
+}  // namespace detail
+
 /// A program from Python's torch.export, with the submodules, parameters and buffers that the model
 /// had there. Only the whole can be called. Any threads may call it at once, though not during
 /// recompute() or parametrize().
@@ -68,6 +75,8 @@ class ExportedImpl : public detail::DescribedLayer {
   void save_program(const std::filesystem::path& path) const;
 
  private:
+  friend std::vector<at::Tensor> detail::constants_of(const ExportedImpl& program,
+                                                      at::Device device);
   struct State;
   explicit ExportedImpl(std::unique_ptr<State> state);
   c10::IValue call(const detail::ExportedArguments& arguments) const;

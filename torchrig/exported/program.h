@@ -29,6 +29,9 @@ class Program : Immovable {
   /// Adds to the layers that are recomputed in backward. False if the graph runs none of these.
   bool recompute(const std::vector<bool>& chosen);
 
+  /// What its calls on that device compute with, under this thread's autocast.
+  const std::vector<c10::IValue>& constants_for(c10::Device device) const;
+
   /// `inputs` are the weights, and then the caller's flat inputs. Returns the flat outputs.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs, c10::Device device,
                                std::vector<bool> is_training) const;
@@ -45,7 +48,6 @@ class Program : Immovable {
   void describe_layers();
   void find_ties_without_values();
   void warn_of_fixed_modes(const std::vector<bool>& is_training) const;
-  const std::vector<c10::IValue>& constants_for(c10::Device device) const;
 
   std::shared_ptr<Layers> layers_;
   std::vector<Weight> weights_;

@@ -71,16 +71,21 @@ ScriptNodes script_nodes(const ModuleTree& tree) {
   return all;
 }
 
-}  // namespace
-
-void require_registered_weights(const ModuleTree& tree, const std::string& name) {
-  if (tree.nodes[0].module.script() == nullptr) return;
+// The values of its attributes, and the constants in its code.
+std::vector<c10::IValue> script_values(const ModuleTree& tree) {
   std::vector<c10::IValue> values = script_attributes(tree);
   for (const torch::jit::Node* node : script_nodes(tree)) {
     if (node->kind() == c10::prim::Constant &&
         node->output()->type()->kind() != c10::TypeKind::FunctionType)
       values.push_back(torch::jit::toIValue(node->output()).value_or(c10::IValue()));
   }
+  return values;
+}
+
+}  // namespace
+
+void require_registered_weights(const ModuleTree& tree, const std::string& name) {
+  if (tree.nodes[0].module.script() == nullptr) return;
   std::unordered_set<const void*> seen;
   int64_t registered = 0;
   for (const auto* slot : tree.handles()) {
@@ -89,7 +94,7 @@ void require_registered_weights(const ModuleTree& tree, const std::string& name)
   }
   int64_t others = 0;
   bool is_packed = false;
-  for (const c10::IValue& value : values) {
+  for (const c10::IValue& value : script_values(tree)) {
     visit_all(value, [&](const c10::IValue& leaf) {
       is_packed =
           is_packed ||
@@ -112,22 +117,30 @@ void require_registered_weights(const ModuleTree& tree, const std::string& name)
 }
 
 bool changes_attributes(const ModuleTree& tree) {
-  return std::ranges::any_of(script_nodes(tree), [](const torch::jit::Node* node) {
+  std::vector<c10::TypePtr> kept_types;
+  for (const c10::IValue& attribute : script_attributes(tree))
+    visit_all(attribute, [&](const c10::IValue& value) { kept_types.push_back(value.type()); });
+  // A container that the code has not just made may be any attribute of its type.
+  const auto may_be_kept = [&](const torch::jit::Value* container) {
+    const c10::Symbol source = container->node()->kind();
+    return source != c10::prim::ListConstruct && source != c10::prim::DictConstruct &&
+           source != c10::aten::list && source != c10::aten::dict &&
+           std::ranges::any_of(
+               kept_types, [&](const c10::TypePtr& type) { return *type == *container->type(); });
+  };
+  return std::ranges::any_of(script_nodes(tree), [&](const torch::jit::Node* node) {
     if (node->kind() == c10::prim::SetAttr) return true;
     const c10::FunctionSchema* schema = node->maybeSchema();
-    if (schema == nullptr || !schema->is_mutable() || node->inputs().empty() ||
-        node->input(0)->type()->kind() == c10::TypeKind::TensorType)
-      return false;
-    const torch::jit::Node* source = node->input(0)->node();
-    while (source->kind() == c10::aten::__getitem__) source = source->input(0)->node();
-    return source->kind() == c10::prim::GetAttr;
+    return schema != nullptr && schema->is_mutable() && !node->inputs().empty() &&
+           node->input(0)->type()->kind() != c10::TypeKind::TensorType &&
+           may_be_kept(node->input(0));
   });
 }
 
 std::vector<at::Tensor> persistent_tensors(const ModuleTree& tree) {
   std::vector<at::Tensor> all;
   for (const auto* slot : tree.handles()) all.push_back(slot->tensor);
-  for (const c10::IValue& value : script_attributes(tree)) {
+  for (const c10::IValue& value : script_values(tree)) {
     visit_all(value, [&](const c10::IValue& leaf) {
       if (leaf.isTensor() && leaf.toTensor().defined()) all.push_back(leaf.toTensor());
     });

@@ -39,15 +39,16 @@ Description Description::read(const std::filesystem::path& path) {
         if (!value.is_number_integer() || value < 1 || value > 1'000'000)
           fail("\"max_batch\" must be a whole number from 1 to 1000000.");
         description.max_batch = value.get<int64_t>();
-      } else if (key == "stateful") {
-        if (!value.is_boolean()) fail("\"stateful\" must be true or false.");
-        description.is_stateful = value.get<bool>();
+      } else if (key == "stateful" || key == "shared_state") {
+        if (!value.is_boolean()) fail(quote(key), " must be true or false.");
+        (key == "stateful" ? description.is_stateful : description.has_shared_state) =
+            value.get<bool>();
       } else if (key == "inputs" || key == "outputs") {
         (key == "inputs" ? description.inputs : description.outputs) =
             described_tensors(key, value);
       } else if (key != "version") {
         fail("it has the key ", quote(key),
-             ", but may have only version, max_batch, stateful, inputs and outputs.");
+             ", but may have only version, max_batch, stateful, shared_state, inputs and outputs.");
       }
     }
   } catch (const Error& error) {

@@ -11,6 +11,7 @@ struct Description {
 
   std::optional<int64_t> max_batch;
   bool is_stateful = false;
+  bool has_shared_state = false;
   std::optional<std::vector<ServedTensor>> inputs;
   std::optional<std::vector<ServedTensor>> outputs;
 };

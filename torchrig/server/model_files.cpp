@@ -62,6 +62,9 @@ class FileModel : public ServedModel {
     if (program_ && !is_native) pool(*program_);
     has_graph_ = !is_native && !file.is_script();
     needs_affinity = needs_affinity || description.is_stateful;
+    if (needs_affinity && !description.has_shared_state) fail_on(file.path, kStateIsNotShared);
+    // Native code's writes cannot be seen.
+    needs_affinity = needs_affinity || (is_native && description.has_shared_state);
     describe(description);
     file.require_unchanged();
   }
@@ -129,6 +132,7 @@ class FileModel : public ServedModel {
     has_types = has_graph_ || description.inputs.has_value();
     names_outputs_ = description.outputs.has_value();
     signature.max_batch = description.max_batch.value_or(1);
+    signature.shared_state = description.has_shared_state;
     try {
       require_servable(signature);
     } catch (const Error& error) {

@@ -4,37 +4,12 @@
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/serialization/import.h>
 
-#include "torchrig/core/intercept.h"
 #include "torchrig/io/formats.h"
 #include "torchrig/io/pt2_archive.h"
 #include "torchrig/pool/script_state.h"
 
 namespace torchrig::detail {
 namespace {
-
-class WriteWatch : public Interceptor {
- public:
-  WriteWatch(const std::unordered_set<const void*>& storages,
-             const LoadedProgram::BeforeWrite& before_write)
-      : storages_(storages), before_write_(before_write) {}
-
-  void intercept(OperatorCall& call) override {
-    for (const at::Tensor& tensor : tensors_written_by(call)) {
-      if (!storages_.contains(tensor.storage().unsafeGetStorageImpl())) continue;
-      has_stopped = !before_write_;
-      if (has_stopped) throw WritesToItself();
-      before_write_(tensor);
-    }
-    call.proceed();
-  }
-
-  // TorchScript replaces the exception's type, so this tells what it was.
-  std::atomic<bool> has_stopped = false;
-
- private:
-  const std::unordered_set<const void*>& storages_;
-  const LoadedProgram::BeforeWrite& before_write_;
-};
 
 // A number travels as a tensor of one.
 std::vector<ServedTensor> served_tensors(const std::vector<ExportedValue>& values) {
@@ -112,9 +87,9 @@ ModuleView LoadedProgram::module() const {
 }
 
 void LoadedProgram::find_own_tensors() {
-  for (const at::Tensor& tensor : persistent_tensors(ModuleTree(module()))) {
-    if (tensor.has_storage()) own_storages_.insert(tensor.storage().unsafeGetStorageImpl());
-  }
+  std::vector<at::Tensor> all = persistent_tensors(ModuleTree(module()));
+  if (!script_) std::ranges::move(constants_of(*exported_, device_), std::back_inserter(all));
+  watch_ = WriteWatch(all);
 }
 
 ServedSignature LoadedProgram::signature() const {
@@ -193,18 +168,7 @@ TensorsByName LoadedProgram::call_unwatched(const Tensors& inputs) const {
 TensorsByName LoadedProgram::call(const Tensors& inputs, const BeforeWrite& before_write) const {
   const c10::InferenceMode inference;
   const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
-  WriteWatch watch(own_storages_, before_write);
-  const InterceptScope scope(watch);
-  try {
-    TensorsByName outputs = call_unwatched(inputs);
-    for (auto& [name, tensor] : outputs) {
-      if (own_storages_.contains(tensor.storage().unsafeGetStorageImpl())) tensor = tensor.clone();
-    }
-    return outputs;
-  } catch (const std::exception&) {
-    if (watch.has_stopped) throw WritesToItself();
-    throw;
-  }
+  return watch_.run([&] { return call_unwatched(inputs); }, before_write);
 }
 
 }  // namespace torchrig::detail

@@ -2,7 +2,7 @@
 
 #include "torchrig/exported/exported.h"
 #include "torchrig/io/file.h"
-#include "torchrig/server/served_model.h"
+#include "torchrig/server/write_watch.h"
 
 namespace torchrig::detail {
 
@@ -24,8 +24,7 @@ struct ProgramFile {
 /// one way to call them all. The front and each worker have their own.
 class LoadedProgram {
  public:
-  /// Is told of each of the model's own tensors just before an operator writes to it.
-  using BeforeWrite = std::function<void(const at::Tensor&)>;
+  using BeforeWrite = WriteWatch::BeforeWrite;
 
   LoadedProgram(const ProgramFile& file, at::Device device);
 
@@ -41,7 +40,7 @@ class LoadedProgram {
   /// Throws a StatusError for inputs that an exported program does not take.
   void check(const Tensors& inputs) const;
 
-  /// Without `before_write`, a call that would write to the model throws WritesToItself.
+  /// As WriteWatch::run().
   TensorsByName call(const Tensors& inputs, const BeforeWrite& before_write) const;
 
  private:
@@ -51,7 +50,7 @@ class LoadedProgram {
   at::Device device_;
   Exported exported_ = nullptr;
   std::shared_ptr<torch::jit::Module> script_;
-  std::unordered_set<const void*> own_storages_;
+  WriteWatch watch_;
 };
 
 }  // namespace torchrig::detail

@@ -31,6 +31,7 @@ struct InferRequest {
   bool all_binary = false;
   /// 0 for none.
   int64_t timeout_us = 0;
+  bool is_in_sequence = false;
 };
 
 /// `json_bytes` is the text of Inference-Header-Content-Length. Throws a StatusError for any fault,

@@ -250,6 +250,11 @@ class RequestDecoder {
       request.id = id.get<std::string>();
     request.all_binary =
         parameter(root, "binary_data_output", &Json::is_boolean, "true or false", owner) == true;
+    // Triton's clients send 0 or an empty text for none.
+    const Json sequence = root.value("parameters", Json()).is_object()
+                              ? root["parameters"].value("sequence_id", Json())
+                              : Json();
+    request.is_in_sequence = !sequence.is_null() && sequence != 0 && sequence != Json("");
     if (const Json& time =
             parameter(root, "timeout", &Json::is_number_integer, "whole microseconds", owner);
         !time.is_null())

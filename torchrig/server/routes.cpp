@@ -71,7 +71,7 @@ Json tensors_json(const std::vector<ServedTensor>& tensors, bool is_config) {
 Json model_json(const Route& route, Repository& repository) {
   const Repository::Found found = repository.find(route.model, route.version);
   const ServedModel& model = found.ready();
-  const auto& [inputs, outputs, max_batch] = model.signature;
+  const auto& [inputs, outputs, max_batch, shared_state] = model.signature;
   if (route.kind == Route::Kind::Ready) return {{"name", route.model}, {"ready", true}};
   // Triton's tools read this. A max_batch_size of 0 says that the shapes are whole.
   if (route.kind == Route::Kind::Config)

@@ -38,6 +38,10 @@ class BatchRun {
     std::erase_if(batch, [&](const Inference& each) {
       try {
         if (each.is_given_up()) throw given_up();
+        if (each.request.is_in_sequence && !model_.signature.shared_state)
+          bad_request(
+              "The server keeps no state for a sequence_id. Leave that out, and send the state as "
+              "an input.");
         inputs.push_back(model_.arrange(each.request.inputs));
         return false;
       } catch (const std::exception& error) {
@@ -97,8 +101,15 @@ class BatchRun {
       outputs = run_joined(model_, {inputs.begin(), inputs.end()}, runner_);
     } catch (const WritesToItself&) {
       model_.batching = ServedModel::Batching::Off;
-      model_.needs_affinity = true;
-      try_later(batch);
+      if (model_.signature.shared_state) {
+        model_.needs_affinity = true;
+        try_later(batch);
+      } else if (batch.size() > 1) {
+        run_one_by_one(batch, inputs);
+      } else {
+        fail_request(batch[0],
+                     StatusError(kUnavailable, "The model cannot be served: ", kStateIsNotShared));
+      }
     } catch (const FileHasChanged&) {
       try_later(batch);
     } catch (const NoWorker&) {

@@ -57,6 +57,12 @@ class ServedModel : Immovable {
   virtual void check(const Tensors& /*inputs*/) const {}
 };
 
+/// Why a model that changes itself is not served, and the cure.
+constexpr const char* kStateIsNotShared =
+    "it changes itself, so one client's request would show in another's answer. Make its state an "
+    "input and an output. If all clients are meant to share it, put \"shared_state\": true in the "
+    "model's .json file, or set ServedSignature::shared_state.";
+
 /// Throws Error unless the protocol can carry it, and its names differ.
 void require_servable(const ServedSignature& signature);
 

@@ -1,6 +1,8 @@
 #include "torchrig/server/server.h"
 
+#include "torchrig/pool/script_state.h"
 #include "torchrig/server/service.h"
+#include "torchrig/server/write_watch.h"
 
 namespace torchrig {
 namespace {
@@ -18,6 +20,11 @@ class FunctionModel : public detail::ServedModel {
     needs_affinity = true;
     keeps_affinity = false;
     batching = signature.max_batch > 1 ? Batching::On : Batching::Off;
+    if (!handle_ || signature.shared_state) return;
+    const detail::ModuleTree& tree = entry_of(*handle_)->model.weights->tree();
+    if (detail::changes_attributes(tree))
+      detail::fail("The module cannot be served: ", detail::kStateIsNotShared);
+    watch_ = detail::WriteWatch(detail::persistent_tensors(tree));
   }
 
   detail::TensorsByName run(const detail::Tensors& inputs, int /*runner*/,
@@ -27,7 +34,8 @@ class FunctionModel : public detail::ServedModel {
     for (const at::Tensor& input : inputs)
       placed.push_back(handle_ ? input.to(entry_of(*handle_)->pool->options.device) : input);
     try {
-      return detail::named_as(signature.outputs, detail::outputs_in(forward_(placed)));
+      const auto call = [&] { return detail::outputs_in(forward_(placed)); };
+      return detail::named_as(signature.outputs, watch_.run(call, nullptr));
     } catch (const std::exception&) {
       throw;
     } catch (...) {
@@ -40,6 +48,7 @@ class FunctionModel : public detail::ServedModel {
  private:
   Forward forward_;
   std::optional<detail::HandleCore> handle_;
+  detail::WriteWatch watch_;
 };
 
 }  // namespace

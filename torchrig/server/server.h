@@ -48,6 +48,9 @@ struct ServedSignature {
   /// Above 1, waiting requests are joined along their first dimension, up to this many rows. Set it
   /// only if each row of the outputs depends on the same row of the inputs alone.
   int64_t max_batch = 1;
+  /// Whether all clients are meant to share what the model writes to itself. If not, a request in
+  /// which a pooled module would write to its own tensors is refused.
+  bool shared_state = false;
 };
 
 /// Serves a program's own models over HTTP, in its process, by the Open Inference Protocol. It
