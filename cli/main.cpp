@@ -110,6 +110,8 @@ void add_serve(CLI::App& app, cli::ServeOptions& options, std::function<int()>& 
       ->required()
       ->check(CLI::ExistingDirectory);
   serve->add_option("--host", options.host, "The address to listen on");
+  serve->add_flag("--allow-no-token", options.allow_no_token,
+                  "Serve anyone who reaches an address other than loopback");
   serve->add_option("--port", options.port, "0 takes a free one")->check(CLI::Range(0, 65535));
   const auto add_size = [&](const char* name, int64_t& bytes, const char* purpose,
                             const char* usual, int64_t most) {

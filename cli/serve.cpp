@@ -75,7 +75,8 @@ int serve(const ServeOptions& options) {
                              .idle_timeout = in_milliseconds(options.idle_seconds),
                              .max_queue = options.max_queue,
                              .max_connections = options.max_connections,
-                             .max_body_bytes = options.max_body_bytes};
+                             .max_body_bytes = options.max_body_bytes,
+                             .allow_no_token = options.allow_no_token};
   detail::FolderOptions folder{std::filesystem::absolute(options.folder),
                                at::Device(options.device), options.capacity_bytes, options.workers};
   folder.worker_command = {"torchrig", kWorkerCommand};

@@ -22,6 +22,7 @@ struct ServeOptions {
   int64_t max_body_bytes = 64 << 20;
   std::vector<std::string> libraries;
   bool trust_native_code = false;
+  bool allow_no_token = false;
 };
 
 /// The hidden command that a worker is started with.

@@ -102,6 +102,8 @@ TEST(Server, RefusesWhatItCouldNotServe) {
   const auto echo = [](const std::vector<Tensor>& inputs) { return inputs; };
   EXPECT_THAT(error_of([&] { rig::Server({.port = server.port()}); }),
               HasSubstr("Choose a free port"));
+  // An address for documentation, which no machine has, so nothing could listen on it.
+  EXPECT_THAT(error_of([&] { rig::Server({.host = "192.0.2.1"}); }), HasSubstr("no token"));
   EXPECT_THAT(error_of([&] { rig::Server({.max_queue = 0}); }), HasSubstr("max_queue"));
   EXPECT_THAT(error_of([&] { server.add("a/b", echo, {}); }), HasSubstr("no slash"));
   EXPECT_THAT(error_of([&] { server.add("a", echo, {{{"x", at::kFloat, {2}}}, {}, 4}); }),

@@ -166,7 +166,7 @@ def test_a_token_guards_all_but_health(serve):
         assert "s3cret" not in server.out and "$TORCHRIG_TOKEN" in server.out
 
 
-def test_it_listens_on_loopback_and_warns_of_any_other_address_without_a_token(serve, tmp_path):
+def test_it_listens_on_loopback_and_on_any_other_address_only_with_a_token(serve, tmp_path):
     with serve("--workers", 0) as server:
         assert "at http://127.0.0.1:" in server.out and server.err == ""
         taken = run(
@@ -176,10 +176,10 @@ def test_it_listens_on_loopback_and_warns_of_any_other_address_without_a_token(s
     alone = ["unshare", "--map-root-user", "--net"]
     if run([*alone, "true"], status=None).status != 0:
         pytest.skip("cannot make a network namespace")
-    for token in ("", "s3cret"):
-        with Process(
-            [*alone, "torchrig", "serve", tmp_path, "--host", "0.0.0.0", "--workers", 0],
-            {"TORCHRIG_TOKEN": token},
-        ) as server:
+    command = [*alone, "torchrig", "serve", tmp_path, "--host", "0.0.0.0", "--workers", 0]
+    refused = run(command, {"TORCHRIG_TOKEN": ""}, status=2, timeout=20)
+    assert "TORCHRIG_TOKEN" in refused.err and "--allow-no-token" in refused.err
+    for token, flags in (("", ["--allow-no-token"]), ("s3cret", [])):
+        with Process([*command, *flags], {"TORCHRIG_TOKEN": token}) as server:
             server.wait_for("Try:")
-            assert ("has no token" in server.err) == (not token)
+            assert server.err == ""

@@ -354,6 +354,12 @@ void HttpServer::State::listen() {
     tcp::resolver resolver(context);
     const tcp::endpoint wanted =
         *resolver.resolve(options.host, std::to_string(options.port)).begin();
+    if (!wanted.address().is_loopback() && options.token.empty() && !options.allow_no_token) {
+      fail("Anyone who reaches ", quote(options.host),
+           " could use the server, since it has no token. Set TORCHRIG_TOKEN for torchrig serve, "
+           "or ServerOptions::token. If you want none, add --allow-no-token, or set "
+           "ServerOptions::allow_no_token.");
+    }
     acceptor = tcp::acceptor(context, wanted);
     address = acceptor.local_endpoint();
   } catch (const boost::system::system_error& error) {
@@ -414,10 +420,6 @@ int HttpServer::port() const {
 
 std::string HttpServer::url() const {
   return concat("http://", state_->address);
-}
-
-bool HttpServer::is_on_loopback() const {
-  return state_->address.address().is_loopback();
 }
 
 }  // namespace torchrig::detail

@@ -22,6 +22,7 @@ struct HttpOptions {
   std::chrono::milliseconds idle_timeout;
   int max_connections;
   int64_t max_body_bytes;
+  bool allow_no_token;
 };
 
 struct HttpReply {
@@ -70,7 +71,6 @@ class HttpServer : Immovable {
   int port() const;
   /// Such as "http://127.0.0.1:8000".
   std::string url() const;
-  bool is_on_loopback() const;
 
   struct State;
 

@@ -17,7 +17,7 @@ class Service;
 namespace torchrig {
 
 struct ServerOptions {
-  /// Any other than a loopback address warns, unless there is a token.
+  /// Any other than a loopback address needs a token, or `allow_no_token`.
   std::string host = "127.0.0.1";
   /// With 0, the system chooses one.
   int port = 8000;
@@ -33,6 +33,8 @@ struct ServerOptions {
   int64_t max_body_bytes = 64 << 20;
   /// Threads that run models. Each model runs on one at a time.
   int threads = 1;
+  /// Whether anyone who reaches an address other than loopback may use the server.
+  bool allow_no_token = false;
 };
 
 /// An input or an output. A size of -1 may be anything.

@@ -1,6 +1,5 @@
 #include "torchrig/server/service.h"
 
-#include "torchrig/core/warnings.h"
 #include "torchrig/server/runner.h"
 
 namespace torchrig::detail {
@@ -46,14 +45,10 @@ Service::Service(const ServerOptions& options, const std::optional<FolderOptions
       queues_(options.max_queue) {
   http_ = std::make_unique<HttpServer>(
       HttpOptions{options.host, options.port, options.token, options.timeout, options.idle_timeout,
-                  options.max_connections, options.max_body_bytes},
+                  options.max_connections, options.max_body_bytes, options.allow_no_token},
       [this](const std::shared_ptr<HttpCall>& call) {
         answer_errors(*call, [&] { handle(call); });
       });
-  if (!http_->is_on_loopback() && options.token.empty())
-    warn(concat(
-        "The server at ", http_->url(),
-        " has no token, so anyone who reaches it can use it. Set one, and put TLS in front."));
   for (int i = 0; i < (folder && folder->workers > 0 ? folder->workers : options.threads); ++i)
     runners_.emplace_back([this, i](const std::stop_token& stop) {
       run_requests(i, queues_, repository_, files_ ? files_->worker_pool() : nullptr, stop);
