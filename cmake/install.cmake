@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/torchrig)
-install(TARGETS torchrig EXPORT torchrig FILE_SET HEADERS FILE_SET forwarding)
+install(TARGETS torchrig EXPORT torchrig FILE_SET HEADERS)
 if(TORCHRIG_BUILD_CLI)
   install(TARGETS torchrig_cli EXPORT torchrig)
 endif()

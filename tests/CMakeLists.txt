@@ -42,7 +42,7 @@ target_link_libraries(rank_suites PRIVATE torch torchrig_json GTest::gmock)
 target_include_directories(rank_suites PRIVATE $<TARGET_PROPERTY:torchrig,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_options(rank_suites PRIVATE -O0)
 torchrig_unit(rank_suites ranks
-  package/released_includes.cpp checkpoint/own_state_test.cpp checkpoint/shards_test.cpp
+  checkpoint/own_state_test.cpp checkpoint/shards_test.cpp
   comm/collectives_test.cpp comm/communicator_test.cpp data/sharing_test.cpp optim/clipping_test.cpp
   optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
   parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp

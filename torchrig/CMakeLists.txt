@@ -141,7 +141,3 @@ endfunction()
 torchrig_collect_headers(torchrig.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS torchrig.h)
 target_sources(torchrig PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR} FILES ${public_headers})
-
-include(${PROJECT_SOURCE_DIR}/cmake/moved_headers.cmake)
-target_sources(torchrig PUBLIC
-  FILE_SET forwarding TYPE HEADERS BASE_DIRS ${forwarding_folder} FILES ${forwarding_headers})

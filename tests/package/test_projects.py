@@ -55,12 +55,6 @@ def test_find_package_on_an_unpacked_archive(tmp_path, prefix):
     assert_trains(tmp_path, prefix / "bin" / "torchrig", f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
-def test_released_include_paths_are_installed(prefix):
-    paths = re.findall("<(.*)>", Path(__file__).with_name("released_includes.cpp").read_text())
-    assert paths
-    assert [path for path in paths if not (prefix / "include" / path).is_file()] == []
-
-
 def test_the_library_exports_only_what_its_headers_declare(prefix):
     headers = "".join(path.read_text() for path in (prefix / "include").rglob("*.h"))
     declared = set(re.findall(r"\w+", re.sub(r"//.*|(class|struct) \w+;", "", headers)))
