@@ -45,7 +45,7 @@ std::pair<Descriptor, int> reserve_port() {
   if (!socket || ::bind(socket.get(), name, length) != 0 ||
       ::getsockname(socket.get(), name, &length) != 0 ||
       ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0) {
-    detail::fail("Cannot get a port on loopback: ", detail::errno_text(),
+    detail::fail("Cannot get a port on loopback: ", detail::SystemCause(),
                  ". Check that the interface lo is up.");
   }
   return {std::move(socket), ntohs(address.sin_port)};
@@ -112,14 +112,14 @@ class Attempt : detail::Immovable {
     // This pipe closes at a successful exec, and otherwise carries errno.
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0)
-      detail::fail("Cannot make a pipe: ", detail::errno_text(), '.');
+      detail::fail("Cannot make a pipe: ", detail::SystemCause(), '.');
     const Descriptor report(ends[0]);
     Descriptor reporter(ends[1]);
     set_variable("RANK", rank);
     set_variable("LOCAL_RANK", rank);
     const pid_t supervisor = ::getpid();
     const pid_t pid = ::fork();
-    if (pid < 0) detail::fail("Cannot start rank ", rank, ": ", detail::errno_text(), '.');
+    if (pid < 0) detail::fail("Cannot start rank ", rank, ": ", detail::SystemCause(), '.');
     if (pid == 0) {
       ::setpgid(0, 0);
       ::prctl(PR_SET_PDEATHSIG, SIGKILL);

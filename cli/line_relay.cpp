@@ -22,7 +22,7 @@ LineRelay::LineRelay(Output& output) : output_(output) {
   if (!is_terminal_) {
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
-      detail::fail("Cannot make a pipe: ", detail::errno_text(),
+      detail::fail("Cannot make a pipe: ", detail::SystemCause(),
                    ". Start fewer ranks, or raise `ulimit -n`.");
     }
     reader_ = detail::Descriptor(ends[0]);

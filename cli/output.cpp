@@ -23,7 +23,7 @@ bool Output::write(std::string_view text) {
     } else if (errno == EPIPE) {
       return false;
     } else if (errno != EINTR && errno != EAGAIN) {
-      failure_ = detail::errno_text();
+      failure_ = detail::concat(detail::SystemCause());
       break;
     }
   }

@@ -39,7 +39,7 @@ int supervise(const RunOptions& options, pid_t front, const sigset_t& signals) {
   if (::getppid() != front) return 1;
   std::signal(SIGPIPE, SIG_IGN);
   const detail::Descriptor signal_fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
-  if (!signal_fd) detail::fail("Cannot watch for signals: ", detail::errno_text(), '.');
+  if (!signal_fd) detail::fail("Cannot watch for signals: ", detail::SystemCause(), '.');
   bool lost_output = false;
   for (int restarts = 0;; ++restarts) {
     const Outcome outcome = run_attempt(options, restarts, signal_fd.get());
@@ -86,7 +86,7 @@ int run(const RunOptions& options) {
   const pid_t front = ::getpid();
   std::cout.flush();
   const pid_t supervisor = ::fork();
-  if (supervisor < 0) detail::fail("Cannot start a process: ", detail::errno_text(), '.');
+  if (supervisor < 0) detail::fail("Cannot start a process: ", detail::SystemCause(), '.');
   if (supervisor > 0) return wait_as_front(supervisor, signals);
   int status = 1;
   try {

@@ -73,4 +73,18 @@ TEST(Interception, AnExceptionLeavesBackwardWithItsType) {
   EXPECT_EQ(error_of([&] { loss.backward(); }), "refused");
 }
 
+TEST(Errors, HaveAKindThatCodeCanTest) {
+  using enum rig::Error::Kind;
+  const TempFolder folder;
+  const auto net = make_mlp(0);
+  std::ofstream(folder / "text.pt") << "no weights";
+  std::ofstream(folder / "plan.json") << R"({"format": "torchrig.plan", "version": 99})";
+  EXPECT_EQ(kind_thrown_by([&] { return rig::load(net, folder / "missing.pt"); }), System);
+  EXPECT_EQ(kind_thrown_by([&] { return rig::load(net, folder / "text.pt"); }), File);
+  EXPECT_EQ(kind_thrown_by([&] { return rig::LoadPlan::load(folder / "plan.json"); }), NewerFormat);
+  EXPECT_EQ(kind_thrown_by([&] { return rig::Ema(net, 2); }), Usage);
+  rig::ModelPool pool({.capacity_bytes = 512});
+  EXPECT_EQ(kind_thrown_by([&] { return pool.add(make_mlp(0, 64)); }), Capacity);
+}
+
 }  // namespace

@@ -29,6 +29,17 @@ std::string error_of(const Action& action) {
   return "(nothing was thrown)";
 }
 
+/// The kind of the rig::Error that `action` throws.
+template <typename Action>
+std::optional<rig::Error::Kind> kind_thrown_by(const Action& action) {
+  try {
+    static_cast<void>(action());
+  } catch (const rig::Error& error) {
+    return error.kind();
+  }
+  return std::nullopt;
+}
+
 inline testing::AssertionResult close(const Tensor& a, const Tensor& b, double tolerance = 1e-5) {
   if (!a.defined() || !b.defined()) return testing::AssertionFailure() << "a tensor is undefined";
   if (a.sizes() != b.sizes() || a.dtype() != b.dtype()) {

@@ -34,10 +34,10 @@ CheckpointFolder::CheckpointFolder(fs::path path, const CheckpointOptions& optio
     : path_(std::move(path)), options_(options) {
   std::error_code error;
   fs::create_directories(path_, error);
-  if (error) fail_on(path_, "cannot make the folder: ", error.message(), '.');
+  if (error) fail_on(path_, "cannot make the folder: ", SystemCause{error}, '.');
   lock_ =
       Descriptor(::open((path_ / ".torchrig-lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666));
-  if (!lock_) fail_on(path_, "cannot write in the folder: ", errno_text(), '.');
+  if (!lock_) fail_on(path_, "cannot write in the folder: ", SystemCause(), '.');
   // A job that was just killed may hold the lock for a moment longer.
   for (int tries = 0; ::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0; ++tries) {
     if (errno != EWOULDBLOCK) {
@@ -55,9 +55,8 @@ std::string CheckpointFolder::why_not_whole(int64_t number, const fs::path& chec
     Manifest::read(checkpoint).verify(checkpoint, Manifest::Depth::kChecksums);
     whole_.insert(number);
     return {};
-  } catch (const NewerFormat&) {
-    throw;
   } catch (const Error& error) {
+    if (error.kind() == Error::Kind::NewerFormat) throw;
     damaged_.insert(number);
     warn(concat("Passing over a damaged checkpoint. ", error.what()));
     return error.what();
@@ -127,7 +126,7 @@ std::string CheckpointFolder::begin() {
   const std::string staging = concat(kStagingFolder, '/', ::getpid(), '-', std::random_device()());
   std::error_code error;
   fs::create_directories(path_ / staging, error);
-  if (error) fail_on(path_, "cannot write in the folder: ", error.message(), '.');
+  if (error) fail_on(path_, "cannot write in the folder: ", SystemCause{error}, '.');
   return staging;
 }
 
@@ -135,7 +134,7 @@ void CheckpointFolder::commit(const std::string& staging, const Manifest& manife
   manifest.write(path_ / staging);
   const fs::path target = path_ / checkpoint_name(last_number_ + 1);
   if (::rename((path_ / staging).c_str(), target.c_str()) != 0)
-    fail_on(target, "cannot create it: ", errno_text(), '.');
+    fail_on(target, "cannot create it: ", SystemCause(), '.');
   whole_.insert(++last_number_);
   sync_folder(path_);
   if (options_.keep > 0) prune();

@@ -17,10 +17,7 @@ constexpr std::string_view kNamePrefix = "checkpoint-";
 
 Manifest manifest_from(const Json& json, const fs::path& path) {
   if (json.at("format") != kCheckpointFormat) fail_on(path, "not a checkpoint's manifest.");
-  if (json.at("version").get<double>() > Manifest::kVersion) {
-    throw NewerFormat(escape(path.string()) +
-                      ": a newer torchrig wrote this checkpoint. Upgrade torchrig to resume it.");
-  }
+  if (json.at("version").get<double>() > Manifest::kVersion) fail_as_newer(path, "checkpoint");
   Manifest manifest{.version = json["version"], .files = json.at("files").get<FileRecords>()};
   if (!manifest.files.contains(concat(kCommonStem, ".json"))) fail_on(path, "it lists no state.");
   for (const auto& file : manifest.files) {
@@ -57,7 +54,7 @@ std::map<int64_t, fs::path> numbered_folders(const fs::path& run) {
     if (problem == std::errc() && *end == '\0' && number < INT64_MAX)
       found.emplace(number, entry.path());
   }
-  if (error) fail_on(run, "cannot list the folder: ", error.message(), '.');
+  if (error) fail_on(run, "cannot list the folder: ", SystemCause{error}, '.');
   return found;
 }
 

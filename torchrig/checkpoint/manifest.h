@@ -4,7 +4,6 @@
 #include <map>
 #include <string>
 
-#include "torchrig/core/error.h"
 #include "torchrig/io/json.h"
 
 // The names in a run's folder, and each checkpoint's list of its files. docs/checkpoints.md has the
@@ -22,11 +21,6 @@ std::string checkpoint_name(int64_t number);
 std::map<int64_t, std::filesystem::path> numbered_folders(const std::filesystem::path& run);
 /// Whether it is one, whole or damaged, and not what pruning left of a user's files.
 bool holds_checkpoint(const std::filesystem::path& folder);
-
-/// Not damage: passing over it would silently lose the newer run's work.
-struct NewerFormat : Error {
-  using Error::Error;
-};
 
 struct FileRecord {
   uint64_t bytes = 0;

@@ -80,7 +80,7 @@ class PieceWriter {
         continue;
       if (::link((previous / name).c_str(), (folder_ / name).c_str()) != 0) {
         warn_once(concat("Checkpoints cannot share unchanged tensors, as that needs hard links: ",
-                         errno_text(), '.'));
+                         SystemCause(), '.'));
         continue;
       }
       files_[name] = manifest.files[name];

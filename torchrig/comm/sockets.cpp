@@ -65,7 +65,7 @@ Descriptor listen_for_ranks(const std::string& address, int port) {
     }
     if (errno == EADDRINUSE) break;
   }
-  const std::string why = errno_text();
+  const SystemCause why;
   fail("Rank 0 cannot listen on port ", port, ": ", why,
        ". Set MASTER_PORT to a free port, and check that only one process has RANK=0.");
 }

@@ -16,11 +16,11 @@ inline std::vector<std::string> gather_results(Team* team, const char* what,
   try {
     own = '+' + work();
   } catch (const std::exception& error) {
-    own = '-' + reason(error);
+    own = concat('-', static_cast<char>(kind_of(error)), reason(error));
   }
   std::vector<std::string> results = team->gather_text(what, own);
   for (std::string& result : results) {
-    if (result[0] == '-') throw Error(result.substr(1));
+    if (result[0] == '-') throw Error(static_cast<Error::Kind>(result[1]), result.substr(2));
     result.erase(0, 1);
   }
   return results;

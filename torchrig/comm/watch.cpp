@@ -34,7 +34,8 @@ std::future<std::vector<Watch::Post>> Watch::exchange(const Post& own) const {
 
 void Watch::require_health() const {
   const std::scoped_lock lock(failure_mutex_);
-  if (!failure_.empty()) fail("The job has already failed: ", failure_);
+  if (!failure_.empty())
+    fail_as(Error::Kind::Communication, "The job has already failed: ", failure_);
 }
 
 bool Watch::has_failed() const {
@@ -86,7 +87,7 @@ void Watch::wait_for_peer(const std::shared_future<at::Tensor>& message, const C
                reason(error).substr(0, 200), ')');
   }
   note_failure(failure);
-  fail(failure);
+  fail_as(Error::Kind::Communication, failure);
 }
 
 Watch::Wait::Wait(Watch& watch, const Call& call, int64_t number)
@@ -167,7 +168,7 @@ void Watch::Wait::give_up(const std::string& message) {
     // The others must read the cause before the store goes down with this rank.
     std::this_thread::sleep_for(1200ms);
   }
-  fail(message);
+  fail_as(Error::Kind::Communication, message);
 }
 
 }  // namespace torchrig::detail

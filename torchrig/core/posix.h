@@ -37,7 +37,7 @@ class Descriptor {
 inline Descriptor memory_file(const char* label, int64_t size) {
   Descriptor file(::memfd_create(label, MFD_CLOEXEC));
   if (!file || ::ftruncate(file.get(), size) != 0)
-    fail("Cannot make ", size, " bytes of shared memory: ", errno_text(), '.');
+    fail("Cannot make ", size, " bytes of shared memory: ", SystemCause(), '.');
   return file;
 }
 
@@ -46,7 +46,7 @@ class Mapping : Immovable {
  public:
   Mapping(size_t size, int flags, int fd = -1, int access = PROT_READ | PROT_WRITE)
       : data_(::mmap(nullptr, size, access, flags, fd, 0)), size_(size) {
-    if (data_ == MAP_FAILED) fail("Cannot map ", size, " bytes: ", errno_text(), '.');
+    if (data_ == MAP_FAILED) fail("Cannot map ", size, " bytes: ", SystemCause(), '.');
   }
   ~Mapping() { ::munmap(data_, size_); }
 

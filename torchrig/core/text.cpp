@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
 #include <iomanip>
 #include <locale>
 #include <system_error>
+
+#include <c10/util/Exception.h>
 
 namespace torchrig::detail {
 namespace {
@@ -88,8 +89,12 @@ std::string reason(const std::exception& error) {
   return std::string(text.substr(0, text.find("\nException raised from")));
 }
 
-std::string errno_text() {
-  return std::generic_category().message(errno);
+Error::Kind kind_of(const std::exception& error) {
+  if (const auto* own = dynamic_cast<const Error*>(&error)) return own->kind();
+  const bool is_the_systems = dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+                              dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+                              dynamic_cast<const std::system_error*>(&error) != nullptr;
+  return is_the_systems ? Error::Kind::System : Error::Kind::Usage;
 }
 
 }  // namespace torchrig::detail

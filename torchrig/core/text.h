@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cerrno>
 #include <cstdint>
 #include <exception>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <vector>
 
 #include "torchrig/core/error.h"
@@ -20,9 +22,25 @@ std::string concat(const Parts&... parts) {
   return std::move(out).str();
 }
 
+/// Why a call to the system has failed, as a part of a message.
+struct SystemCause {
+  std::error_code code{errno, std::generic_category()};
+
+  friend std::ostream& operator<<(std::ostream& out, const SystemCause& cause) {
+    return out << cause.code.message();
+  }
+};
+
+/// Throws an Error of that kind, or of the kind System if a SystemCause is among the parts.
+template <typename... Parts>
+[[noreturn]] void fail_as(Error::Kind kind, const Parts&... parts) {
+  throw Error((std::is_same_v<Parts, SystemCause> || ...) ? Error::Kind::System : kind,
+              concat(parts...));
+}
+
 template <typename... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
-  throw Error(concat(parts...));
+  fail_as(Error::Kind::Usage, parts...);
 }
 
 /// Makes foreign text safe for a terminal: controls, direction marks and broken UTF-8 are escaped.
@@ -46,8 +64,8 @@ std::string format_count(int64_t count);
 /// An exception's message without the backtrace that LibTorch appends.
 std::string reason(const std::exception& error);
 
-/// The message for the current errno.
-std::string errno_text();
+/// Its own if it is an Error. A lack of memory is the system's.
+Error::Kind kind_of(const std::exception& error);
 
 }  // namespace torchrig::detail
 #pragma GCC visibility pop

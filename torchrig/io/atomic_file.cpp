@@ -72,7 +72,7 @@ void AtomicFile::commit() {
 
 void AtomicFile::fail_to(const char* verb) const {
   const bool full = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;
-  fail_on(path_, "cannot ", verb, " it: ", errno_text(),
+  fail_on(path_, "cannot ", verb, " it: ", SystemCause(),
           full ? ". Free some space, or save elsewhere." : ".",
           " Any earlier file of this name is untouched.");
 }
@@ -81,7 +81,7 @@ void sync_folder(const std::filesystem::path& folder) {
   const Descriptor fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some file systems cannot sync a folder, and say so with EINVAL.
   if (fd && ::fsync(fd.get()) != 0 && errno != EINVAL) {
-    fail_on(folder, "cannot sync the folder: ", errno_text(), '.');
+    fail_on(folder, "cannot sync the folder: ", SystemCause(), '.');
   }
 }
 

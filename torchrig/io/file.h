@@ -21,7 +21,13 @@ constexpr size_t kMaxDimensions = 64;
 
 template <typename... Parts>
 [[noreturn]] void fail_on(const std::filesystem::path& path, const Parts&... parts) {
-  fail(escape(path.string()), ": ", parts...);
+  fail_as(Error::Kind::File, escape(path.string()), ": ", parts...);
+}
+
+/// `what` is such as "plan". This is not damage: passing over the file would lose newer work.
+[[noreturn]] inline void fail_as_newer(const std::filesystem::path& path, const char* what) {
+  fail_as(Error::Kind::NewerFormat, escape(path.string()), ": a newer torchrig wrote this ", what,
+          ". Upgrade torchrig to read it.");
 }
 
 /// Tells one version of a file from another.

@@ -80,7 +80,7 @@ fs::path weights_in(const fs::path& folder) {
     const std::string name = entry.path().filename();
     if (!name.starts_with('.') && !matches_any(name, trainer_files)) names.push_back(name);
   }
-  if (error) fail_on(folder, "cannot list the folder: ", error.message(), '.');
+  if (error) fail_on(folder, "cannot list the folder: ", SystemCause{error}, '.');
   std::ranges::sort(names);
   for (const Patterns& patterns :
        {Patterns{"*.index.json"}, Patterns{"*.index.*.json"}, Patterns{"*.safetensors"},

@@ -42,7 +42,7 @@ FileStamp FileStamp::of(int descriptor) {
 
 InputFile::InputFile(std::filesystem::path path)
     : path_(std::move(path)), fd_(open_to_read(path_)) {
-  if (!fd_) fail_on(path_, "cannot open it: ", errno_text(), '.');
+  if (!fd_) fail_on(path_, "cannot open it: ", SystemCause(), '.');
   stamp_ = FileStamp::of(fd_.get());
   if (!stamp_) fail_on(path_, "not a regular file. Copy its contents into one.");
 }
@@ -92,7 +92,7 @@ void InputFile::read(uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
     const ssize_t got = ::pread(fd_.get(), out.data(), out.size(), static_cast<off_t>(offset));
     if (got < 0 && errno == EINTR) continue;
-    if (got < 0) fail_on(path_, "cannot read at byte ", offset, ": ", errno_text(), '.');
+    if (got < 0) fail_on(path_, "cannot read at byte ", offset, ": ", SystemCause(), '.');
     if (got == 0) fail_on(path_, "the file was truncated while open. Restore it and try again.");
     out = out.subspan(got);
     offset += got;

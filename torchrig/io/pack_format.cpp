@@ -112,7 +112,7 @@ Contents unpack(Contents file, const std::filesystem::path& path) {
   try {
     const Json pack = parse_json(text->second, path);
     if (pack.at("version") != kPackVersion) {
-      fail_on(path, "a newer torchrig wrote this pack. Upgrade torchrig to read it.");
+      fail_as_newer(path, "pack");
     }
     if (file.metadata[kPackChecksumKey] != text_checksum(text->second)) {
       fail_on(path, "the pack's list of tensors fails its checksum. Write the pack again.");

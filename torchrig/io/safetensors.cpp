@@ -171,7 +171,7 @@ void join_sparse(const Json& sparse, const std::filesystem::path& path, Contents
 void apply_extras(const Json& extras, const std::filesystem::path& path, NameIndex& index,
                   Contents& contents) {
   if (extras.at("version") != kExtrasVersion && extras["version"] != kSparseExtrasVersion) {
-    fail_on(path, "a newer torchrig wrote this file. Upgrade torchrig to read it.");
+    fail_as_newer(path, "file");
   }
   for (const Json& name : extras.at("complex")) {
     const auto found = index.find(name.get<std::string>());

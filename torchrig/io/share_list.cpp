@@ -136,7 +136,7 @@ bool is_share_list(const Json& json) {
 Contents read_shares(const std::shared_ptr<const InputFile>& list, const Json& json,
                      const std::function<Contents(const std::filesystem::path&)>& read_file) try {
   if (json.at("version").get<double>() > kShareListVersion)
-    fail_on(list->path(), "a newer torchrig wrote this list of shares. Upgrade torchrig.");
+    fail_as_newer(list->path(), "list of shares");
   const auto names = json.at("files").get<std::vector<std::string>>();
   if (names.empty()) fail_on(list->path(), "it names no files. The file is damaged.");
   ShareFiles files(list);

@@ -179,7 +179,7 @@ class TensorWriter {
   static void remove(const std::filesystem::path& old) {
     std::error_code error;
     std::filesystem::remove(old, error);
-    if (error) fail_on(old, "cannot remove this earlier version: ", error.message(), '.');
+    if (error) fail_on(old, "cannot remove this earlier version: ", SystemCause{error}, '.');
   }
 
   void remove_other_shards(size_t count) const {

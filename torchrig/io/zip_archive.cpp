@@ -1,5 +1,7 @@
 #include "torchrig/io/zip_archive.h"
 
+#include <cstring>
+
 #include <ATen/ATen.h>
 #include <caffe2/serialize/inline_container.h>
 
@@ -34,6 +36,20 @@ class ZipSource : public caffe2::serialize::ReadAdapterInterface {
   uint64_t size_;
 };
 
+// Whether it ends with a directory, and that lacks the record of a version. PyTorch writes that
+// one among the last, and the directory's size is in the record that ends the file.
+bool is_foreign_zip(const InputFile& file) {
+  constexpr size_t kEndRecordBytes = 22;
+  constexpr size_t kSizeField = 12;
+  const uint64_t length = std::min<uint64_t>(file.size(), 128 << 10);
+  const std::string tail = file.read(file.size() - length, length);
+  const size_t end = tail.rfind("PK\5\6");
+  if (end == std::string::npos || end + kEndRecordBytes > length) return false;
+  uint32_t size = 0;
+  std::memcpy(&size, &tail[end + kSizeField], sizeof size);
+  return tail.find("/version", end - std::min<size_t>(end, size)) == std::string::npos;
+}
+
 template <typename Function>
 auto with_zip_errors(const InputFile& file, const Function& function) {
   try {
@@ -41,11 +57,8 @@ auto with_zip_errors(const InputFile& file, const Function& function) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    // LibTorch says these only of a zip file whose directory it has read.
-    for (const char* foreign : {"hasRecord(\"version\")", "not in a subdirectory"}) {
-      if (reason(error).find(foreign) != std::string::npos)
-        fail_on(file.path(), "a zip file, but not one from torch.save. Unpack it first.");
-    }
+    if (is_foreign_zip(file))
+      fail_on(file.path(), "a zip file, but not one from torch.save. Unpack it first.");
     fail_on(file.path(),
             "not a whole PyTorch zip archive. It is truncated or damaged, or another kind of zip "
             "file; if it is a download, repeat that. (",

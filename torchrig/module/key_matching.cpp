@@ -54,7 +54,7 @@ class KeyMatcher {
     for (size_t i = 0; i < names_.size(); ++i) place(i);
     for (const Unreadable& part : offer_.unreadable) {
       if (match_.pairs.empty() || is_wanted(part.name))
-        fail(offer_.origin, ": ", part.sentence(), '.');
+        fail_as(Error::Kind::File, offer_.origin, ": ", part.sentence(), '.');
     }
     find_missing();
     if (!passed_over_.empty())
@@ -62,12 +62,12 @@ class KeyMatcher {
                                     comma_list(passed_over_, 10));
     const LoadReport& report = match_.report;
     if (match_.pairs.empty() && !offer_.sections.empty() && !tree_.slots.empty()) {
-      fail(offer_.origin, ": it is ambiguous which entry holds the weights: ",
-           escape(comma_list(offer_.sections, 20)), ". Choose one with LoadOptions::key.");
+      fail_as(Error::Kind::File, offer_.origin, ": it is ambiguous which entry holds the weights: ",
+              escape(comma_list(offer_.sections, 20)), ". Choose one with LoadOptions::key.");
     }
     if (options_.strict &&
         !(report.missing.empty() && report.unexpected.empty() && report.misshapen.empty())) {
-      fail(describe_mismatch());
+      fail_as(Error::Kind::File, describe_mismatch());
     }
     return std::move(match_);
   }
@@ -157,14 +157,17 @@ class KeyMatcher {
                              ", but the module's is ", slot.tensor.sizes(), '.');
       misshapen_.insert(slot.first);
     } else if (at::isComplexType(tensor.dtype) && !slot.tensor.is_complex()) {
-      fail(offer_.origin, ": ", quote(name), " is complex, but the module's is not.");
+      fail_as(Error::Kind::File, offer_.origin, ": ", quote(name),
+              " is complex, but the module's is not.");
     } else if (!earlier) {
       earlier = source;
       match_.pairs.push_back({&tree_.slots[slot.first], source, transposed});
     } else if (!offer_.same_values(*earlier, source)) {
-      fail(offer_.origin, ": ", quote(names_[*earlier]), " and ", quote(names_[source]),
-           " have different values, but are one tied tensor in the module. Untie them, or list one "
-           "in LoadOptions::skip.");
+      fail_as(
+          Error::Kind::File, offer_.origin, ": ", quote(names_[*earlier]), " and ",
+          quote(names_[source]),
+          " have different values, but are one tied tensor in the module. Untie them, or list one "
+          "in LoadOptions::skip.");
     }
   }
 

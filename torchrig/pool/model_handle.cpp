@@ -64,9 +64,9 @@ class Request : Immovable {
 };
 
 [[noreturn]] void reject_size(const Pool& pool, const PooledModel& model, const char* why) {
-  fail(quote(model.name), " needs ", model.weights->room(), " bytes at once, as ", why,
-       ", but the pool has ", pool.residency.room_for(model),
-       " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
+  fail_as(Error::Kind::Capacity, quote(model.name), " needs ", model.weights->room(),
+          " bytes at once, as ", why, ", but the pool has ", pool.residency.room_for(model),
+          " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
 }
 
 void bind_all(Pool& pool, PooledModel& model, PoolLock& lock) {

@@ -124,10 +124,10 @@ void Pipeline::place_now(const std::vector<Region*>& regions, PoolLock& lock) {
   if (place_missing()) return;
   int64_t needed = 0;
   for (const Region* region : regions) needed += region->room();
-  fail("One operator of ", quote(model_.name), " needs ", needed,
-       " bytes of weights at once, from ", quote(regions[0]->name()), " on, but the pool has ",
-       pool_.residency.room_for(model_),
-       " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
+  fail_as(Error::Kind::Capacity, "One operator of ", quote(model_.name), " needs ", needed,
+          " bytes of weights at once, from ", quote(regions[0]->name()), " on, but the pool has ",
+          pool_.residency.room_for(model_),
+          " that are not pinned. Raise PoolOptions::capacity_bytes, or unpin a model.");
 }
 
 void Pipeline::place_ahead() {

@@ -45,7 +45,7 @@ LoadPlan LoadPlan::load(const std::filesystem::path& path) {
   try {
     if (json.at("format") == kPlanFormat) {
       if (json.at("version") == kPlanVersion) return {json.at("groups").get<decltype(groups)>()};
-      detail::fail_on(path, "a newer torchrig wrote this plan. Upgrade torchrig to read it.");
+      detail::fail_as_newer(path, "plan");
     }
   } catch (const detail::Json::exception& error) {
     detail::fail_on(path, "not a plan from LoadPlan::save(): ", detail::escape(error.what()), '.');

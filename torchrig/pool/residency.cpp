@@ -168,8 +168,9 @@ bool Residency::clear_for_workspace(int64_t bytes, PoolLock& lock) {
     if (victim != nullptr) {
       evict(*victim, lock);
     } else if (pool_.requests == 0 && is_quiet()) {
-      fail("Training needs a workspace of ", bytes, " bytes, but pinned models leave ",
-           pool_.arena.free_bytes(), ". Unpin one, or raise PoolOptions::capacity_bytes.");
+      fail_as(Error::Kind::Capacity, "Training needs a workspace of ", bytes,
+              " bytes, but pinned models leave ", pool_.arena.free_bytes(),
+              ". Unpin one, or raise PoolOptions::capacity_bytes.");
     } else {
       return false;
     }

@@ -13,7 +13,7 @@ Timeline::Timeline(const std::filesystem::path& path) {
   const Json title = {
       {"ph", "M"}, {"name", "process_name"}, {"pid", 1}, {"args", {{"name", "torchrig"}}}};
   file_ << '[' << title << "]\n" << std::flush;
-  if (!file_) fail_on(path, "cannot write the timeline: ", errno_text(), '.');
+  if (!file_) fail_on(path, "cannot write the timeline: ", SystemCause(), '.');
 }
 
 void Timeline::add(const char* category, const std::string& name, Moment start) {

@@ -104,8 +104,8 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
     const at::Tensor& first = slots[0]->tensor;
     const size_t bytes = adopted ? first.storage().nbytes() : first.nbytes();
     if (std::cmp_greater(bytes, capacity)) {
-      fail(quote(slots[0]->name), " needs ", bytes, " bytes, but the whole pool has ", capacity,
-           ". Raise PoolOptions::capacity_bytes.");
+      fail_as(Error::Kind::Capacity, quote(slots[0]->name), " needs ", bytes,
+              " bytes, but the whole pool has ", capacity, ". Raise PoolOptions::capacity_bytes.");
     }
   }
 

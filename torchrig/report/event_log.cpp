@@ -87,7 +87,7 @@ void EventLog::write_event(int64_t step, const std::string& fields) {
       real_field(kWallTime, now.count()) + integer_field(kStep, step) + fields;
   const std::string length = raw_bytes<uint64_t>(event.size());
   file_ << length << masked_crc(length) << event << masked_crc(event) << std::flush;
-  if (!file_) detail::fail_on(path_, "cannot write it: ", detail::errno_text(), '.');
+  if (!file_) detail::fail_on(path_, "cannot write it: ", detail::SystemCause(), '.');
 }
 
 }  // namespace torchrig

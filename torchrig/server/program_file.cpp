@@ -38,6 +38,8 @@ std::shared_ptr<torch::jit::Module> load_script(const std::filesystem::path& pat
   try {
     script = std::make_shared<torch::jit::Module>(torch::jit::load(path, device));
   } catch (const std::exception& error) {
+    if (kind_of(error) == Error::Kind::System) throw;
+    static_cast<void>(InputFile(path));  // Throws if it is the system that keeps the file from us.
     fail_on(path,
             "it is not a whole TorchScript module, and weights alone cannot be served. Export the "
             "model with torch.export.save. LibTorch says: ",

@@ -1,6 +1,5 @@
 #include "torchrig/server/repository.h"
 
-#include <cstring>
 #include <set>
 
 #include "torchrig/core/warnings.h"
@@ -163,17 +162,12 @@ Repository::Found Repository::open(const Located& located) {
         const std::string folder = escape((files_->options().folder / "").string());
         for (size_t at = 0; (at = problem.find(folder, at)) != std::string::npos;)
           problem.erase(at, folder.size());
-        constexpr std::string_view kOption = "PoolOptions::capacity_bytes";
-        if (const size_t at = problem.find(kOption); at != std::string::npos)
-          problem.replace(at, kOption.size(), "--capacity");
+        if (kind_of(error) == Error::Kind::Capacity)
+          problem += " The server's option is --capacity.";
         record.set(nullptr, problem);
-        const auto is_the_systems = [&](int code) {
-          return problem.find(std::strerror(code)) != std::string::npos;
-        };
-        record.retry_ =
-            std::ranges::any_of(std::array{EMFILE, ENFILE, ENOMEM, EACCES, EIO}, is_the_systems)
-                ? ServerClock::now() + std::chrono::seconds(2)
-                : ServerClock::time_point::max();
+        record.retry_ = kind_of(error) == Error::Kind::System
+                            ? ServerClock::now() + std::chrono::seconds(2)
+                            : ServerClock::time_point::max();
       }
       record.stamp_ = located.stamp;
       record.description_stamp_ = description_stamp;

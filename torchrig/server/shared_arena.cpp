@@ -26,7 +26,7 @@ ArenaHandle share_arena(const Arena& arena, at::Device device) {
   handle.file = Descriptor(
       ::open(concat("/proc/self/fd/", arena.descriptor()).c_str(), O_RDONLY | O_CLOEXEC));
   if (!handle.file)
-    fail("Cannot share the weights with workers: ", errno_text(),
+    fail("Cannot share the weights with workers: ", SystemCause(),
          ". Mount /proc, or use --workers 0.");
   return handle;
 }

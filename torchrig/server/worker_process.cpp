@@ -51,7 +51,7 @@ WorkerProcess::WorkerProcess(const WorkerSetup& setup, std::function<void()> on_
     : setup_(setup) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    fail("Cannot start a worker: ", errno_text(), '.');
+    fail("Cannot start a worker: ", SystemCause(), '.');
   Descriptor ours(ends[0]);
   Descriptor theirs(ends[1]);
   const Descriptor memory = memory_file("torchrig-exchange", Exchange::kBytes);

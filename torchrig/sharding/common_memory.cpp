@@ -23,7 +23,7 @@ Descriptor create_common_file(int64_t bytes) {
   if (!folder) return memory_file("torchrig-shares", bytes);
   Descriptor file(::open(folder->c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600));
   if (!file || ::ftruncate(file.get(), bytes) != 0)
-    fail("Cannot make a file in ", *folder, ": ", errno_text(), '.');
+    fail("Cannot make a file in ", *folder, ": ", SystemCause(), '.');
   return file;
 }
 
@@ -31,7 +31,7 @@ Descriptor create_common_file(int64_t bytes) {
 void reserve_pages(const Descriptor& file, Range own) {
   if (own.size() == 0) return;
   errno = ::posix_fallocate(file.get(), own.begin, own.size());
-  if (errno != 0) fail("Cannot reserve it: ", errno_text(), '.');
+  if (errno != 0) fail("Cannot reserve it: ", SystemCause(), '.');
 }
 
 at::Tensor map_together(Team& team, int64_t bytes) {

@@ -51,7 +51,7 @@ SharedSegment::SharedSegment(std::vector<int> ranks, int index, const std::strin
     attach(ipc_handle);
   }
   struct flock lock = member_lock(index_);
-  if (::fcntl(fd_.get(), F_SETLK, &lock) != 0) fail("cannot lock a segment: ", errno_text());
+  if (::fcntl(fd_.get(), F_SETLK, &lock) != 0) fail("cannot lock a segment: ", SystemCause());
   memory_ = std::make_unique<Mapping>(bytes(), MAP_SHARED | MAP_POPULATE, fd_.get());
 }
 
@@ -64,7 +64,7 @@ void SharedSegment::create() {
   // Reserving the pages now turns a later SIGBUS into an error here.
   if (fd_) errno = ::posix_fallocate(fd_.get(), 0, static_cast<off_t>(bytes()));
   if (!fd_ || errno != 0) {
-    const std::string why = errno_text();
+    const SystemCause why;
     fail("cannot take ", format_bytes(static_cast<int64_t>(bytes())), " in ", folder(), ": ", why);
   }
 }
