@@ -36,12 +36,6 @@ List unpack_numbers(const at::Tensor& packed) {
   return list;
 }
 
-bool is_utf8(const std::string& text) {
-  const Json json = text;
-  return json.dump(-1, ' ', false, Json::error_handler_t::ignore) ==
-         json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
 class Encoder {
  public:
   Encoder(NamedTensors& tensors, KeyOrder order, OwnShards* shards)

@@ -2,35 +2,41 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <iomanip>
 #include <locale>
 #include <system_error>
 
 #include <c10/util/Exception.h>
+#include <rapidjson/encodings.h>
+#include <rapidjson/memorystream.h>
 
 namespace torchrig::detail {
 namespace {
 
 // The length of the printable character that starts `text`, or 0 if there is none.
 size_t printable_length(std::string_view text) {
-  const auto first = static_cast<unsigned char>(text[0]);
-  if (first < 0x80) return first >= 0x20 && first != 0x7f ? 1 : 0;
-  const auto length = static_cast<size_t>(std::countl_one(first));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = first & (0x7fU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xc0U) != 0x80) return 0;
-    code = code << 6U | (next & 0x3fU);
-  }
-  constexpr std::array<uint32_t, 5> kSmallest{0, 0, 0xa0, 0x800, 0x10000};
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  const size_t length = text.size();
+  const char32_t code = take_character(text).value_or(0);
+  const bool controls = code < 0x20 || (code >= 0x7f && code < 0xa0);
   const bool reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return code < kSmallest[length] || code > 0x10ffff || surrogate || reorders ? 0 : length;
+  return controls || reorders ? 0 : length - text.size();
 }
 
 }  // namespace
+
+std::optional<char32_t> take_character(std::string_view& text) {
+  rapidjson::MemoryStream in(text.data(), text.size());
+  unsigned code = 0;
+  if (text.empty() || !rapidjson::UTF8<>::Decode(in, &code)) return std::nullopt;
+  text.remove_prefix(in.Tell());
+  return code;
+}
+
+bool is_utf8(std::string_view text) {
+  while (take_character(text)) {
+  }
+  return text.empty();
+}
 
 std::string escape(std::string_view text) {
   std::string out;

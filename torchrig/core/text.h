@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <exception>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -42,6 +43,11 @@ template <typename... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   fail_as(Error::Kind::Usage, parts...);
 }
+
+/// Removes the first character of UTF-8 text, unless that is empty or starts with other bytes.
+std::optional<char32_t> take_character(std::string_view& text);
+
+bool is_utf8(std::string_view text);
 
 /// Makes foreign text safe for a terminal: controls, direction marks and broken UTF-8 are escaped.
 std::string escape(std::string_view text);

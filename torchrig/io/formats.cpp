@@ -107,7 +107,7 @@ Contents read_one(const fs::path& path, bool may_be_index) {
   if (format == Format::Safetensors) return unpack(read_safetensors(file), path);
   if (format == Format::Json) {
     if (!may_be_index) fail_on(path, "an index names this as a shard, but it is JSON.");
-    const Json json = read_json(*file);
+    const Json json = read_edited_json(*file);
     const auto read_shard = [](const fs::path& shard) { return read_one(shard, false); };
     if (!is_share_list(json)) return read_shards(*file, json, read_shard);
     return read_shares(file, json, [&](const fs::path& set) {

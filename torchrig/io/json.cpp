@@ -26,6 +26,11 @@ bool nests_too_deeply(std::string_view text) {
   return false;
 }
 
+std::string bytes_of_json(const InputFile& file) {
+  if (file.size() > kMaxHeaderBytes) fail_on(file.path(), "its JSON is past the limit of 100 MB.");
+  return file.read(0, file.size());
+}
+
 }  // namespace
 
 std::string decode_text(std::string_view bytes) {
@@ -51,8 +56,11 @@ Json parse_json(std::string_view text, const std::filesystem::path& source) {
 }
 
 Json read_json(const InputFile& file) {
-  if (file.size() > kMaxHeaderBytes) fail_on(file.path(), "its JSON is past the limit of 100 MB.");
-  return parse_json(decode_text(file.read(0, file.size())), file.path());
+  return parse_json(bytes_of_json(file), file.path());
+}
+
+Json read_edited_json(const InputFile& file) {
+  return parse_json(decode_text(bytes_of_json(file)), file.path());
 }
 
 void write_json(const Json& json, const std::filesystem::path& path) {

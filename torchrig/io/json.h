@@ -17,8 +17,11 @@ Json parse_json(std::string_view text, const std::filesystem::path& source);
 /// UTF-8, UTF-16 or UTF-32 as UTF-8 without a byte order mark, up to the first fault or zero.
 std::string decode_text(std::string_view bytes);
 
-/// Parses a whole file, in any of those encodings.
+/// Parses a file that torchrig wrote, which is UTF-8.
 Json read_json(const InputFile& file);
+
+/// Parses a file that people write or edit, in any of those encodings.
+Json read_edited_json(const InputFile& file);
 
 /// Writes the file atomically.
 void write_json(const Json& json, const std::filesystem::path& path);

@@ -118,18 +118,12 @@ std::optional<std::vector<int64_t>> dimensions_of(const PickleValue& value) {
   return dimensions;
 }
 
-// Each character is below 256, so in UTF-8 it has one byte, or two with its top bits in the first.
 std::string PythonBytes::decode() const {
   if (!is_text) return std::string(stored);
   std::string bytes;
   bytes.reserve(stored.size());
-  for (size_t i = 0; i < stored.size(); ++i) {
-    const auto lead = static_cast<unsigned char>(stored[i]);
-    bytes +=
-        lead < 0x80 || i + 1 == stored.size()
-            ? stored[i]
-            : static_cast<char>((lead << 6U) | (static_cast<unsigned char>(stored[++i]) & 63U));
-  }
+  std::string_view rest = stored;
+  while (const auto character = take_character(rest)) bytes += static_cast<char>(*character);
   return bytes;
 }
 

@@ -2,7 +2,6 @@
 
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
-#include "torchrig/io/json.h"
 #include "torchrig/io/pickle_opcodes.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/torch_archive.h"
@@ -81,7 +80,8 @@ class PickleWriter {
       put(opcode::kTuple2);
       put(opcode::kReduce);
     } else if (value.isString()) {
-      static_cast<void>(dump_json(value.toStringRef()));  // Rejects what is not UTF-8.
+      if (!is_utf8(value.toStringRef()))
+        fail("Names and text must be valid UTF-8, but this is not: ", quote(value.toStringRef()));
       put_string(value.toStringRef());
     } else if (value.isTensor()) {
       write_tensor(value.toTensor());

@@ -41,7 +41,7 @@ void LoadPlan::save(const std::filesystem::path& path) const {
 }
 
 LoadPlan LoadPlan::load(const std::filesystem::path& path) {
-  const detail::Json json = detail::read_json(detail::InputFile(path));
+  const detail::Json json = detail::read_edited_json(detail::InputFile(path));
   try {
     if (json.at("format") == kPlanFormat) {
       if (json.at("version") == kPlanVersion) return {json.at("groups").get<decltype(groups)>()};

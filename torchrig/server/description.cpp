@@ -28,7 +28,7 @@ std::vector<ServedTensor> described_tensors(const std::string& key, const Json& 
 }  // namespace
 
 Description Description::read(const std::filesystem::path& path) {
-  const Json json = read_json(InputFile(path));
+  const Json json = read_edited_json(InputFile(path));
   Description description;
   try {
     if (!json.is_object()) fail(R"(it must be an object, such as {"max_batch": 32}.)");

@@ -13,7 +13,7 @@ Json total_json(const ModelStatistics::Total& total = {}) {
 // The format wants UTF-8, and escapes only these three.
 std::string label_text(const std::string& name) {
   std::string text;
-  for (const char c : Json::parse(json_text(name)).get<std::string>()) {
+  for (const char c : is_utf8(name) ? name : escape(name)) {
     if (c == '\\' || c == '"' || c == '\n') text += '\\';
     text += c == '\n' ? 'n' : c;
   }
