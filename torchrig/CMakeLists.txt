@@ -4,7 +4,7 @@ add_library(torchrig_objects OBJECT)
 
 torchrig_unit(torchrig_objects core
   core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
-  core/intercept.cpp core/node_scopes.cpp core/private_random.cpp core/random.cpp
+  core/intercept.cpp core/node_scopes.cpp core/ownership.cpp core/private_random.cpp core/random.cpp
   core/saved_tensors.cpp core/share.cpp core/sparse.cpp core/storage.cpp core/streams.cpp core/tensors.cpp
   core/text.cpp core/warnings.cpp)
 torchrig_unit(torchrig_objects cpu

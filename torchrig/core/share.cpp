@@ -1,9 +1,5 @@
 #include "torchrig/core/share.h"
 
-#include <atomic>
-#include <mutex>
-#include <unordered_map>
-
 #include <ATen/ATen.h>
 
 #include "torchrig/core/intercept.h"
@@ -14,22 +10,9 @@
 namespace torchrig::detail {
 namespace {
 
-struct ShareTable {
-  std::mutex mutex;
-  std::atomic<bool> was_used = false;
-  std::unordered_map<const void*, std::weak_ptr<Share>> by_storage;
-};
-
-ShareTable& share_table() {
-  static auto& table = *new ShareTable;  // Never freed: a module may be a static too.
-  return table;
-}
-
 std::shared_ptr<Share> find_share(const c10::StorageImpl* storage) {
-  if (!share_table().was_used) return nullptr;
-  const std::scoped_lock lock(share_table().mutex);
-  const auto found = share_table().by_storage.find(storage);
-  return found != share_table().by_storage.end() ? found->second.lock() : nullptr;
+  const auto found = Ownership::find<std::weak_ptr<Share>>(storage);
+  return found ? found->lock() : nullptr;
 }
 
 void refuse_write(c10::StorageImpl* storage) {
@@ -71,18 +54,9 @@ Share::Share(at::TensorList handles, Parts parts)
   }
 }
 
-Share::~Share() {
-  const std::scoped_lock lock(share_table().mutex);
-  share_table().by_storage.erase(storage_._unsafe_get_target());
-}
-
 std::shared_ptr<Share> Share::make(at::TensorList handles, Parts parts) {
   auto share = std::make_shared<Share>(handles, std::move(parts));
-  {
-    const std::scoped_lock lock(share_table().mutex);
-    share_table().was_used = true;
-    share_table().by_storage[share->storage_._unsafe_get_target()] = share;
-  }
+  share->ownership_.emplace(handles[0].storage(), std::weak_ptr(share));
   share->rest();
   return share;
 }

@@ -7,6 +7,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "torchrig/core/ownership.h"
 #include "torchrig/core/scope.h"
 
 // Note [Shares]
@@ -59,7 +60,6 @@ class Share : public std::enable_shared_from_this<Share>, Immovable {
   static std::shared_ptr<Share> unless_gathered(const at::Tensor& tensor);
 
   Share(at::TensorList handles, Parts parts);
-  ~Share();
 
   const std::string& name() const { return parts_.name; }
   const std::shared_ptr<Holders>& holders() const { return parts_.holders; }
@@ -95,6 +95,7 @@ class Share : public std::enable_shared_from_this<Share>, Immovable {
 
   Parts parts_;
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  std::optional<Ownership> ownership_;
   std::vector<c10::VariableVersion> versions_;
   int64_t whole_numel_;
   std::string absence_;

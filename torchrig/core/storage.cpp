@@ -1,10 +1,8 @@
 #include "torchrig/core/storage.h"
 
-#include <mutex>
-#include <unordered_set>
-
 #include <ATen/ops/empty.h>
 
+#include "torchrig/core/ownership.h"
 #include "torchrig/core/private_access.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
@@ -37,32 +35,10 @@ void point_at(const c10::Storage& storage, at::DataPtr memory) {
   storage.set_data_ptr_noswap(std::move(memory));
 }
 
-// The storages that any pool owns, for any thread to ask about.
-struct PooledStorages {
-  std::mutex mutex;
-  std::unordered_set<const void*> all;
-};
-
-PooledStorages& pooled_storages() {
-  static auto& pooled = *new PooledStorages;  // Never freed: a model's handle may be a static too.
-  return pooled;
-}
-
 }  // namespace
 
-void set_pooled(const c10::Storage& storage, bool pooled) {
-  const std::scoped_lock lock(pooled_storages().mutex);
-  if (pooled) {
-    pooled_storages().all.insert(storage.unsafeGetStorageImpl());
-  } else {
-    pooled_storages().all.erase(storage.unsafeGetStorageImpl());
-  }
-}
-
 void require_unpooled(const at::Tensor& tensor, const std::string& name) {
-  const std::scoped_lock lock(pooled_storages().mutex);
-  if (tensor.has_storage() &&
-      pooled_storages().all.contains(tensor.storage().unsafeGetStorageImpl())) {
+  if (Ownership::find<PooledStorage>(tensor)) {
     fail(quote(name),
          " is already in a pool, which owns its memory. Use that model's handle, or drop the "
          "handle first.");

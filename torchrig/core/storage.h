@@ -30,8 +30,9 @@ void make_present(const c10::Storage& storage, const at::Tensor& memory);
 void refuse_writes(const c10::Storage& storage, void (*refuse)(c10::StorageImpl*));
 bool can_refuse_writes();
 
-/// Marks a storage whose memory a ModelPool decides about.
-void set_pooled(const c10::Storage& storage, bool pooled);
+/// The Ownership record of a storage whose memory a ModelPool decides about.
+struct PooledStorage {};
+
 /// Throws if the tensor is in such a storage: a change to it would not last.
 void require_unpooled(const at::Tensor& tensor, const std::string& name);
 

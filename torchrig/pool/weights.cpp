@@ -136,14 +136,13 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
   }
   for (const Region& region : regions_) {
     make_absent(region);
-    set_pooled(region.storage, true);
+    owned_.emplace_back(region.storage, PooledStorage());
   }
 }
 
 Weights::~Weights() {
   const NoInterception hidden;
   for (const Region& region : regions_) {
-    set_pooled(region.storage, false);
     if (!region.host.defined() || region.has_left()) continue;
     try {
       make_present(region.storage, region.host.to(device_));

@@ -5,6 +5,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "torchrig/core/ownership.h"
 #include "torchrig/module/state_dict.h"
 #include "torchrig/module/tree.h"
 #include "torchrig/pool/plan.h"
@@ -75,6 +76,7 @@ class Weights : Immovable {
       const std::function<bool(const Region&, const at::Tensor& host)>& fill) const;
 
   ModuleTree tree_;
+  std::deque<Ownership> owned_;
   std::filesystem::path path_;
   LoadOptions options_;
   at::Device device_;

@@ -1,7 +1,5 @@
 #include "torchrig/sharding/sharded_model.h"
 
-#include <unordered_map>
-
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "torchrig/core/gradients.h"
@@ -12,20 +10,12 @@
 namespace torchrig::detail {
 namespace {
 
-struct WeightTable {
-  struct Entry {
-    std::weak_ptr<ShardedModel> model;
-    size_t index;
-    Form form;
-  };
-  std::mutex mutex;
-  std::unordered_map<const void*, Entry> by_storage;
+// The Ownership record of a weight's storage, or of a twin's.
+struct GatheredStorage {
+  std::weak_ptr<ShardedModel> model;
+  size_t index;
+  Form form;
 };
-
-WeightTable& weight_table() {
-  static auto& table = *new WeightTable;  // Never freed: a wrapper may be a static too.
-  return table;
-}
 
 // The engine casts a gradient to the dtype of the input.
 struct CastOfWeight : torch::autograd::Function<CastOfWeight> {
@@ -58,24 +48,16 @@ std::string absence_of_twin(const ShardedWeight& weight) {
 }
 
 ShardedModel::Use ShardedModel::find(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.has_storage()) return {};
-  const std::scoped_lock lock(weight_table().mutex);
-  const auto found = weight_table().by_storage.find(tensor.storage().unsafeGetStorageImpl());
-  if (found == weight_table().by_storage.end()) return {};
-  return {found->second.model.lock(), found->second.index, found->second.form};
+  const auto found = Ownership::find<GatheredStorage>(tensor);
+  return found ? Use{found->model.lock(), found->index, found->form} : Use();
 }
 
 void ShardedModel::enter(const at::Tensor& tensor, size_t index, Form form) {
-  const std::scoped_lock lock(weight_table().mutex);
-  weight_table().by_storage[tensor.storage().unsafeGetStorageImpl()] = {weak_from_this(), index,
-                                                                        form};
+  owned_.emplace_back(tensor.storage(), GatheredStorage{weak_from_this(), index, form});
 }
 
 ShardedModel::~ShardedModel() {
   scheduler().remove(*this);
-  const std::scoped_lock lock(weight_table().mutex);
-  std::erase_if(weight_table().by_storage,
-                [](const auto& entry) { return entry.second.model.expired(); });
 }
 
 void ShardedModel::attach() {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <set>
 
+#include "torchrig/core/ownership.h"
 #include "torchrig/parallel/batch_norm_interceptor.h"
 #include "torchrig/sharding/fully_shard.h"
 #include "torchrig/sharding/gradient_share.h"
@@ -87,6 +89,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel>, Immovabl
  private:
   void enter(const at::Tensor& tensor, size_t index, Form form);
 
+  std::deque<Ownership> owned_;
   std::optional<c10::Stream> stream_;
 };
 
