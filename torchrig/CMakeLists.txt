@@ -6,7 +6,7 @@ torchrig_unit(torchrig_objects core
   core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
   core/intercept.cpp core/node_scopes.cpp core/ownership.cpp core/private_random.cpp core/random.cpp
   core/saved_tensors.cpp core/share.cpp core/sparse.cpp core/storage.cpp core/streams.cpp core/tensors.cpp
-  core/text.cpp core/warnings.cpp)
+  core/text.cpp core/unset.cpp core/unset_guard.cpp core/warnings.cpp)
 torchrig_unit(torchrig_objects cpu
   cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
@@ -21,7 +21,7 @@ torchrig_unit(torchrig_objects module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
   module/share_files.cpp module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp
-  module/ties.cpp module/tree.cpp module/unset_weights.cpp)
+  module/ties.cpp module/tree.cpp)
 torchrig_unit(torchrig_objects exported
   exported/aliases.cpp exported/batch_norm_forms.cpp exported/call_form.cpp exported/exported.cpp
   exported/expression.cpp exported/functionalized.cpp exported/graph.cpp exported/graph_reader.cpp

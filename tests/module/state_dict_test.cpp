@@ -95,35 +95,4 @@ TEST(Save, MayReplaceTheFileThatTensorsAreMappedFrom) {
               HasSubstr(".safetensors"));
 }
 
-TEST(SkipInit, ALoadNamesTheWeightsThatItLeavesUnset) {
-  const auto make = [] {
-    return nn::Sequential(nn::Linear(2, 2),
-                          nn::Embedding(nn::EmbeddingOptions(3, 2).padding_idx(0)),
-                          nn::Linear(2, 2), nn::Linear(2, 2));
-  };
-  auto net = [&] {
-    const rig::SkipInit scope;
-    auto made = make();
-    for (const Tensor& p : made[3]->parameters()) p.data().normal_();
-    return made;
-  }();
-  net[2]->as<nn::Linear>()->reset_parameters();
-  rig::move_to(net, torch::kDouble);
-  const Warnings warnings;
-  for (int i = 0; i < 2; ++i)
-    rig::load_state_dict(net, rig::state_dict(make()), {.skip = {"1", "2", "3"}});
-  EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("no values to \"1.weight\". These")));
-}
-
-TEST(SkipInit, DrawsNothingForWeightsButKeepsConstants) {
-  torch::manual_seed(0);
-  const Tensor expected = torch::rand(3);
-  torch::manual_seed(0);
-  const rig::SkipInit scope;
-  const nn::Sequential net(nn::Linear(9, 9), nn::Embedding(9, 9), nn::Conv2d(2, 2, 3),
-                           nn::LSTM(3, 3), nn::BatchNorm1d(4));
-  EXPECT_TRUE(same(torch::rand(3), expected));
-  EXPECT_TRUE(same(net->named_buffers()["4.running_var"], torch::ones(4)));
-}
-
 }  // namespace

@@ -228,4 +228,18 @@ TEST(Ddp, NamesTheFirstParameterThatDiffers) {
             HasSubstr("rank 1 has the parameter \"2.weight\" [16, 16]")));
 }
 
+TEST(Ddp, WeightsFromSkipInitMayBeLoadedOnRankZeroOrAfterWrapping) {
+  const auto trained = make_mlp(3);
+  auto net = [] {
+    const rig::SkipInit scope;
+    return make_mlp(0);
+  }();
+  if (rig::World().rank() == 0)
+    rig::load_state_dict(net, rig::state_dict(trained), {.skip = {"2"}});
+  const auto model = rig::make_ddp(net);
+  EXPECT_THAT(error_of([&] { return model(here::ones({1, 8})); }), HasSubstr("\"2.weight\""));
+  rig::load_state_dict(net, rig::state_dict(trained), {.skip = {"0"}});
+  EXPECT_TRUE(same_state(net, trained));
+}
+
 }  // namespace

@@ -3,9 +3,15 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "torchrig/core/private_access.h"
 #include "torchrig/core/text.h"
+#include "torchrig/core/unset.h"
+#include "torchrig/core/unset_guard.h"
 
 namespace torchrig::detail {
+
+template struct Expose<struct KeysOfTensor, &c10::TensorImpl::key_set_>;
+
 namespace {
 
 // A key above autograd that LibTorch reserves for use from outside.
@@ -29,10 +35,12 @@ const Chain* current_chain() {
 
 void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                  torch::jit::Stack* stack) {
+  const bool is_in_scope = c10::impl::tls_is_dispatch_key_included(kInterceptKey);
   const NoInterception hidden;
-  const Chain* chain = current_chain();
+  const Chain* chain = is_in_scope ? current_chain() : nullptr;
   OperatorCall(op, keys, *stack,
-               chain != nullptr ? chain->interceptors : c10::ArrayRef<Interceptor*>())
+               chain != nullptr ? chain->interceptors : c10::ArrayRef<Interceptor*>(),
+               !is_in_scope || any_is_unset() ? &unset_guard() : nullptr)
       .proceed();
 }
 
@@ -89,6 +97,7 @@ void OperatorCall::proceed() {
     next->intercept(*this);
     return;
   }
+  if (last_ != nullptr) return std::exchange(last_, nullptr)->intercept(*this);
   const auto below = keys_ & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kInterceptKey);
   if (watcher_ == nullptr) {
     op_.redispatchBoxed(below, &stack_);
@@ -142,6 +151,13 @@ std::vector<std::shared_ptr<Interceptor>> interceptors_for_recomputation() {
     }
   }
   return kept;
+}
+
+void intercept_always(const at::Tensor& tensor, bool enabled) {
+  c10::DispatchKeySet& keys = tensor.unsafeGetTensorImpl()->*member_of(MemberTag<KeysOfTensor>());
+  if (keys.has(kInterceptKey) == enabled) return;
+  register_fallback();
+  keys = enabled ? keys.add(kInterceptKey) : keys.remove(kInterceptKey);
 }
 
 InterceptScope::InterceptScope(Interceptor& interceptor)

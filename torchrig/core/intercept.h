@@ -23,8 +23,9 @@ class Interceptor;
 class OperatorCall {
  public:
   OperatorCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-               std::vector<c10::IValue>& stack, c10::ArrayRef<Interceptor*> chain)
-      : op_(op), keys_(keys), stack_(stack), chain_(chain) {}
+               std::vector<c10::IValue>& stack, c10::ArrayRef<Interceptor*> chain,
+               Interceptor* last)
+      : op_(op), keys_(keys), stack_(stack), chain_(chain), last_(last) {}
 
   const c10::OperatorHandle& op() const { return op_; }
   const c10::FunctionSchema& schema() const;
@@ -49,6 +50,7 @@ class OperatorCall {
   c10::DispatchKeySet keys_;
   std::vector<c10::IValue>& stack_;
   c10::ArrayRef<Interceptor*> chain_;
+  Interceptor* last_;  ///< May be null.
   Interceptor* watcher_ = nullptr;
 };
 
@@ -72,6 +74,10 @@ class Interceptor {
 
 /// The for_recomputation() of each interceptor that this thread is in, outermost first.
 std::vector<std::shared_ptr<Interceptor>> interceptors_for_recomputation();
+
+/// Whether the operators of this tensor, and of views that are taken later, reach unset_guard()
+/// outside any scope too.
+void intercept_always(const at::Tensor& tensor, bool enabled);
 
 /// Shows `interceptor` every operator of this thread, and of the autograd and TorchScript threads
 /// that work for it, until the scope ends.

@@ -34,6 +34,13 @@ class Ownership : Immovable {
     return find<Record>(tensor.storage().unsafeGetStorageImpl());
   }
 
+  static bool has_any(const at::Tensor& tensor) {
+    bool found = false;
+    visit(tensor.storage().unsafeGetStorageImpl(),
+          [&](const std::any& /*record*/) { found = true; });
+    return found;
+  }
+
  private:
   static void visit(const c10::StorageImpl* storage, c10::function_ref<void(const std::any&)> see);
 

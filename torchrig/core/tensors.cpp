@@ -42,6 +42,11 @@ bool same_dense_layout(const at::Tensor& a, const at::Tensor& b) {
   return true;
 }
 
+bool fills_its_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
+         tensor.nbytes() == tensor.storage().nbytes();
+}
+
 int64_t element_span(at::IntArrayRef sizes, at::IntArrayRef strides) {
   if (std::ranges::find(sizes, 0) != sizes.end()) return 0;
   int64_t span = 1;

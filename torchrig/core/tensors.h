@@ -29,6 +29,9 @@ at::Tensor as_real(const at::Tensor& tensor);
 /// Whether two tensors of one shape keep their elements in the same order, without gaps.
 bool same_dense_layout(const at::Tensor& a, const at::Tensor& b);
 
+/// Whether the tensor has all bytes of its storage, each once.
+bool fills_its_storage(const at::Tensor& tensor);
+
 /// How many elements lie from the first to the last of a strided tensor, both included.
 int64_t element_span(at::IntArrayRef sizes, at::IntArrayRef strides);
 

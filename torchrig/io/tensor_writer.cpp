@@ -9,6 +9,7 @@
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/io/json.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/shards.h"
@@ -209,6 +210,7 @@ void require_saveable(const at::Tensor& tensor, const std::string& what) {
   if (!tensor.defined() || tensor.is_meta()) {
     fail(what, " has no values to save: it is undefined or on the meta device.");
   }
+  require_values(tensor);
   if ((tensor.layout() != at::kStrided && !has_sparse_layout(tensor)) || tensor.is_quantized() ||
       tensor.is_nested()) {
     fail(what, " is quantized, nested or opaque. Convert it to a plain tensor to save it.");

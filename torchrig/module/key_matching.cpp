@@ -7,8 +7,7 @@
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include "torchrig/core/text.h"
-#include "torchrig/core/warnings.h"
-#include "torchrig/module/unset_weights.h"
+#include "torchrig/core/unset.h"
 
 namespace torchrig::detail {
 namespace {
@@ -222,20 +221,7 @@ class KeyMatcher {
 
 KeyMatch match_keys(const ModuleTree& tree, const Offer& offer, const LoadOptions& options) {
   KeyMatch match = KeyMatcher(tree, offer, options).match();
-  for (const auto& pair : match.pairs) take_unset_mark(pair.slot->tensor);
-  std::vector<std::string> unset;
-  for (size_t i = 0; i < tree.slots.size(); ++i) {
-    const ModuleTree::Slot& slot = tree.slots[i];
-    if (take_unset_mark(slot.tensor) && slot.first == i && !slot.tensor.is_meta())
-      unset.push_back(quote(slot.name));
-  }
-  if (!unset.empty()) {
-    warn(concat(
-        offer.origin, " gives no values to ", comma_list(unset, 8),
-        ". These were built under SkipInit, so they hold whatever was in memory. Unless another "
-        "file has them, call reset_parameters() on their layers, or build them outside the "
-        "scope."));
-  }
+  if (any_is_unset()) name_unset(tree.named_tensors());
   return match;
 }
 

@@ -9,6 +9,7 @@
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/module/overlap.h"
 #include "torchrig/module/stock_layers.h"
@@ -32,7 +33,7 @@ void convert_overlapping(at::TensorList tensors, const std::vector<size_t>& set,
     const at::Tensor& t = tensors[i];
     length = std::max(length, offset_of(t) + detail::element_span(t.sizes(), t.strides()));
   }
-  const at::Tensor block = first.is_meta()
+  const at::Tensor block = first.is_meta() || detail::is_unset(first)
                                ? first.as_strided({length}, {1})
                                : at::from_blob(first.data_ptr(), {length}, first.options());
   const at::Tensor moved = convert(block);
@@ -75,7 +76,9 @@ void move_module(const ModuleView& module, const Conversion& convert,
         before.push_back(tensors[i].detach());
         detail::replace_data(tensors[i], after[i]);
       }
-      for (const auto& node : tree.nodes) detail::flatten_rnn_weights(node.module);
+      if (std::ranges::none_of(tensors, &detail::is_unset)) {
+        for (const auto& node : tree.nodes) detail::flatten_rnn_weights(node.module);
+      }
     }
     if (after_move) after_move();
   } catch (...) {

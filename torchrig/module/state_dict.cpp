@@ -6,6 +6,7 @@
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/module/key_matching.h"
 #include "torchrig/module/share_files.h"
 
@@ -20,7 +21,7 @@ void materialize(const detail::ModuleTree& tree,
   std::vector<at::Tensor> memory(tree.slots.size());
   for (const auto* slot : targets) {
     if (slot->tensor.has_storage() && detail::is_absent(slot->tensor.storage()) &&
-        !detail::Share::of(slot->tensor)) {
+        !detail::Share::of(slot->tensor) && !detail::is_unset(slot->tensor)) {
       const auto bytes = static_cast<int64_t>(slot->tensor.storage().nbytes());
       detail::make_present(slot->tensor.storage(),
                            at::empty({bytes}, slot->tensor.options().dtype(at::kByte)));
@@ -36,6 +37,19 @@ void materialize(const detail::ModuleTree& tree,
   }
 }
 
+// Gives the targets memory, and has `write` fill them.
+void fill_slots(const detail::ModuleTree& tree,
+                const std::vector<const detail::ModuleTree::Slot*>& targets,
+                const std::function<void()>& write) {
+  materialize(tree, targets);
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(targets.size());
+  for (const auto* slot : targets) tensors.push_back(slot->tensor);
+  detail::UnsetAccess access(tensors);
+  write();
+  access.mark_written(tensors);
+}
+
 // Runs the two stages of a load. If the module is fully sharded all ranks do, and agree after each.
 void check_then_write(const detail::ModuleTree& tree, const std::function<void()>& check,
                       const std::function<void()>& write) {
@@ -47,31 +61,34 @@ void check_then_write(const detail::ModuleTree& tree, const std::function<void()
     holders ? holders->together("load() of a fully sharded model", *stage) : (*stage)();
 }
 
+void copy_into_slot(const at::Tensor& target, const at::Tensor& value) {
+  if (detail::has_sparse_layout(target)) return detail::assign_sparse(target, value);
+  at::Tensor dense = detail::has_sparse_layout(value) ? value.to_dense() : value;
+  if (target.dim() == 0) dense = dense.squeeze();
+  const auto share = detail::Share::unless_gathered(target);
+  const auto given = detail::Share::unless_gathered(dense);
+  if (share && given) {
+    detail::copy_share(*given, dense, *share, target);
+  } else if (share) {
+    share->assign(target, dense);
+  } else {
+    target.copy_(dense);
+  }
+}
+
 void copy_into_module(const detail::ModuleTree& tree, const detail::KeyMatch& match,
                       const std::vector<at::Tensor>& values) {
   std::vector<const detail::ModuleTree::Slot*> targets;
   targets.reserve(match.pairs.size());
-  for (const auto& pair : match.pairs) targets.push_back(pair.slot);
-  materialize(tree, targets);
-  const c10::InferenceMode any_target;
-  for (const auto& [slot, source, transposed] : match.pairs) {
-    const at::Tensor value = transposed ? values[source].t() : values[source];
-    if (detail::has_sparse_layout(slot->tensor)) {
-      detail::assign_sparse(slot->tensor, value);
-      continue;
-    }
-    at::Tensor dense = detail::has_sparse_layout(value) ? value.to_dense() : value;
-    if (slot->tensor.dim() == 0) dense = dense.squeeze();
-    const auto share = detail::Share::unless_gathered(slot->tensor);
-    const auto given = detail::Share::unless_gathered(dense);
-    if (share && given) {
-      detail::copy_share(*given, dense, *share, slot->tensor);
-    } else if (share) {
-      share->assign(slot->tensor, dense);
-    } else {
-      slot->tensor.copy_(dense);
-    }
+  for (const auto& pair : match.pairs) {
+    detail::require_values(values[pair.source]);
+    targets.push_back(pair.slot);
   }
+  fill_slots(tree, targets, [&] {
+    const c10::InferenceMode any_target;
+    for (const auto& [slot, source, transposed] : match.pairs)
+      copy_into_slot(slot->tensor, transposed ? values[source].t() : values[source]);
+  });
 }
 
 }  // namespace
@@ -119,11 +136,12 @@ void detail::read_into_module(const ModuleTree& tree, const FileMatch& match) {
     targets.push_back(slot);
     if (!Share::unless_gathered(slot->tensor)) jobs.emplace_back(&stored, slot->tensor);
   }
-  materialize(tree, targets);
-  for (const auto* slot : targets) {
-    if (!slot->tensor.is_inference()) slot->tensor.unsafeGetTensorImpl()->bump_version();
-  }
-  read_all_into(jobs);
+  fill_slots(tree, targets, [&] {
+    for (const auto* slot : targets) {
+      if (!slot->tensor.is_inference()) slot->tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    read_all_into(jobs);
+  });
   for (const auto& [slot, stored] : match) {
     if (const auto share = Share::unless_gathered(slot->tensor))
       read_into_share(stored, slot->tensor, *share);
@@ -144,6 +162,7 @@ LoadReport load(const ModuleView& module, const std::filesystem::path& path,
 void save(const ModuleView& module, const std::filesystem::path& path, const SaveOptions& options) {
   NamedTensors tensors("Tensor");
   const detail::ModuleTree tree(module);
+  if (detail::any_is_unset()) detail::name_unset(tree.named_tensors());
   const std::vector<bool> chosen = tree.chosen(options.only);
   for (size_t i = 0; i < tree.slots.size(); ++i) {
     const auto& slot = tree.slots[i];

@@ -95,6 +95,13 @@ std::vector<const ModuleTree::Slot*> ModuleTree::handles() const {
   return result;
 }
 
+std::vector<std::pair<std::string, at::Tensor>> ModuleTree::named_tensors() const {
+  std::vector<std::pair<std::string, at::Tensor>> named;
+  named.reserve(slots.size());
+  for (const Slot& slot : slots) named.emplace_back(slot.name, slot.tensor);
+  return named;
+}
+
 std::vector<bool> ModuleTree::chosen(Only only) const {
   std::vector<bool> trainable(slots.size());
   for (const Slot& slot : slots) {

@@ -42,6 +42,8 @@ struct ModuleTree {
   /// buffer is among all, but neither trainable nor frozen.
   std::vector<bool> chosen(Only only) const;
 
+  std::vector<std::pair<std::string, at::Tensor>> named_tensors() const;
+
   std::vector<Node> nodes;
   std::vector<Slot> slots;
 };

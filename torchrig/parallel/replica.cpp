@@ -6,6 +6,7 @@
 #include "torchrig/core/backward.h"
 #include "torchrig/core/gradients.h"
 #include "torchrig/core/share.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/module/stock_layers.h"
 #include "torchrig/parallel/join.h"
 #include "torchrig/parallel/registry.h"
@@ -50,6 +51,7 @@ Replica::Replica(std::shared_ptr<Team> team, const ModuleView& module, const Ddp
     }
   }
   if (team_->size() == 1) return;
+  if (any_is_unset()) name_unset(tree.named_tensors());
   require_same_model(*team_, tree, "make_ddp",
                      concat("the DdpOptions {", options.sync_batch_norm, ", ",
                             options.broadcast_buffers, ", ", options.compress_gradients, ", ",
@@ -73,7 +75,18 @@ void Replica::attach() {
 }
 
 void Replica::broadcast_state(int root) {
-  broadcast_tensors(*team_, "the broadcast of the model", state_, root);
+  constexpr const char* kCall = "the broadcast of the model";
+  // What the root has built under SkipInit may be loaded later. The others need not load theirs.
+  std::string lacking;
+  for (const at::Tensor& tensor : state_) lacking += lacks_values(tensor) ? '1' : '0';
+  lacking = team_->gather_text(kCall, lacking)[root];
+  std::vector<at::Tensor> sent;
+  for (size_t i = 0; i < state_.size(); ++i) {
+    if (lacking[i] == '0') sent.push_back(state_[i]);
+  }
+  UnsetAccess access(sent);
+  broadcast_tensors(*team_, kCall, sent, root);
+  access.mark_written(sent);
 }
 
 bool Replica::has_any(at::TensorList parameters) const {

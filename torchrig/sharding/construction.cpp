@@ -5,7 +5,6 @@
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
-#include "torchrig/module/unset_weights.h"
 #include "torchrig/sharding/unobserved.h"
 
 namespace torchrig::detail {
@@ -30,11 +29,6 @@ std::vector<at::Tensor> dense_tensors_among(std::span<c10::IValue> values) {
 
 }  // namespace
 
-bool fills_its_storage(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
-         tensor.nbytes() == tensor.storage().nbytes();
-}
-
 void Construction::intercept(OperatorCall& call) {
   std::vector<at::Tensor> in_use = dense_tensors_among(call.arguments());
   for (const at::Tensor& tensor : in_use) restore(tensor);
@@ -55,8 +49,8 @@ void Construction::touch(const at::Tensor& tensor, bool was_weight) {
 
 bool Construction::can_cut(const at::Tensor& tensor) const {
   return tensor.defined() && tensor.is_leaf() && tensor.is_floating_point() &&
-         fills_its_storage(tensor) && !is_absent(tensor.storage()) && !is_unset(tensor) &&
-         !Share::of(tensor) && holders_.team().serves(tensor.device());
+         fills_its_storage(tensor) && !is_absent(tensor.storage()) && !Share::of(tensor) &&
+         holders_.team().serves(tensor.device());
 }
 
 void Construction::cut_oldest(const std::vector<at::Tensor>& in_use) {

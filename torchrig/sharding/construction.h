@@ -57,7 +57,4 @@ class Construction : public Interceptor, Immovable {
   int64_t next_sweep_ = 0;
 };
 
-/// Whether the tensor has all bytes of its storage, each once.
-bool fills_its_storage(const at::Tensor& tensor);
-
 }  // namespace torchrig::detail

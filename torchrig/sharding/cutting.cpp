@@ -6,11 +6,11 @@
 #include "torchrig/comm/together.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/cpu/tuning.h"
 #include "torchrig/module/overlap.h"
 #include "torchrig/module/stock_layers.h"
-#include "torchrig/module/unset_weights.h"
 #include "torchrig/parallel/registry.h"
 #include "torchrig/parallel/same_model.h"
 #include "torchrig/sharding/blocks.h"
@@ -131,7 +131,7 @@ class ModuleCutter {
   std::string unset_on_first_rank() const {
     std::string own;
     for (const Slot* slot : firsts_)
-      own += take_unset_mark(slot->tensor) || slot->tensor.is_meta() ? '1' : '0';
+      own += lacks_values(slot->tensor) || slot->tensor.is_meta() ? '1' : '0';
     return all_.gather_text(kCutCall, own)[0];
   }
 
@@ -159,6 +159,8 @@ class ModuleCutter {
   at::Tensor share_of_first_rank(const at::Tensor& weight, const at::Tensor& layout, Range own) {
     if (at::Tensor share = construction_.release_share(weight); share.defined()) return share;
     const at::Device device = all_.serves(weight.device()) ? weight.device() : at::kCPU;
+    UnsetAccess access(weight);
+    access.mark_written(weight);
     at::Tensor whole = weight.variable_data();
     if (device != weight.device() || !weight.is_non_overlapping_and_dense())
       whole = at::empty_like(layout, weight.options().device(device)).copy_(whole);
