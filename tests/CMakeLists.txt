@@ -23,7 +23,7 @@ torchrig_unit(unit_tests runs
   exported/exported_test.cpp optim/ema_test.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
-  io/page_cache_test.cpp)
+  io/page_cache_test.cpp io/replacing_test.cpp)
 torchrig_unit(unit_tests pool
   device/lone_team_test.cpp device/one_rank_test.cpp device/simulated_test.cpp
   pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp

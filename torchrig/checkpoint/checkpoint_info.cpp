@@ -1,6 +1,7 @@
 #include "torchrig/checkpoint/checkpoint_info.h"
 
 #include "torchrig/checkpoint/saved_checkpoint.h"
+#include "torchrig/io/file.h"
 
 namespace torchrig {
 
@@ -23,7 +24,7 @@ CheckpointInfo detail::describe_checkpoint(const std::filesystem::path& path, in
 
 std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& folder) {
   std::vector<CheckpointInfo> all;
-  for (const auto& [number, path] : detail::numbered_folders(folder)) {
+  for (const auto& [number, path] : detail::numbered_folders(detail::anchored(folder))) {
     if (detail::holds_checkpoint(path)) all.push_back(detail::describe_checkpoint(path, number));
   }
   return all;

@@ -131,11 +131,12 @@ std::shared_ptr<Checkpoints::State> Checkpoints::open(const std::filesystem::pat
     detail::fail("CheckpointOptions::keep is ", options.keep, ". Use 1 or more, or 0 to keep all.");
   if (options.best.keep < 1)
     detail::fail("KeepBest::keep is ", options.best.keep, ". Use 1 or more.");
-  auto state = std::make_shared<State>(State{folder, options, detail::Run(std::move(parts))});
+  auto state = std::make_shared<State>(
+      State{detail::anchored(folder), options, detail::Run(std::move(parts))});
   State& s = *state;
   if (options.save_on_sigterm) s.sigterm = std::make_unique<detail::SigtermFlag>();
   together(s.team.get(), "Checkpoints", [&] {
-    if (s.rank() == 0) s.folder = std::make_unique<detail::CheckpointFolder>(folder, s.options);
+    if (s.rank() == 0) s.folder = std::make_unique<detail::CheckpointFolder>(s.path, s.options);
   });
   if (s.team && options.background)
     s.writers = s.team->split(0, detail::Team::Transports::kOnlyGloo);

@@ -9,7 +9,7 @@ using PackageLoader = torch::inductor::AOTIModelPackageLoader;
 
 std::shared_ptr<PackageLoader> load_package(const Pt2Archive& archive) {
   try {
-    return std::make_shared<PackageLoader>(archive.path(), archive.name());
+    return std::make_shared<PackageLoader>(archive.zip().file()->anchored_path(), archive.name());
   } catch (const std::exception& error) {
     fail_on(archive.path(),
             "LibTorch cannot load this AOTInductor package: ", escape(reason(error)),

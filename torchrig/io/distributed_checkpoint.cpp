@@ -111,7 +111,7 @@ class DistributedLister {
     const std::string name(attribute(index, "fqn").text);
     const std::string relative(attribute(info, "relative_path").text);
     limits_.spend(name.size() + relative.size());
-    const ChunkRecord record{shard_path(*file_, relative),
+    const ChunkRecord record{anchored(shard_path(*file_, relative)),
                              static_cast<uint64_t>(attribute(info, "offset").integer),
                              static_cast<uint64_t>(attribute(info, "length").integer)};
     const PickleValue* transforms = info.state->find("transform_descriptors");

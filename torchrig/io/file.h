@@ -30,6 +30,11 @@ template <typename... Parts>
           ". Upgrade torchrig to read it.");
 }
 
+/// What the path means now, for a class that keeps it while the program may change its directory.
+inline std::filesystem::path anchored(const std::filesystem::path& path) {
+  return path.empty() ? path : std::filesystem::absolute(path);
+}
+
 /// Tells one version of a file from another.
 struct FileStamp {
   /// All zeros unless it is a regular file.
@@ -50,7 +55,10 @@ class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
 
+  /// As it was given, for messages.
   const std::filesystem::path& path() const { return path_; }
+  /// For opening it, or a file beside it, later.
+  const std::filesystem::path& anchored_path() const { return anchored_path_; }
   uint64_t size() const { return stamp_.size; }
   const FileStamp& stamp() const { return stamp_; }
   int descriptor() const { return fd_.get(); }
@@ -89,6 +97,7 @@ class InputFile {
   size_t read_direct(uint64_t offset, std::span<std::byte> out) const;
 
   std::filesystem::path path_;
+  std::filesystem::path anchored_path_;
   mutable Descriptor fd_;
   FileStamp stamp_;
   mutable std::atomic<uint64_t> small_reads_ = 0;

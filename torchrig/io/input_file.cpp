@@ -41,7 +41,7 @@ FileStamp FileStamp::of(int descriptor) {
 }
 
 InputFile::InputFile(std::filesystem::path path)
-    : path_(std::move(path)), fd_(open_to_read(path_)) {
+    : path_(std::move(path)), anchored_path_(anchored(path_)), fd_(open_to_read(path_)) {
   if (!fd_) fail_on(path_, "cannot open it: ", SystemCause(), '.');
   stamp_ = FileStamp::of(fd_.get());
   if (!stamp_) fail_on(path_, "not a regular file. Copy its contents into one.");
@@ -59,7 +59,7 @@ void InputFile::rest() const {
 
 void InputFile::wake() const {
   if (fd_) return;
-  fd_ = open_to_read(path_);
+  fd_ = open_to_read(anchored_path_);
   if (has_changed()) fd_ = {};
 }
 

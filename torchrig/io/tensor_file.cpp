@@ -123,7 +123,7 @@ int64_t TensorInfo::bytes() const {
 }
 
 TensorFile::TensorFile(const std::filesystem::path& path)
-    : path_(path), state_(std::make_shared<State>(detail::read_contents(path))) {
+    : path_(detail::anchored(path)), state_(std::make_shared<State>(detail::read_contents(path))) {
   const detail::Contents& contents = state_->contents;
   if (contents.tensors.empty() && !contents.unreadable.empty()) contents.require_whole(path);
 }

@@ -73,7 +73,7 @@ std::vector<StorageSet> storage_sets(const ModuleTree& tree, const std::vector<b
 Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions options,
                  bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name)
     : tree_(std::move(tree)),
-      path_(path.empty() ? path : std::filesystem::absolute(path)),
+      path_(anchored(path)),
       options_(std::move(options)),
       device_(device),
       absent_message_(concat("torchrig: the weights of ", quote(name),

@@ -1,0 +1,43 @@
+// Files that are replaced, and directories that change, while a program holds their names.
+#include "tests/support/support.h"
+
+namespace {
+
+namespace fs = std::filesystem;
+
+nn::Linear filled_with(double value, int64_t width = 4) {
+  nn::Linear layer(width, width);
+  for (const Tensor& p : layer->parameters()) p.data().fill_(value);
+  return layer;
+}
+
+TEST(Paths, MeanWhatTheyDidWhenTheyWereGiven) {
+  const TempFolder folder;
+  const fs::path start = fs::current_path();
+  const rig::detail::AtExit go_back([&] { fs::current_path(start); });
+  for (const char* name : {"second", "first"}) {
+    fs::create_directory(folder / name);
+    fs::current_path(folder / name);
+    rig::save(filled_with(name[0]), "model.safetensors");
+  }
+  auto net = filled_with(0);
+  rig::Checkpoints checkpoints("run", net);
+  checkpoints.save();
+  const rig::CheckpointInfo listed = rig::list_checkpoints("run").at(0);
+  const rig::TensorFile file("model.safetensors");
+  rig::ModelPool pool({.device = torch::kCPU, .capacity_bytes = 1 << 20});
+  // A pool closes the files of all but 64 models, and opens them again by name.
+  std::vector<rig::ModelHandle<nn::LinearImpl>> handles;
+  handles.reserve(70);
+  for (int i = 0; i < 70; ++i) handles.push_back(pool.add(filled_with(0), "model.safetensors"));
+
+  fs::current_path(folder / "second");
+  checkpoints.save();
+  EXPECT_EQ(rig::list_checkpoints(folder / "first/run").size(), 2);
+  EXPECT_FALSE(fs::exists("run"));
+  EXPECT_TRUE(fs::exists(listed.path));
+  EXPECT_TRUE(fs::equivalent(file.path(), folder / "first/model.safetensors"));
+  EXPECT_EQ(handles[0](torch::zeros(4))[0].item<float>(), 'f');
+}
+
+}  // namespace
