@@ -1,4 +1,6 @@
 // Files that are replaced, and directories that change, while a program holds their names.
+#include <thread>
+
 #include "tests/support/support.h"
 
 namespace {
@@ -38,6 +40,29 @@ TEST(Paths, MeanWhatTheyDidWhenTheyWereGiven) {
   EXPECT_TRUE(fs::exists(listed.path));
   EXPECT_TRUE(fs::equivalent(file.path(), folder / "first/model.safetensors"));
   EXPECT_EQ(handles[0](torch::zeros(4))[0].item<float>(), 'f');
+}
+
+// As `cp -p` does, for files with one size and one time.
+void copy_keeping_the_time(const fs::path& from, const fs::path& to) {
+  const auto time = fs::last_write_time(to);
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));  // A file's clock ticks slowly.
+  std::ofstream(to, std::ios::binary) << std::ifstream(from, std::ios::binary).rdbuf();
+  fs::last_write_time(to, time);
+}
+
+TEST(ReplacedFiles, APoolSeesACopyThatKeepsTheSizeAndTheTime) {
+  const TempFolder folder;
+  // The two files have their tensors in other places.
+  const Tensor weight = torch::ones({4, 4});
+  rig::save_tensors({{"weight", weight}, {"bias", torch::full({4}, 2.0)}}, folder / "model.pt");
+  rig::save_tensors({{"bias", torch::full({4}, 3.0)}, {"weight", weight}}, folder / "new/model.pt");
+  rig::ModelPool pool({.device = torch::kCPU, .capacity_bytes = 1 << 20});
+  const auto handle = pool.add(filled_with(0), folder / "model.pt");
+  EXPECT_EQ(handle(torch::zeros(4))[0].item<float>(), 2);
+  ASSERT_EQ(fs::file_size(folder / "new/model.pt"), fs::file_size(folder / "model.pt"));
+  copy_keeping_the_time(folder / "new/model.pt", folder / "model.pt");
+  handle.evict();
+  EXPECT_EQ(handle(torch::zeros(4))[0].item<float>(), 3);
 }
 
 }  // namespace

@@ -124,7 +124,7 @@ void write_payloads(const Pt2Archive& archive, const NamedTensors& values,
                     const ValuesOf& values_of, const std::filesystem::path& path) {
   const ZipArchive& zip = archive.zip();
   const auto require_unchanged = [&] {
-    if (zip.file()->has_changed())
+    if (!zip.is_unchanged())
       fail_on(archive.path(),
               "it was rewritten after the program was loaded from it. Write the weights with "
               "save() instead.");

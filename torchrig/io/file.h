@@ -43,11 +43,17 @@ struct FileStamp {
 
   explicit operator bool() const { return inode != 0; }
   bool operator==(const FileStamp& other) const = default;
+  bool is_same_file(const FileStamp& other) const {
+    return device == other.device && inode == other.inode;
+  }
 
   uint64_t device = 0;
   uint64_t inode = 0;
   uint64_t size = 0;
   int64_t modified_ns = 0;
+  /// No program can set this time back, as `cp -p` does the other. But a new name moves it too.
+  int64_t changed_ns = 0;
+  uint64_t links = 0;
 };
 
 /// A regular file that any thread may read. It stays the same file if its name is given to another.
@@ -81,8 +87,10 @@ class InputFile {
   /// Whether the range seems to be in the page cache.
   bool is_cached(uint64_t offset, uint64_t size) const;
 
-  /// Whether the file has been written to since it was opened.
+  /// Whether the file may have been written to since it was opened. A chmod() counts too.
   bool has_changed() const;
+  /// Whether its size or its time of writing show that it has.
+  bool was_written() const;
   /// Throws if so: what was read since may belong to another version.
   void require_unchanged() const;
 
@@ -102,6 +110,8 @@ class InputFile {
   FileStamp stamp_;
   mutable std::atomic<uint64_t> small_reads_ = 0;
   mutable std::atomic<uint64_t> samples_ = 0;
+  mutable std::mutex comparing_;
+  mutable FileStamp last_seen_;
   mutable std::mutex opening_;
   mutable Descriptor direct_;
   mutable std::shared_ptr<Mapping> residency_;

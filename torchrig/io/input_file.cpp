@@ -24,8 +24,20 @@ Descriptor open_to_read(const std::filesystem::path& path) {
 
 FileStamp stamp_from(int status, const struct stat& info) {
   if (status != 0 || !S_ISREG(info.st_mode)) return {};
-  return {info.st_dev, std::max<uint64_t>(info.st_ino, 1), static_cast<uint64_t>(info.st_size),
-          (info.st_mtim.tv_sec * 1'000'000'000) + info.st_mtim.tv_nsec};
+  const auto nanoseconds = [](timespec time) {
+    return (time.tv_sec * 1'000'000'000) + time.tv_nsec;
+  };
+  return {info.st_dev,
+          std::max<uint64_t>(info.st_ino, 1),
+          static_cast<uint64_t>(info.st_size),
+          nanoseconds(info.st_mtim),
+          nanoseconds(info.st_ctim),
+          info.st_nlink};
+}
+
+bool shows_a_write(const FileStamp& before, const FileStamp& now) {
+  return !now.is_same_file(before) || now.size != before.size ||
+         now.modified_ns != before.modified_ns;
 }
 
 }  // namespace
@@ -43,12 +55,25 @@ FileStamp FileStamp::of(int descriptor) {
 InputFile::InputFile(std::filesystem::path path)
     : path_(std::move(path)), anchored_path_(anchored(path_)), fd_(open_to_read(path_)) {
   if (!fd_) fail_on(path_, "cannot open it: ", SystemCause(), '.');
-  stamp_ = FileStamp::of(fd_.get());
+  last_seen_ = stamp_ = FileStamp::of(fd_.get());
   if (!stamp_) fail_on(path_, "not a regular file. Copy its contents into one.");
 }
 
 bool InputFile::has_changed() const {
-  return FileStamp::of(fd_.get()) != stamp_;
+  const std::scoped_lock lock(comparing_);
+  FileStamp now = FileStamp::of(fd_.get());
+  if (now == last_seen_) return false;
+  if (shows_a_write(stamp_, now)) return true;
+  // The name is looked at first: if it has gone by the second look, the count of links shows that.
+  const bool has_its_name = FileStamp::of(anchored_path_).is_same_file(now);
+  now = FileStamp::of(fd_.get());
+  if (shows_a_write(stamp_, now) || (has_its_name && now.links == last_seen_.links)) return true;
+  last_seen_ = now;
+  return false;
+}
+
+bool InputFile::was_written() const {
+  return shows_a_write(stamp_, FileStamp::of(fd_.get()));
 }
 
 void InputFile::rest() const {
@@ -60,7 +85,7 @@ void InputFile::rest() const {
 void InputFile::wake() const {
   if (fd_) return;
   fd_ = open_to_read(anchored_path_);
-  if (has_changed()) fd_ = {};
+  if (was_written()) fd_ = {};
 }
 
 void InputFile::require_unchanged() const {

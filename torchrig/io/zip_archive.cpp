@@ -130,6 +130,14 @@ std::string ZipArchive::read(const std::string& name) const {
   return bytes;
 }
 
+// The id is a hash of all records' names and checksums, so it tells a chmod() from a `cp -p`.
+bool ZipArchive::is_unchanged() const try {
+  return !file_->has_changed() ||
+         (!file_->was_written() && read(".data/serialization_id") == zip_->serializationId());
+} catch (const Error&) {
+  return false;
+}
+
 void write_zip(AtomicFile& file, const std::function<void(const AddRecord&)>& fill) {
   // The zip writer calls back from C code and from its destructor, so errors wait until it is gone.
   std::exception_ptr error;

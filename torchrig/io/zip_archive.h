@@ -28,6 +28,9 @@ class ZipArchive {
   /// A whole record, checked against its CRC. A compressed one may have at most 100 MB.
   std::string read(const std::string& name) const;
 
+  /// Whether the file still has the records that it had when it was opened.
+  bool is_unchanged() const;
+
  private:
   std::shared_ptr<const InputFile> file_;
   uint64_t offset_;
