@@ -12,7 +12,7 @@ torchrig_unit(torchrig_objects cpu
   cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
 torchrig_unit(torchrig_objects io
   io/atomic_file.cpp io/checksum.cpp io/contents.cpp io/formats.cpp io/input_file.cpp io/json.cpp
-  io/pack_format.cpp io/safetensors.cpp io/safetensors_header.cpp io/shards.cpp io/share_list.cpp
+  io/pack_format.cpp io/safetensors.cpp io/safetensors_header.cpp io/shard_commit.cpp io/shards.cpp io/share_list.cpp
   io/stored_tensor.cpp io/tensor_file.cpp io/tensor_writer.cpp
   io/distributed_checkpoint.cpp io/numpy_values.cpp io/pickle.cpp io/pickle_text.cpp io/pickled_tensors.cpp
   io/python_values.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_objects.cpp io/torch_writer.cpp

@@ -1,4 +1,9 @@
 // Files that are replaced, and directories that change, while a program holds their names.
+
+#include <sys/wait.h>
+
+#include <csignal>
+#include <set>
 #include <thread>
 
 #include "tests/support/support.h"
@@ -63,6 +68,40 @@ TEST(ReplacedFiles, APoolSeesACopyThatKeepsTheSizeAndTheTime) {
   copy_keeping_the_time(folder / "new/model.pt", folder / "model.pt");
   handle.evict();
   EXPECT_EQ(handle(torch::zeros(4))[0].item<float>(), 3);
+}
+
+TEST(ReplacedFiles, ShardsAreOfOneModelAtEveryMomentAndAfterAKill) {
+  const TempFolder folder;
+  nn::Sequential net;
+  for (int i = 0; i < 4; ++i) net->push_back(filled_with(0));
+  const auto save = [&](double value) {
+    for (const Tensor& p : net->parameters()) p.data().fill_(value);
+    rig::save(net, folder / "model.safetensors", {.max_shard_bytes = 100});
+  };
+  const auto expect_one_model = [&] {
+    std::set<float> values;
+    for (const auto& item : rig::load_tensors(folder / ""))
+      values.insert(item->flatten()[0].item<float>());
+    EXPECT_EQ(values.size(), 1);
+  };
+  save(0);
+  for (int round = 0; round < 20; ++round) {
+    const pid_t child = ::fork();
+    for (int value = 1; child == 0; ++value) value < 200 ? save(value) : ::_exit(0);
+    const auto end =
+        std::chrono::steady_clock::now() + std::chrono::microseconds(9000 + (round * 1700));
+    while (std::chrono::steady_clock::now() < end) EXPECT_NO_THROW(expect_one_model());
+    ::kill(child, SIGKILL);
+    ::waitpid(child, nullptr, 0);
+    EXPECT_NO_THROW(expect_one_model());
+  }
+  save(0);
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder / "")) {
+    if (!entry.path().filename().string().starts_with('.'))
+      names.push_back(entry.path().filename());
+  }
+  EXPECT_THAT(names, AllOf(testing::SizeIs(5), testing::Each(testing::Not(HasSubstr("torchrig")))));
 }
 
 }  // namespace

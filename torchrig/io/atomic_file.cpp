@@ -57,7 +57,7 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
   }
 }
 
-void AtomicFile::commit() {
+void AtomicFile::commit_as(const std::filesystem::path& name) {
   if (::fsync(fd_.get()) != 0) fail_to("write");
   const std::string self = concat("/proc/self/fd/", fd_.get());
   if (!named_ &&
@@ -65,7 +65,7 @@ void AtomicFile::commit() {
     fail_to("create");
   }
   named_ = true;
-  if (::rename(temporary_.c_str(), path_.c_str()) != 0) fail_to("create");
+  if (::rename(temporary_.c_str(), name.c_str()) != 0) fail_to("create");
   named_ = false;
   sync_folder(folder_of(path_));
 }

@@ -126,7 +126,9 @@ class AtomicFile : Immovable {
   const std::filesystem::path& path() const { return path_; }
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
-  void commit();
+  void commit() { commit_as(path_); }
+  /// Under another name in the same folder.
+  void commit_as(const std::filesystem::path& name);
 
   uint64_t size() const { return size_; }
 

@@ -128,8 +128,24 @@ Contents read_one(const fs::path& path, bool may_be_index) {
   return list_tensors(archive);
 }
 
+// A save replaces the index before it touches a shard. So shards are of one version if their index
+// is the same file after they were opened.
+Contents read_one_version(const fs::path& path) {
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    const InputFile first(path);
+    const auto was_replaced = [&] { return !FileStamp::of(path).is_same_file(first.stamp()); };
+    try {
+      Contents contents = read_one(path, true);
+      if (path.extension() != ".json" || !was_replaced()) return contents;
+    } catch (const Error&) {
+      if (!was_replaced()) throw;
+    }
+  }
+  fail_on(path, "it is being replaced again and again. Try again when that has ended.");
+}
+
 Contents read_file(const fs::path& path) {
-  Contents contents = read_one(path, true);
+  Contents contents = read_one_version(path);
   if (const auto shard = parse_shard_name(path.filename()); shard && shard->count > 1) {
     contents.notes.push_back(concat("this is one shard of ", shard->count,
                                     "; their folder or their index opens them all"));

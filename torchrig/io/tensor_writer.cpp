@@ -1,7 +1,6 @@
 #include "torchrig/io/tensor_writer.h"
 
 #include <deque>
-#include <iomanip>
 #include <unordered_map>
 
 #include <ATen/ATen.h>
@@ -12,7 +11,7 @@
 #include "torchrig/core/unset.h"
 #include "torchrig/io/json.h"
 #include "torchrig/io/safetensors.h"
-#include "torchrig/io/shards.h"
+#include "torchrig/io/shard_commit.h"
 #include "torchrig/io/torch_archive.h"
 
 namespace torchrig::detail {
@@ -73,7 +72,7 @@ class TensorWriter {
         metadata_(metadata),
         options_(options),
         ending_(format_ending(path)),
-        index_(concat(path.string(), ".index.json")),
+        name_(path, ending_),
         first_(first_of_same(tensors.values())) {}
 
   void write() {
@@ -82,30 +81,18 @@ class TensorWriter {
     const std::vector<std::vector<size_t>> shards = divide();
     std::deque<AtomicFile> files;
     for (const auto& shard : shards) {
-      files.emplace_back(shards.size() == 1 ? path_ : shard_path(files.size() + 1, shards.size()));
+      files.emplace_back(name_.shard(files.size() + 1, shards.size()));
       write_file(shard, files.back());
     }
     if (options_.max_shard_bytes == 0) {
       files[0].commit();
       return;
     }
-    // Without its index, a mix of old and new shards cannot pass for a model.
-    const auto replaces = [](const AtomicFile& file) { return exists(file.path()); };
-    if (shards.size() > 1 && std::ranges::any_of(files, replaces)) remove(index_);
-    for (AtomicFile& file : files) file.commit();
-    if (shards.size() > 1) write_index(shards, files);
-    remove(shards.size() > 1 ? path_ : index_);
-    remove_other_shards(shards.size());
+    name_.commit(files, [&](const auto& paths) { write_index(shards, paths); });
   }
 
  private:
   bool is_safetensors() const { return lower_case(ending_) == ".safetensors"; }
-
-  std::filesystem::path shard_path(size_t number, size_t count) const {
-    const std::string whole = path_;
-    return concat(whole.substr(0, whole.size() - ending_.size()), '-', std::setfill('0'),
-                  std::setw(5), number, "-of-", std::setw(5), count, ending_);
-  }
 
   // A tie is in the shard of its first name.
   std::vector<std::vector<size_t>> divide() const {
@@ -163,35 +150,18 @@ class TensorWriter {
   }
 
   void write_index(const std::vector<std::vector<size_t>>& shards,
-                   const std::deque<AtomicFile>& files) const {
+                   const std::vector<std::filesystem::path>& paths) const {
     Json map = Json::object();
     int64_t total = 0;
     for (size_t s = 0; s < shards.size(); ++s) {
       for (const size_t i : shards[s]) {
         if (first_[i] == i) total += bytes_in_file(*tensors_[i], options_);
         // Other readers of safetensors do not see the later names of a tie.
-        if (first_[i] == i || !is_safetensors())
-          map[tensors_[i].key()] = files[s].path().filename();
+        if (first_[i] == i || !is_safetensors()) map[tensors_[i].key()] = paths[s].filename();
       }
     }
-    write_json({{"metadata", {{"total_size", total}}}, {"weight_map", std::move(map)}}, index_);
-  }
-
-  static void remove(const std::filesystem::path& old) {
-    std::error_code error;
-    std::filesystem::remove(old, error);
-    if (error) fail_on(old, "cannot remove this earlier version: ", SystemCause{error}, '.');
-  }
-
-  void remove_other_shards(size_t count) const {
-    std::vector<std::filesystem::path> stale;
-    for (const auto& entry : std::filesystem::directory_iterator(absolute(path_).parent_path())) {
-      const std::string name = entry.path().filename();
-      const std::optional<ShardName> shard = parse_shard_name(name);
-      if (shard && shard->whole == path_.filename() && (count == 1 || shard->count != count))
-        stale.push_back(entry.path());
-    }
-    for (const auto& old : stale) remove(old);
+    write_json({{"metadata", {{"total_size", total}}}, {"weight_map", std::move(map)}},
+               name_.index());
   }
 
   const NamedTensors& tensors_;
@@ -200,7 +170,7 @@ class TensorWriter {
   const Metadata& metadata_;
   const WriteOptions& options_;
   std::string ending_;
-  std::filesystem::path index_;
+  ShardedName name_;
   std::vector<size_t> first_;
 };
 
