@@ -272,15 +272,15 @@ def test_dict_that_holds_itself_gives_its_tensors_once(tmp_path: Path) -> None:
     value["self"] = [value]
     path = save(value, tmp_path / "in.pt")
     assert_same(convert(path), weights())
-    assert "skipped" in scenario("copy_object", in_=path, out=tmp_path / "out.pt").err
+    assert (
+        "holds itself" in scenario("copy_object", status=1, in_=path, out=tmp_path / "out.pt").err
+    )
 
 
-@pytest.mark.parametrize(("kind", "status"), [("lists", 1), ("range", 0)])
-def test_object_that_unfolds_without_bound_meets_a_limit(
-    tmp_path: Path, kind: str, status: int
-) -> None:
+@pytest.mark.parametrize("kind", ["lists", "range"])
+def test_object_that_unfolds_without_bound_meets_a_limit(tmp_path: Path, kind: str) -> None:
     path = save(doubled([]) if kind == "lists" else range(10**12), tmp_path / "in.pt")
-    message = scenario("copy_object", status=status, in_=path, out=tmp_path / "out.pt").err
+    message = scenario("copy_object", status=1, in_=path, out=tmp_path / "out.pt").err
     assert str(path) in message and "limit" in message
 
 

@@ -220,8 +220,7 @@ def test_nothing_in_a_file_is_executed(tmp_path: Path, container: dict[str, bool
 
     path = save(weights() | {"extra": CreatesFile()}, tmp_path / "in.pt", **container)
     assert_same(convert(path), weights())
-    scenario("copy_object", in_=path, out=tmp_path / "copy.pt")
-    assert load(tmp_path / "copy.pt")["extra"] is None
+    assert '"extra"' in scenario("copy_object", status=1, in_=path, out=tmp_path / "copy.pt").err
     assert not marker.exists()
     torch.load(path, weights_only=False)["extra"].close()
     assert marker.exists()

@@ -319,7 +319,19 @@ def test_load_object_gives_the_nearest_value(tmp_path: Path, protocol: int) -> N
     assert list(map(repr, load(tmp_path / "out.pt"))) == [repr(value) for _, value in nearest]
 
 
-def test_load_object_warns_of_what_becomes_none(tmp_path: Path) -> None:
-    path = save({"epoch": 3, "elapsed": datetime.timedelta(1)}, tmp_path / "in.pt")
-    assert "datetime.timedelta" in scenario("copy_object", in_=path, out=tmp_path / "out.pt").err
-    assert load(tmp_path / "out.pt") == {"epoch": 3, "elapsed": None}
+@pytest.mark.parametrize(
+    ("value", "kind"), [(datetime.timedelta(1), "datetime.timedelta"), ({(1, 2): 3}, "key")]
+)
+def test_what_load_object_cannot_read_is_not_saved_over(tmp_path, value, kind):
+    path = save({"epoch": 3, "odd": value}, tmp_path / "in.pt")
+    before = path.read_bytes()
+    error = scenario("copy_object", status=1, in_=path, out=path).err.splitlines()[-1]
+    assert error.startswith('error: "odd"') and kind in error
+    assert path.read_bytes() == before
+
+
+def test_integers_past_64_bits_survive_a_load_and_a_save(tmp_path):
+    value = [numpy.random.default_rng(0).bit_generator.state, 2**63, -(2**63) - 1, -(7**400)]
+    path = save(value, tmp_path / "in.pt")
+    assert scenario("copy_object", in_=path, out=path).err == ""
+    assert load(path) == value

@@ -18,7 +18,7 @@ struct PickleValue {
     Float,
     String,
     Bytes,
-    BigInt,      ///< Too large for int64_t; `text` has its bytes or its digits.
+    BigInt,      ///< Too large for int64_t; `text` has its bytes, or digits if `integer` is 1.
     Sequence,    ///< A tuple, list or set, in `items`.
     Dict,        ///< Keys and values alternate in `items`.
     Global,      ///< `text` is the module, a line break, and the name.

@@ -64,7 +64,7 @@ bool PickleReader::read_text_atom(uint8_t opcode) {
       const auto number = parse_whole<int64_t>(line);
       const bool is_bool = line == "00" || line == "01";
       push(number ? PickleValue{.kind = is_bool ? Bool : Int, .integer = *number}
-                  : PickleValue{.kind = BigInt, .text = line});
+                  : PickleValue{.kind = BigInt, .integer = 1, .text = line});
       break;
     }
     case kFloat: {

@@ -53,7 +53,7 @@ class TorchArchive : Immovable {
 /// All tensors in an archive, named by their paths with dots between the keys.
 Contents list_tensors(TorchArchive& archive);
 
-/// All of an archive, read. What has no near IValue becomes None, with a warning.
+/// All of an archive, read. What has no near IValue becomes an OpaqueValue.
 c10::IValue read_object(TorchArchive& archive);
 
 /// Writes a value as torch.save would, in a form that torch.load(weights_only=True) accepts.

@@ -1,5 +1,6 @@
 #include "torchrig/core/values.h"
 #include "torchrig/core/warnings.h"
+#include "torchrig/io/opaque_value.h"
 #include "torchrig/io/pickled_tensors.h"
 
 namespace torchrig::detail {
@@ -20,6 +21,7 @@ class ObjectReader {
       if (tensor->stored) return read_tensor(*tensor->stored);
       return skip(name, "a tensor that cannot be read");
     }
+    if (value.kind == PickleValue::Kind::BigInt) return read_integer(value, name);
     if (!limits_.enter(value)) return skip(name, "a container that holds itself");
     c10::IValue result = read_container(value, name);
     limits_.leave();
@@ -37,8 +39,7 @@ class ObjectReader {
       return sequence->is_tuple ? c10::IValue(c10::ivalue::Tuple::create(list.vec()))
                                 : c10::IValue(list);
     }
-    const std::string type =
-        value.kind == PickleValue::Kind::BigInt ? "int, past 64 bits" : value.class_name();
+    const std::string type = value.class_name();
     if (type == "builtins.range" || type == "__builtin__.xrange") {
       const auto range =
           value.kind == PickleValue::Kind::Call ? dimensions_of(*value.arguments) : std::nullopt;
@@ -59,7 +60,8 @@ class ObjectReader {
         dict.insert_or_assign(key,
                               read(*entries[i + 1], key.isString() ? key.toStringRef() : name));
       } else {
-        skip(name, "a dict's entry whose key is neither text nor a number");
+        dict.insert_or_assign(concat("(entry ", i / 2, ')'),
+                              skip(name, "a dict's entry whose key is neither text nor a number"));
       }
     }
     return dict;
@@ -86,7 +88,19 @@ class ObjectReader {
 
   c10::IValue skip(const std::string& name, const std::string& type) {
     skipped_.add(name, type);
-    return {};
+    limits_.spend(name.size() + type.size());
+    auto value = c10::make_intrusive<OpaqueValue>();
+    value->description = concat(name.empty() ? "A value" : quote(name), " (", escape(type), ')');
+    return c10::IValue::make_capsule(std::move(value));
+  }
+
+  c10::IValue read_integer(const PickleValue& number, const std::string& name) {
+    if (number.integer != 0 || number.text.size() > UINT8_MAX)
+      return skip(name, "int, past 64 bits");
+    limits_.spend(number.text.size());
+    auto value = c10::make_intrusive<OpaqueValue>();
+    value->integer = number.text;
+    return c10::IValue::make_capsule(std::move(value));
   }
 
   using TensorKey =

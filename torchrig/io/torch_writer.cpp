@@ -2,6 +2,7 @@
 
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/io/opaque_value.h"
 #include "torchrig/io/pickle_opcodes.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/torch_archive.h"
@@ -85,9 +86,21 @@ class PickleWriter {
       put_string(value.toStringRef());
     } else if (value.isTensor()) {
       write_tensor(value.toTensor());
+    } else if (const OpaqueValue* opaque = OpaqueValue::in(value)) {
+      write_opaque(*opaque);
     } else {
       write_container(value, depth);
     }
+  }
+
+  void write_opaque(const OpaqueValue& value) {
+    if (value.integer.empty()) {
+      fail(value.description,
+           " could not be read by load_object(), so a save would lose it. Erase or replace that "
+           "entry first.");
+    }
+    put(opcode::kLong1, static_cast<uint8_t>(value.integer.size()));
+    bytes_ += value.integer;
   }
 
   void write_container(const c10::IValue& value, size_t depth) {
