@@ -249,3 +249,14 @@ def test_an_object_is_read_under_each_name_and_with_its_keywords(tmp_path: Path)
         ["best.a.w", "best.b.w", "last.a.w", "last.b.w"],
         ["made.1.weight"],
     ]
+
+
+def test_two_tensors_with_one_path_spoil_only_their_own_entry(tmp_path):
+    state = {"weight": torch.rand(2)}
+    path = tmp_path / "in.pt"
+    torch.save({"net": state, "other": {1: torch.ones(1), "1": torch.zeros(1)}}, path)
+    call("torchrig", "convert", path, tmp_path / "out.pt", "--key", "net")
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt"), state)
+    for key in ([], ["--key", "other"]):
+        error = call("torchrig", "convert", path, tmp_path / "out.pt", *key, status=2).err
+        assert '1" is the path of two tensors' in error

@@ -1,4 +1,5 @@
 #include <ranges>
+#include <set>
 #include <unordered_set>
 
 #include "torchrig/io/pickled_tensors.h"
@@ -70,6 +71,7 @@ class TensorLister {
   void list_data() {
     visit(archive_.root(), {});
     add_unrepeated();
+    withdraw_ambiguous();
     add_notes();
   }
 
@@ -220,8 +222,7 @@ class TensorLister {
       contents_.tensors.push_back(std::move(stored));
     } else if (!may_repeat_ || earlier->second >= contents_.tensors.size() ||
                !contents_.tensors[earlier->second].has_elements_of(stored)) {
-      fail_on(archive_.path(), "two tensors have the path ", quote(stored.name),
-              ", so it is ambiguous. Rename one in Python.");
+      ambiguous_.insert(stored.name);
     }
     if (tensor.attributes != nullptr)
       visit(*tensor.attributes, {stored_name(place), std::max<size_t>(place.depth, 1), true, true});
@@ -240,6 +241,15 @@ class TensorLister {
     all.resize(direct);
     for (size_t i = 0; i < in_script_lists_.size(); ++i) {
       if (first[direct + i] >= direct) all.push_back(in_script_lists_[i]);
+    }
+  }
+
+  void withdraw_ambiguous() {
+    std::erase_if(contents_.tensors,
+                  [&](const auto& tensor) { return ambiguous_.contains(tensor.name); });
+    for (const std::string& name : ambiguous_) {
+      contents_.unreadable.push_back(
+          {name, "the path of two tensors, so it is ambiguous. Rename one in Python"});
     }
   }
 
@@ -276,6 +286,7 @@ class TensorLister {
   ScriptParameters parameters_;
   SkippedObjects skipped_;
   std::unordered_map<std::string, size_t> names_;
+  std::set<std::string> ambiguous_;
   std::unordered_set<const PickleValue*> seen_;
   std::unordered_map<const PickleValue*, Listed> listed_;
   std::unordered_set<const PickleValue*> without_tensors_;
