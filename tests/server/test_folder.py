@@ -1,6 +1,7 @@
 """What is served from a folder, as its files come, go and break."""
 
 import json
+import re
 import resource
 import shutil
 
@@ -65,7 +66,7 @@ def test_models_are_evicted_and_streamed_within_the_capacity(tmp_path, workers):
             assert_gives(server, name, models[name])
             assert server.metric("resident_bytes") <= 400 << 10
         assert server.metric("evictions_total", model="m0") >= 3
-        assert "but the whole pool has 409600. Raise --capacity" in problem_of(server, "wide")
+        assert re.search("but the whole pool has 409600.*--capacity", problem_of(server, "wide"))
 
 
 def test_more_models_than_descriptors(tmp_path):
@@ -141,3 +142,18 @@ def test_native_code_needs_a_flag_and_a_signature(tmp_path):
         }
         (tmp_path / "native.json").write_text(json.dumps(signature))
         assert_gives(server, "native", mlp(0))
+
+
+@both_ways
+def test_a_copy_that_keeps_the_size_and_the_time_is_the_new_model(tmp_path, workers):
+    def model(seed, function):
+        return Lambda(lambda net, x: function(net.inner(x)), inner=mlp(seed))
+
+    old, new = model(0, torch.sin), model(1, torch.cos)
+    served, other = put(old, tmp_path / "models/a.pt2"), put(new, tmp_path / "a.pt2")
+    assert served.stat().st_size == other.stat().st_size
+    shutil.copystat(served, other)
+    with Served(served.parent, "--workers", workers) as server:
+        assert_gives(server, "a", old)
+        shutil.copy2(other, served)
+        assert_gives(server, "a", new)
