@@ -19,7 +19,7 @@ torchrig_unit(unit_tests modules
   module/skip_init_test.cpp module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
   optim/schedules_test.cpp support/unit_main.cpp)
 torchrig_unit(unit_tests runs
-  checkpoint/format_test.cpp checkpoint/property_test.cpp data/sampler_test.cpp data/stream_test.cpp
+  checkpoint/format_test.cpp checkpoint/history_test.cpp checkpoint/property_test.cpp data/sampler_test.cpp data/stream_test.cpp
   exported/exported_test.cpp optim/ema_test.cpp)
 torchrig_unit(unit_tests cpu
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp

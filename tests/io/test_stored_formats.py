@@ -61,10 +61,20 @@ def test_version_1_restores_every_bit_beside_version_2(tmp_path):
     assert read_checkpoint(newest(folder)) == read_checkpoint(old)
 
 
-def test_version_1_is_pruned_like_version_2(tmp_path):
-    folder = shutil.copytree(V1 / "run", tmp_path / "run")
-    scenario("job", dir=folder, width=4, precision="fp16", keep=1, stop_after=4)
-    assert list(folder.glob("checkpoint-*")) == [folder / "checkpoint-000004"]
+@pytest.mark.parametrize(
+    ("stored", "options", "left"),
+    [
+        (V1, {"precision": "fp16"}, [1, 4]),
+        # These two have a metric, so they may have been kept as the best.
+        (V2, {"master": 1, "ema": 1}, [1, 3, 4]),
+        (V3, {"ema": 1}, [1, 3, 4]),
+    ],
+)
+def test_a_run_from_before_lines_keeps_all_that_may_be_needed(tmp_path, stored, options, left):
+    folder = shutil.copytree(stored / "run", tmp_path / "run")
+    shutil.copytree(newest(folder), folder / "checkpoint-000001")
+    assert "started step=3" in scenario("job", dir=folder, width=4, keep=1, resave=1, **options).out
+    assert sorted(int(path.name[-6:]) for path in folder.glob("checkpoint-*")) == left
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

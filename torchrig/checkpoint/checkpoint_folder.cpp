@@ -4,11 +4,11 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include <cmath>
 #include <random>
 #include <ranges>
 #include <thread>
 
+#include "torchrig/checkpoint/saved_checkpoint.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/io/file.h"
 
@@ -32,6 +32,10 @@ void remove_checkpoint(const fs::path& checkpoint, const Manifest& manifest) {
 
 CheckpointFolder::CheckpointFolder(fs::path path, const CheckpointOptions& options)
     : path_(std::move(path)), options_(options) {
+  std::random_device random;
+  line_.run = concat(std::hex, (uint64_t{random()} << 32U) | random());
+  if (const KeepBest& best = options.best; !best.metric.empty())
+    line_.rules.push_back({best.metric, best.higher_is_better, best.keep});
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) fail_on(path_, "cannot make the folder: ", SystemCause{error}, '.');
@@ -78,34 +82,42 @@ std::string CheckpointFolder::find_newest() {
 }
 
 int64_t CheckpointFolder::find_best() {
-  for (const int64_t number : ranking(readable_manifests())) {
-    if (why_not_whole(number, path_ / checkpoint_name(number)).empty()) return number;
+  const std::string newest = has_saved_ || !line_.ancestors.empty() ? "" : find_newest();
+  const Lineage line = newest.empty() ? line_ : line_after(path_ / newest);
+  for (const int64_t number : ranking(manifests_of(line), line.rules.at(0))) {
+    if (!damaged_.contains(number) &&
+        why_not_whole(number, path_ / checkpoint_name(number)).empty())
+      return number;
   }
   return 0;
 }
 
-CheckpointFolder::Manifests CheckpointFolder::readable_manifests() const {
+Lineage CheckpointFolder::line_after(const fs::path& checkpoint) const {
+  Lineage line = line_;
+  std::error_code ignored;
+  for (const auto& [number, own] : numbered_folders(path_)) {
+    if (fs::equivalent(own, checkpoint, ignored))
+      line.continue_from(number, Manifest::read(checkpoint).line);
+  }
+  // Otherwise the list would grow with each restart.
+  std::set<std::string> left;
+  for (const auto& entry : manifests_of(line)) left.insert(entry.second.line.run);
+  std::erase_if(line.ancestors, [&](const auto& entry) { return !left.contains(entry.first); });
+  return line;
+}
+
+Manifests CheckpointFolder::manifests_of(const Lineage& line) const {
   Manifests manifests;
   for (const auto& [number, checkpoint] : numbered_folders(path_)) {
     try {
-      if (checkpoint.filename() == checkpoint_name(number))
-        manifests.emplace(number, Manifest::read(checkpoint));
+      if (checkpoint.filename() != checkpoint_name(number)) continue;
+      Manifest manifest = Manifest::read(checkpoint);
+      if (line.has(number, manifest.line)) manifests.emplace(number, std::move(manifest));
     } catch (const Error&) {
       continue;
     }
   }
   return manifests;
-}
-
-std::vector<int64_t> CheckpointFolder::ranking(const Manifests& manifests) const {
-  std::set<std::pair<double, int64_t>> ranked;
-  for (const auto& [number, manifest] : manifests) {
-    const auto found = manifest.metrics.find(options_.best.metric);
-    if (found != manifest.metrics.end() && !std::isnan(found->second) && !damaged_.contains(number))
-      ranked.emplace(options_.best.higher_is_better ? -found->second : found->second, number);
-  }
-  const auto numbers = ranked | std::views::values;
-  return {numbers.begin(), numbers.end()};
 }
 
 CheckpointFolder::Stamp CheckpointFolder::stamp() const {
@@ -130,12 +142,14 @@ std::string CheckpointFolder::begin() {
   return staging;
 }
 
-void CheckpointFolder::commit(const std::string& staging, const Manifest& manifest) {
+void CheckpointFolder::commit(const std::string& staging, Manifest manifest) {
+  manifest.line = line_;
   manifest.write(path_ / staging);
   const fs::path target = path_ / checkpoint_name(last_number_ + 1);
   if (::rename((path_ / staging).c_str(), target.c_str()) != 0)
     fail_on(target, "cannot create it: ", SystemCause(), '.');
   whole_.insert(++last_number_);
+  has_saved_ = true;
   sync_folder(path_);
   if (options_.keep > 0) prune();
 }
@@ -146,22 +160,42 @@ void CheckpointFolder::end() {
   after_last_save_ = stamp();
 }
 
+// Those before the one that was resumed may be another run's. And that one may have been kept as
+// the best, by a metric that this run does not rank by.
+bool CheckpointFolder::may_be_needed(int64_t number, const Manifest& manifest) const {
+  return number != line_.ancestors.at("") ||
+         std::ranges::any_of(manifest.metrics, [&](const auto& metric) {
+           return std::ranges::count(line_.rules, metric.first, &BestRule::metric) == 0;
+         });
+}
+
 void CheckpointFolder::prune() {
-  const Manifests manifests = readable_manifests();
-  std::set<int64_t> best;
-  for (const int64_t number : ranking(manifests)) {
-    if (std::ssize(best) >= options_.best.keep) break;
-    // One that is damaged must not push a whole one out.
-    if (whole_.contains(number) || why_not_whole(number, path_ / checkpoint_name(number)).empty())
-      best.insert(number);
-  }
+  Manifests line = manifests_of(line_);
+  std::set<int64_t> kept;
   int newest = 0;
-  for (const auto& [number, manifest] : manifests | std::views::reverse) {
+  for (auto& [number, manifest] : line | std::views::reverse) {
     if (newest < options_.keep) {
+      kept.insert(number);
       if (!damaged_.contains(number)) ++newest;
-    } else if (!best.contains(number)) {
-      remove_checkpoint(path_ / checkpoint_name(number), manifest);
     }
+    if (!manifest.line.run.empty() || kept.contains(number)) continue;
+    try {
+      if (may_be_needed(number, manifest)) {
+        kept.insert(number);
+      } else {
+        manifest = SavedCheckpoint(path_ / checkpoint_name(number), 0).manifest();
+      }
+    } catch (const Error&) {
+      kept.insert(number);
+    }
+  }
+  kept.merge(worth_keeping(line, line_.rules, [&](int64_t number) {
+    return !damaged_.contains(number) &&
+           (whole_.contains(number) ||
+            why_not_whole(number, path_ / checkpoint_name(number)).empty());
+  }));
+  for (const auto& [number, manifest] : line) {
+    if (!kept.contains(number)) remove_checkpoint(path_ / checkpoint_name(number), manifest);
   }
 }
 

@@ -31,7 +31,6 @@ struct Checkpoints::State {
   std::shared_ptr<detail::Team> writers = nullptr;
   std::unique_ptr<detail::CheckpointFolder> folder = nullptr;
   std::unique_ptr<detail::SigtermFlag> sigterm = nullptr;
-  bool has_looked = false;
   detail::Snapshot copy = {};
   std::future<void> writing = {};
 
@@ -50,12 +49,7 @@ struct Checkpoints::State {
     if (writing.valid()) writing.get();
   }
 
-  void warn_before_saving(const std::map<std::string, double>& metrics) {
-    if (!std::exchange(has_looked, true) && folder->has_checkpoints()) {
-      warn(detail::escape(path.string()) +
-           " has checkpoints of an earlier run, and resume() was not called. New ones will "
-           "displace them.");
-    }
+  void warn_before_saving(const std::map<std::string, double>& metrics) const {
     const std::string& metric = options.best.metric;
     if (!metric.empty() && !metrics.empty() && !metrics.contains(metric)) {
       detail::warn_once("save() was given metrics, but not " + detail::quote(metric) +
@@ -68,6 +62,7 @@ struct Checkpoints::State {
     detail::Manifest manifest{.metrics = metrics};
     if (snapshot.has_shares) manifest.version = detail::Manifest::kVersion;
     for (const auto& [name, part] : run.parts()) manifest.kinds[name] = part.kind;
+    for (const auto& value : run.values()) manifest.values.insert(value.first);
     const detail::JointWrite joint{(in_background ? writers : team).get(), folder.get(), path,
                                    options.share_unchanged};
     if (!in_background) return joint(snapshot, manifest);
@@ -79,11 +74,9 @@ struct Checkpoints::State {
   bool restore(detail::Restoration::Extent extent, const std::function<std::string()>& choose,
                const std::function<std::filesystem::path(const std::string&)>& locate) {
     constexpr const char* kCall = "Checkpoints::resume";
+    const bool resumes = extent == detail::Restoration::Extent::kAll;
     const std::string chosen = gather_results(team.get(), kCall, [&] {
-      if (extent == detail::Restoration::Extent::kAll) {
-        has_looked = true;
-        run.note_start_of_values();
-      }
+      if (resumes) run.note_start_of_values();
       finish_writing();
       run.require_ready();
       require_one_model(detail::RunTensors(run.parts()));
@@ -93,12 +86,14 @@ struct Checkpoints::State {
     const std::filesystem::path checkpoint = locate(chosen);
     detail::Undo undo;
     std::optional<detail::Restoration> restoration;
+    std::optional<detail::Lineage> line;
     try {
       together(team.get(), kCall, [&] {
         if (!std::filesystem::exists(checkpoint)) {
           detail::fail_on(checkpoint, "rank 0 sees it, but rank ", rank(),
                           " does not. Use a file system that all hosts share.");
         }
+        if (folder && resumes) line = folder->line_after(checkpoint);
         restoration.emplace(run, checkpoint, rank(), extent, undo).check_and_set_parts();
       });
       together(team.get(), kCall, [&] {
@@ -108,6 +103,7 @@ struct Checkpoints::State {
       undo.run();
       throw;
     }
+    if (line) folder->set_line(std::move(*line));
     return true;
   }
 

@@ -23,7 +23,8 @@ struct KeepBest {
 };
 
 struct CheckpointOptions {
-  /// How many of the newest checkpoints stay; 0 keeps all.
+  /// How many of the newest checkpoints stay; 0 keeps all. A run prunes only its own line: what it
+  /// saved, and what it resumed.
   int keep = 3;
   /// Whether save() returns after a copy in memory, which is kept for the next save.
   bool background = false;
@@ -90,8 +91,8 @@ class Checkpoints : detail::Immovable {
   /// The same, with rank 0's `metrics` in the manifest.
   void save(const std::map<std::string, double>& metrics);
 
-  /// The best whole checkpoint by CheckpointOptions::best, if any has that metric. Of equal ones it
-  /// is the oldest. It first waits for a background save.
+  /// The line's best whole checkpoint by CheckpointOptions::best, if any has that metric. Of equal
+  /// ones it is the oldest. It first waits for a background save.
   std::optional<CheckpointInfo> best();
 
   /// Waits for a background save, and throws on all ranks if it failed.

@@ -29,6 +29,8 @@ Manifest manifest_from(const Json& json, const fs::path& path) {
   json.at("parts").get_to(manifest.kinds);
   for (const auto& [name, value] : json.at("metrics").items())
     manifest.metrics[name] = decode_number(value);
+  manifest.values = json.value("values", manifest.values);
+  manifest.line = json.value("line", manifest.line);
   return manifest;
 }
 
@@ -82,6 +84,8 @@ void Manifest::write(const fs::path& checkpoint) const {
             {"files", files},
             {"ranks", ranks},
             {"parts", kinds},
+            {"values", values},
+            {"line", line},
             {"metrics", Json::object()}};
   for (const auto& [name, value] : metrics) json["metrics"][name] = encode_number(value);
   write_json(json, checkpoint / kManifestFile);

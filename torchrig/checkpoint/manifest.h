@@ -2,8 +2,10 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 
+#include "torchrig/checkpoint/lineage.h"
 #include "torchrig/io/json.h"
 
 // The names in a run's folder, and each checkpoint's list of its files. docs/checkpoints.md has the
@@ -46,6 +48,9 @@ struct Manifest {
   int ranks = 0;
   std::map<std::string, std::string> kinds = {};
   std::map<std::string, double> metrics = {};
+  /// Torchrig 0.3 wrote neither: the names of the tracked values, and whose checkpoint it is.
+  std::set<std::string> values = {};
+  Lineage line = {};
 
   static Manifest read(const std::filesystem::path& checkpoint);
   void write(const std::filesystem::path& checkpoint) const;

@@ -46,7 +46,7 @@ Parts Restoration::choose_parts() {
   for (const auto& [name, kind] : kinds) {
     if (extent_ == Extent::kAll && !chosen.contains(name))
       rank_zero_warn(concat("The checkpoint has a part ", quote(name),
-                            " that this run lacks, so later checkpoints will not have it."));
+                            " that this run lacks. The last checkpoint with it will stay."));
   }
   return chosen;
 }

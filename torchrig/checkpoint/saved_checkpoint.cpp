@@ -26,9 +26,14 @@ SavedCheckpoint::SavedCheckpoint(std::filesystem::path path, int rank)
   if (manifest_.version > 1) {
     own_ = read_json(InputFile(path_ / (stem_of_rank(rank) + ".json")));
     own_tensors_ = &shards_.tensors_of(rank);
-    return;
+  } else {
+    read_version_1(rank);
   }
-  // Version 1 has all ranks in its common files, and names parts by their kinds alone.
+  for (const auto& value : member(own_, "values").items()) manifest_.values.insert(value.key());
+}
+
+// Version 1 has all ranks in its common files, and names parts by their kinds alone.
+void SavedCheckpoint::read_version_1(int rank) {
   own_ = std::move(common_["ranks"].at(rank));
   own_["parts"] = std::move(own_.at("loaders"));
   for (const auto& part : common_.at("parts").items())

@@ -14,7 +14,7 @@ class SavedCheckpoint : Immovable {
   SavedCheckpoint(std::filesystem::path path, int rank);
 
   const std::filesystem::path& path() const { return path_; }
-  /// With its ranks and kinds, for version 1 too.
+  /// With its ranks, kinds and values, whatever its version.
   const Manifest& manifest() const { return manifest_; }
   std::filesystem::path module_file(const std::string& part) const {
     return path_of_set(path_, part);
@@ -38,6 +38,7 @@ class SavedCheckpoint : Immovable {
   c10::IValue generators() const;
 
  private:
+  void read_version_1(int rank);
   c10::IValue own_or_common(const char* key, const std::string& name);
 
   std::filesystem::path path_;
