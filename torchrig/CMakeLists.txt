@@ -62,7 +62,7 @@ torchrig_unit(torchrig_objects checkpoint
   checkpoint/capture.cpp checkpoint/checkpoint_folder.cpp checkpoint/checkpoint_info.cpp
   checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp checkpoint/joint_write.cpp checkpoint/lineage.cpp checkpoint/manifest.cpp checkpoint/retention.cpp
   checkpoint/restoration.cpp checkpoint/run.cpp checkpoint/run_tensors.cpp checkpoint/saved_checkpoint.cpp
-  checkpoint/shards.cpp checkpoint/shared_pieces.cpp checkpoint/snapshot.cpp checkpoint/tracked_value.cpp
+  checkpoint/shards.cpp checkpoint/shared_pieces.cpp checkpoint/sigterm_flag.cpp checkpoint/snapshot.cpp checkpoint/tracked_value.cpp
   checkpoint/value_codec.cpp)
 torchrig_unit(torchrig_objects pool
   pool/arena.cpp pool/copy_route.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp

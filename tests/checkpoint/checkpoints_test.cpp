@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "tests/support/support.h"
 
 namespace {
@@ -49,6 +51,32 @@ TEST(Checkpoints, ABackgroundFailureReachesTheCallerAndDebugModeStartsNoThread) 
   std::ofstream(folder / "run") << "in the way";
   checkpoints.save();
   EXPECT_THAT(error_of([&] { checkpoints.wait(); }), HasSubstr("Not a directory"));
+}
+
+TEST(Checkpoints, AnyNumberCatchSigtermAndEndInAnyOrder) {
+  const TempFolder folder;
+  static volatile std::sig_atomic_t reached_the_program = 0;
+  const auto before = std::signal(SIGTERM, [](int) { reached_the_program = 1; });
+  const auto phase = [&](const char* name) {
+    return std::make_unique<rig::Checkpoints>(folder / name,
+                                              rig::CheckpointOptions{.save_on_sigterm = true});
+  };
+  auto first = phase("a");
+  first = phase("b");
+  EXPECT_FALSE(first->save_if_terminated());
+  std::raise(SIGTERM);
+  first.reset();
+  first = phase("c");
+  auto second = phase("d");
+  EXPECT_TRUE(first->save_if_terminated());
+  EXPECT_TRUE(second->save_if_terminated());
+  first.reset();
+  second.reset();
+  EXPECT_FALSE(phase("e")->save_if_terminated());
+  EXPECT_EQ(+reached_the_program, 0);
+  std::raise(SIGTERM);
+  EXPECT_EQ(+reached_the_program, 1);
+  std::signal(SIGTERM, before);
 }
 
 }  // namespace

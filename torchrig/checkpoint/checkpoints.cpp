@@ -229,6 +229,7 @@ bool Checkpoints::save_if_terminated() {
   if (anywhere == 0) return false;
   save();
   wait();
+  detail::SigtermFlag::note_saved();
   return true;
 }
 

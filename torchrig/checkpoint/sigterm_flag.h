@@ -1,29 +1,18 @@
 #pragma once
 
-#include <atomic>
-#include <csignal>
-
 #include "torchrig/core/scope.h"
 
 namespace torchrig::detail {
 
-/// While it lives, SIGTERM only sets a flag.
+/// While any lives, SIGTERM only sets a flag, which is one for the process. They may end in any
+/// order. A signal that none has acted on waits for the next.
 class SigtermFlag : Immovable {
  public:
-  SigtermFlag() {
-    arrived_ = false;
-    struct sigaction action{};
-    action.sa_handler = [](int) { arrived_ = true; };
-    action.sa_flags = SA_RESTART;
-    ::sigaction(SIGTERM, &action, &previous_);
-  }
-  ~SigtermFlag() { ::sigaction(SIGTERM, &previous_, nullptr); }
+  SigtermFlag();
+  ~SigtermFlag();
 
-  static bool arrived() { return arrived_; }
-
- private:
-  static inline std::atomic<bool> arrived_ = false;
-  struct sigaction previous_{};
+  static bool arrived();
+  static void note_saved();
 };
 
 }  // namespace torchrig::detail
