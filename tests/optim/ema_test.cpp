@@ -168,4 +168,20 @@ TEST(MasterWeights, AreRefusedWithLossScalingOrLbfgs) {
   EXPECT_THAT(error(lbfgs, rig::Precision::Float32), HasSubstr("needs SGD"));
 }
 
+TEST(Ema, ADecayThatWasSetIsResumed) {
+  const TempFolder folder;
+  const auto run = [&](bool resumes) {
+    auto net = make_mlp(0);
+    rig::Ema ema(net, 0.5);
+    rig::Checkpoints checkpoints(folder / "run", net, ema);
+    if (!checkpoints.resume()) ema.set_decay(1 - (1.0 / 93));
+    if (!resumes) checkpoints.save();
+    rig::load_state_dict(net, rig::state_dict(make_mlp(1)));
+    ema.update();
+    return rig::state_dict(ema.averages())["0.weight"];
+  };
+  const Tensor unbroken = run(false);
+  EXPECT_TRUE(same(run(true), unbroken));
+}
+
 }  // namespace

@@ -104,6 +104,10 @@ Json Capture::own_state(const std::string& of_rank_zero, NamedTensors& tensors) 
     if (run_.parts().at(name).per_rank)
       own["parts"][name] = encode_value(state, "own." + name, tensors);
   }
+  for (const auto& [name, part] : run_.parts()) {
+    if (const auto decay = part.ema ? changed_decay(*part.ema) : std::nullopt)
+      own["decays"][name] = *decay;
+  }
   if (rank_ == 0) return own;
   const Json theirs = Json::parse(of_rank_zero);
   for (const auto& [name, value] : unreplicated()) {

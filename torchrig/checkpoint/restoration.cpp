@@ -153,6 +153,13 @@ void Restoration::set_part(const std::string& name, const CheckpointPart& part) 
   }
 }
 
+// Checkpoints from torchrig 0.3 have no decay, so a program that resumes one may have set its own.
+void Restoration::restore_decay(const std::string& part, std::optional<double>& decay) {
+  if (saved_.manifest().line.run.empty()) return;
+  undo_.add([&decay, before = decay] { decay = before; });
+  decay = saved_.decay(part);
+}
+
 void Restoration::check_and_set_parts() {
   if (extent_ == Extent::kAll) read_values();
   for (const auto& [name, part] : parts_) {
@@ -162,6 +169,7 @@ void Restoration::check_and_set_parts() {
   check_tensors();
   for (const auto& [name, part] : parts_) {
     if (!part.module) set_part(name, part);
+    if (part.ema && extent_ == Extent::kAll) restore_decay(name, changed_decay(*part.ema));
   }
 }
 

@@ -39,6 +39,7 @@ class Restoration {
   void check_tensors();
   void read_values();
   void set_part(const std::string& name, const CheckpointPart& part);
+  void restore_decay(const std::string& part, std::optional<double>& decay);
   void set_values(Undo* undo);
 
   const Run& run_;

@@ -68,6 +68,11 @@ const Json& SavedCheckpoint::bindings(const std::string& name) const {
   return member(member(own_, "bindings"), name);
 }
 
+std::optional<double> SavedCheckpoint::decay(const std::string& part) const {
+  const Json& decay = member(member(own_, "decays"), part);
+  return decay.is_number() ? std::optional(decay.get<double>()) : std::nullopt;
+}
+
 c10::IValue SavedCheckpoint::generators() const {
   return is_new_rank_ ? c10::IValue() : decode_value(own_.at("random"), *own_tensors_);
 }

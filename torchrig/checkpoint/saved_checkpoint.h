@@ -34,6 +34,8 @@ class SavedCheckpoint : Immovable {
   std::optional<c10::IValue> value(const std::string& name) const;
   /// Null if they were not noted.
   const Json& bindings(const std::string& name) const;
+  /// What an Ema's set_decay() had set.
+  std::optional<double> decay(const std::string& part) const;
   /// None for a new rank, which keeps its own.
   c10::IValue generators() const;
 

@@ -13,6 +13,12 @@
 namespace torchrig {
 namespace {
 
+double checked_decay(double decay) {
+  if (!(decay >= 0 && decay <= 1))
+    detail::fail("An Ema's decay is ", decay, ". Use one from 0 to 1, such as 0.999.");
+  return decay;
+}
+
 bool is_averaged(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
@@ -62,7 +68,8 @@ struct Ema::State {
   };
 
   ModuleView module;
-  double decay = 0;
+  double first_decay;
+  std::optional<double> changed_decay = {};
   std::shared_ptr<torch::nn::Module> mirror = std::make_shared<torch::nn::Module>();
   std::vector<Entry> entries = {};
   // In a Scope, each weight with a copy of its own values.
@@ -102,8 +109,7 @@ struct Ema::State {
 };
 
 Ema::Ema(const ModuleView& module, double decay, Only only)
-    : state_(std::make_shared<State>(State{module})) {
-  set_decay(decay);
+    : state_(std::make_shared<State>(State{module, checked_decay(decay)})) {
   const detail::ModuleTree tree(module);
   std::vector<std::shared_ptr<torch::nn::Module>> mirrors{state_->mirror};
   for (size_t n = 1; n < tree.nodes.size(); ++n) {
@@ -126,9 +132,11 @@ Ema::Ema(const ModuleView& module, double decay, Only only)
 }
 
 void Ema::set_decay(double decay) {
-  if (!(decay >= 0 && decay <= 1))
-    detail::fail("An Ema's decay is ", decay, ". Use one from 0 to 1, such as 0.999.");
-  state_->decay = decay;
+  state_->changed_decay = checked_decay(decay);
+}
+
+std::optional<double>& detail::changed_decay(const Ema& ema) {
+  return ema.state_->changed_decay;
 }
 
 void Ema::update() {
@@ -136,7 +144,7 @@ void Ema::update() {
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> weights;
-  const double share = 1 - state_->decay;
+  const double share = 1 - state_->changed_decay.value_or(state_->first_decay);
   for (const auto& [of_module, of_mirror, is_buffer] : state_->pairs("update")) {
     const at::Tensor weight = own_values(of_module);
     const at::Tensor average = own_values(of_mirror);

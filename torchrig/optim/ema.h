@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "torchrig/core/scope.h"
 #include "torchrig/module/module_view.h"
@@ -8,6 +9,13 @@
 
 #pragma GCC visibility push(default)
 namespace torchrig {
+
+class Ema;
+
+namespace detail {
+/// What set_decay() was last given, if it was called.
+std::optional<double>& changed_decay(const Ema& ema);
+}  // namespace detail
 
 /// An exponential moving average of a module's parameters and floating buffers, in at least
 /// float32. Other buffers are copied. It starts from the module's present weights, so make it after
@@ -40,7 +48,7 @@ class Ema {
 
   /// Starts again from the module's present weights.
   void reset();
-  /// For a decay that warms up.
+  /// For a decay that warms up. Checkpoints restore what this has set.
   void set_decay(double decay);
 
   /// The averages, as the buffers of a module with the same names, for save(), load() and
@@ -48,6 +56,8 @@ class Ema {
   ModuleView averages() const;
 
  private:
+  friend std::optional<double>& detail::changed_decay(const Ema& ema);
+
   std::shared_ptr<State> state_;
 };
 
