@@ -18,21 +18,36 @@ torch::optim::OptimizerParamGroup group_with_rate(double rate) {
 
 TEST(LambdaLR, StartsFromTheInitialRateAfterAnotherSchedule) {
   const Tensor weight = torch::ones(1).requires_grad_();
-  for (const std::string first : {"LambdaLR", "kept", "not kept"}) {
-    const Warnings warnings;
+  for (const std::string first : {"LambdaLR", "kept"}) {
     torch::optim::SGD sgd({weight}, 1.0);
     if (first == "kept") rig::keep_initial_lr(sgd);
     first == "LambdaLR" ? rig::LambdaLR(sgd, halving).step()
                         : torch::optim::StepLR(sgd, 1, 0.5).step();
     sgd.param_groups()[0].options().set_lr(0.5);
     const rig::LambdaLR second(sgd, halving, /*steps_done=*/2);
-    EXPECT_THAT(rates_of(sgd), ElementsAre(first == "not kept" ? 0.125 : 0.25)) << first;
-    EXPECT_EQ(warnings.seen.size(), first == "not kept" ? 1 : 0);
+    EXPECT_THAT(rates_of(sgd), ElementsAre(0.25)) << first;
   }
   // An optimizer at the same address, with the same parameters, has no part in that.
   torch::optim::SGD sgd({weight}, 3.0);
   const rig::LambdaLR fresh(sgd, halving);
   EXPECT_THAT(rates_of(sgd), ElementsAre(3));
+}
+
+TEST(LambdaLR, RefusesToStartFromRatesThatAStockSchedulerHasChanged) {
+  for (const bool wraps : {true, false}) {
+    torch::optim::SGD sgd({group_with_rate(1)}, 1.0);
+    std::optional<rig::Optimizer> optimizer;
+    if (wraps) optimizer.emplace(sgd).add_param_group(group_with_rate(2));
+    torch::optim::StepLR first(sgd, 1, 0.5);
+    first.step();
+    first.step();
+    const std::vector<double> decayed = rates_of(sgd);
+    EXPECT_THAT(error_of([&] { return rig::LambdaLR(sgd, halving); }),
+                HasSubstr("keep_initial_lr"));
+    rig::keep_initial_lr(sgd);
+    const rig::LambdaLR second(sgd, halving);
+    EXPECT_EQ(rates_of(sgd), decayed);
+  }
 }
 
 TEST(LambdaLR, TakesGroupsThatAreAddedLater) {

@@ -28,6 +28,21 @@ void extend_if(OptionsPointer& defaults) {
     defaults = std::make_unique<WithInitialRates<Options>>(std::move(defaults));
 }
 
+// For an optimizer whose first rates nobody saw.
+bool has_trained_at_other_rates(torch::optim::Optimizer& optimizer) {
+  // Adagrad has state from the start. SGD may never have any, but a lone group had the default
+  // rate.
+  bool has_trained = optimizer.state().empty()
+                         ? dynamic_cast<torch::optim::SGD*>(&optimizer) != nullptr &&
+                               optimizer.param_groups().size() == 1
+                         : dynamic_cast<torch::optim::Adagrad*>(&optimizer) == nullptr;
+  for (const auto& group : optimizer.param_groups()) {
+    if (group.options().get_lr() == optimizer.defaults().get_lr()) return false;
+    for (const at::Tensor& p : group.params()) has_trained = has_trained || p.grad().defined();
+  }
+  return has_trained;
+}
+
 }  // namespace
 
 std::optional<double>& InitialRates::of_group(size_t group) {
@@ -49,6 +64,26 @@ InitialRates* initial_rates(torch::optim::Optimizer& optimizer) {
     extend(defaults);
   }
   return dynamic_cast<InitialRates*>(defaults.get());
+}
+
+void note_untrained_rates(torch::optim::Optimizer& optimizer) {
+  InitialRates* initial = initial_rates(optimizer);
+  if (initial == nullptr || (initial->untrained.empty() && has_trained_at_other_rates(optimizer)))
+    return;
+  for (size_t g = initial->untrained.size(); g < optimizer.param_groups().size(); ++g)
+    initial->untrained.push_back(optimizer.param_groups()[g].options().get_lr());
+}
+
+std::optional<size_t> find_changed_rate(torch::optim::Optimizer& optimizer) {
+  InitialRates* initial = initial_rates(optimizer);
+  const auto& groups = optimizer.param_groups();
+  if (initial == nullptr || groups.empty()) return std::nullopt;
+  if (initial->untrained.empty() && !initial->of_group(0) && has_trained_at_other_rates(optimizer))
+    return 0;
+  for (size_t g = 0; g < std::min(groups.size(), initial->untrained.size()); ++g) {
+    if (!initial->of_group(g) && groups[g].options().get_lr() != initial->untrained[g]) return g;
+  }
+  return std::nullopt;
 }
 
 void schedule_last_group(torch::optim::Optimizer& optimizer) {

@@ -16,6 +16,8 @@ struct InitialRates {
   std::optional<double>& of_group(size_t group);
 
   std::vector<std::optional<double>> rates;
+  /// The rates that the first groups had when a wrapper saw them, before any training.
+  std::vector<double> untrained;
   /// Alive while a LambdaLR drives the optimizer.
   std::weak_ptr<void> schedule;
 };
@@ -26,6 +28,13 @@ struct InitialRates {
 InitialRates* initial_rates(torch::optim::Optimizer& optimizer);
 /// The same if it has been asked for before, and otherwise null.
 InitialRates* recorded_initial_rates(torch::optim::Optimizer& optimizer);
+
+/// Notes the rates of the groups that have none noted, unless they may have been changed already.
+void note_untrained_rates(torch::optim::Optimizer& optimizer);
+
+/// A group without an initial rate whose rate may be the work of one of LibTorch's schedulers,
+/// which leave no trace.
+std::optional<size_t> find_changed_rate(torch::optim::Optimizer& optimizer);
 
 /// Under a LambdaLR, gives the group that was just added its place on the schedule.
 void schedule_last_group(torch::optim::Optimizer& optimizer);

@@ -238,6 +238,7 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
   } else if (options.precision == Precision::Float16) {
     s.scaler = std::make_shared<detail::LossScaler>(options.loss_scale);
   }
+  detail::note_untrained_rates(optimizer);
   if (s.scaler) s.scaler->add_user();
 }
 
@@ -332,6 +333,7 @@ double Optimizer::loss_scale() const {
 
 void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
   state_->wrapped.add_param_group(group);
+  detail::note_untrained_rates(state_->wrapped);
   detail::schedule_last_group(state_->wrapped);
   state_->refresh();
 }

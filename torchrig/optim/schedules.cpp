@@ -3,34 +3,10 @@
 #include <cmath>
 #include <numbers>
 
-#include <torch/optim/adagrad.h>
-#include <torch/optim/sgd.h>
-
 #include "torchrig/core/text.h"
-#include "torchrig/core/warnings.h"
 #include "torchrig/optim/initial_rates.h"
 
 namespace torchrig {
-namespace {
-
-// Whether the rates may be the work of one of LibTorch's schedulers, which leave no trace.
-bool may_be_decayed(torch::optim::Optimizer& optimizer) {
-  detail::InitialRates* initial = detail::initial_rates(optimizer);
-  if (initial == nullptr || initial->of_group(0)) return false;
-  // Adagrad has state from the start. SGD may never have any, but a lone group had the default
-  // rate.
-  bool has_trained = optimizer.state().empty()
-                         ? dynamic_cast<torch::optim::SGD*>(&optimizer) != nullptr &&
-                               optimizer.param_groups().size() == 1
-                         : dynamic_cast<torch::optim::Adagrad*>(&optimizer) == nullptr;
-  for (const auto& group : optimizer.param_groups()) {
-    if (group.options().get_lr() == optimizer.defaults().get_lr()) return false;
-    for (const at::Tensor& p : group.params()) has_trained = has_trained || p.grad().defined();
-  }
-  return has_trained;
-}
-
-}  // namespace
 
 void keep_initial_lr(torch::optim::Optimizer& optimizer) {
   detail::InitialRates* initial = detail::initial_rates(optimizer);
@@ -45,12 +21,11 @@ LambdaLR::LambdaLR(torch::optim::Optimizer& optimizer, std::function<double(int6
     : LRScheduler(optimizer),
       scheduled_(&optimizer),
       factor_(std::make_shared<std::function<double(int64_t)>>(std::move(factor))) {
-  if (may_be_decayed(optimizer)) {
-    rank_zero_warn(detail::concat(
-        "LambdaLR starts from the present learning rate, ", get_current_lrs()[0],
-        ", which is not the optimizer's default, since it has no initial_lr. Call "
-        "keep_initial_lr() when it "
-        "has the rate to start from: before any scheduler of LibTorch's changes that."));
+  if (const auto group = detail::find_changed_rate(optimizer)) {
+    detail::fail("LambdaLR cannot tell what to start from: group ", *group,
+                 " has no initial_lr, and its rate of ", get_current_lrs()[*group],
+                 " may be a scheduler's work. Call keep_initial_lr() when the optimizer has the "
+                 "rates to start from. For Python's, that is before the first scheduler steps.");
   }
   step_count_ = steps_done;
   const std::vector<double> rates = rates_at(steps_done);

@@ -12,8 +12,8 @@ namespace torchrig {
 
 /// Python's LambdaLR: each group's rate is its initial one times `factor(steps so far)`. That is
 /// the `initial_lr` of an earlier LambdaLR, of keep_initial_lr() or of a loaded state, and
-/// otherwise the rate that the group has when the schedule first sees it. Groups may be added at
-/// any time.
+/// otherwise the rate that the group has when the schedule first sees it. It throws where that rate
+/// has been changed. Groups may be added at any time.
 class LambdaLR : public torch::optim::LRScheduler {
  public:
   /// `steps_done` goes on with a run whose optimizer was loaded. Checkpoints does not need it.
