@@ -227,6 +227,7 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, const OptimizerOptions&
                  "Adam, AdamW, Adagrad or RMSprop, or make_ddp().");
   }
   s.refresh();
+  s.reducer->cover_loose_tensors();
   if (s.reducer->is_sharded()) {
     const auto as_is = [](const at::Tensor& /*parameter*/, const at::Tensor& state) {
       return state;
@@ -336,6 +337,7 @@ void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) 
   detail::note_untrained_rates(state_->wrapped);
   detail::schedule_last_group(state_->wrapped);
   state_->refresh();
+  state_->reducer->cover_loose_tensors();
 }
 
 std::vector<torch::optim::OptimizerParamGroup>& Optimizer::param_groups() const {
@@ -380,6 +382,7 @@ torch::optim::Optimizer& Optimizer::operator*() const {
 void join(Optimizer& optimizer, const std::function<void()>& loop,
           const std::function<void()>& step) {
   optimizer.state_->refresh();
+  optimizer.state_->reducer->cover_loose_tensors();
   optimizer.state_->reducer->join(loop, step ? step : [&] { optimizer.step(); });
 }
 

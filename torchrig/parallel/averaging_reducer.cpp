@@ -7,6 +7,24 @@
 
 namespace torchrig::detail {
 
+void AveragingReducer::cover_loose_tensors() {
+  std::erase_if(followers_, [](const auto& follower) { return follower->has_lost_its_leader(); });
+  const auto replicas = live_replicas();
+  if (replicas.empty()) return;
+  std::vector<at::Tensor> loose;
+  for (const at::Tensor& parameter : parameters_) {
+    if (parameter.requires_grad() && is_stray(parameter, replicas)) loose.push_back(parameter);
+  }
+  if (const auto leader = loose.empty() ? nullptr : replica_of(parameters_);
+      leader && leader->checks_drift())
+    followers_.push_back(leader->add_follower(loose));
+}
+
+void AveragingReducer::before_clearing() {
+  Reducer::before_clearing();
+  for (const auto& replica : live_replicas()) replica->forget_own_terms(parameters_);
+}
+
 Reducer::Gradients AveragingReducer::gradients(bool with_norms) {
   Gradients result;
   std::vector<at::Tensor>& list = result.tensors;
@@ -28,7 +46,7 @@ void AveragingReducer::scale(const Gradients& gradients, const at::Tensor& facto
 }
 
 void AveragingReducer::step() {
-  warn_if_not_averaged(parameters_);
+  require_averaged(parameters_);
   stepper_.step_whole();
 }
 

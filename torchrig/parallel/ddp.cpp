@@ -1,6 +1,7 @@
 #include "torchrig/parallel/ddp.h"
 
 #include "torchrig/comm/current.h"
+#include "torchrig/core/share.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/module/ties.h"
@@ -40,6 +41,23 @@ NoSync::NoSync(std::shared_ptr<detail::Replica> replica) : replica_(std::move(re
 
 NoSync::~NoSync() {
   if (replica_) --replica_->no_sync_depth;
+}
+
+void mark_rank_local(const at::Tensor& tensor) {
+  const auto replica = detail::replica_of(tensor);
+  if ((replica && replica->team()->size() > 1) || detail::Claim::team_of(tensor) != nullptr ||
+      detail::Share::of(tensor)) {
+    detail::fail("A tensor of shape ", tensor.sizes(),
+                 " is kept equal on all ranks already. Call mark_rank_local() before making its "
+                 "optimizer, and keep it out of wrapped modules.");
+  }
+  detail::set_rank_local(tensor);
+}
+
+void mark_rank_local(const ModuleView& module) {
+  for (const auto& slot : detail::ModuleTree(module).slots) {
+    if (slot.is_parameter) mark_rank_local(slot.tensor);
+  }
 }
 
 void join(const std::function<void()>& loop, const std::function<void()>& step) {

@@ -27,8 +27,8 @@ struct DdpOptions {
   bool compress_gradients = false;
   /// How many bytes of small gradients travel together over a network.
   size_t bucket_bytes = 25 << 20;
-  /// Whether to warn, once, of a trained tensor that no wrapper has, or of weights that have come
-  /// to differ among the ranks.
+  /// Whether to keep the ranks from drifting apart: the model's rig::Optimizer keeps its other
+  /// tensors equal too, and any other drift is an error.
   bool warn_of_drift = true;
 };
 
@@ -94,6 +94,11 @@ template <typename Module>
                             const DdpOptions& options = {}) {
   return Ddp(detail::hold_module(std::forward<Module>(module)), options, ranks);
 }
+
+/// Declares that each rank trains its own values of a tensor, or of a module's parameters, beside a
+/// model from make_ddp(). Call it before making their optimizer.
+void mark_rank_local(const at::Tensor& tensor);
+void mark_rank_local(const ModuleView& module);
 
 /// Runs `loop` on ranks that have unequal numbers of batches. A rank that has finished adds zero
 /// gradients and empty batches to the others' steps. At the end, all wrapped models take the

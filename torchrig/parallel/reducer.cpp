@@ -35,6 +35,7 @@ void Reducer::before_use() {
   if (!is_in_backward())
     Replica::end_passes([&](const Replica& replica) { return replica.has_any(parameters_); });
   if (Joining* joining = Joining::for_reducer(this)) joining->before_use(Announcement::kStep);
+  cover_loose_tensors();
 }
 
 void Reducer::before_clearing() {

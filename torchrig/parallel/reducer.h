@@ -61,6 +61,10 @@ class Reducer : Immovable {
   /// Sets the parameters, whenever they or their memory have changed. If it throws, nothing has.
   virtual void claim(std::vector<at::Tensor> parameters) = 0;
 
+  /// Sees to it that parameters outside any wrapper stay equal, if others are inside one. The
+  /// wrapper may have come since the last call. Collective where there are any.
+  virtual void cover_loose_tensors() {}
+
   /// Must come before the gradients are read or stepped with, and before they are cleared.
   void before_use();
   virtual void before_clearing();

@@ -6,6 +6,7 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/core/share.h"
+#include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/parallel/replica.h"
 
@@ -17,6 +18,8 @@ struct Registry {
   std::atomic<int64_t> next_number = 0;
   std::vector<std::weak_ptr<Replica>> replicas;
   std::unordered_multimap<const void*, const Claim*> claims;
+  std::unordered_map<const void*, TensorIdentity> rank_local;
+  size_t next_sweep = 64;
 };
 
 Registry& registry() {
@@ -86,6 +89,28 @@ void require_replicated_on(const Team& ranks, at::TensorList parameters, const c
     const auto share = Share::of(parameter);
     if (share && share->holders()->world_ranks() != ranks.world_ranks())
       refuse("fully sharded", *share->holders());
+  }
+}
+
+void set_rank_local(const at::Tensor& tensor) {
+  Registry& all = registry();
+  const std::scoped_lock lock(all.mutex);
+  if (all.rank_local.size() >= all.next_sweep) {
+    std::erase_if(all.rank_local, [](const auto& entry) { return entry.second.has_gone(); });
+    all.next_sweep = 64 + (2 * all.rank_local.size());
+  }
+  all.rank_local.emplace(tensor.unsafeGetTensorImpl(), tensor);
+}
+
+bool is_rank_local(const at::Tensor& tensor) {
+  const std::scoped_lock lock(registry().mutex);
+  return registry().rank_local.contains(tensor.unsafeGetTensorImpl());
+}
+
+void require_not_rank_local(const at::Tensor& tensor, const char* user) {
+  if (is_rank_local(tensor)) {
+    fail("A tensor of shape ", tensor.sizes(), " was given to mark_rank_local(), but ", user,
+         " would make it equal on all ranks. Keep it apart from that.");
   }
 }
 

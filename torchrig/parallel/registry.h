@@ -28,6 +28,12 @@ std::shared_ptr<Replica> replica_of(at::TensorList parameters);
 /// parameters and of their optimizer's state.
 void require_replicated_on(const Team& ranks, at::TensorList parameters, const char* cure);
 
+/// Remembers, for as long as the tensor lives, that each rank is to have its own.
+void set_rank_local(const at::Tensor& tensor);
+bool is_rank_local(const at::Tensor& tensor);
+/// `user` is what would keep it equal.
+void require_not_rank_local(const at::Tensor& tensor, const char* user);
+
 /// While it lives, a sharded step reduces these parameters' gradients, and replicas leave them.
 class Claim : Immovable {
  public:

@@ -1,5 +1,7 @@
 #include "torchrig/parallel/replica.h"
 
+#include <unordered_set>
+
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "torchrig/comm/collectives.h"
@@ -40,8 +42,9 @@ Replica::Replica(std::shared_ptr<Team> team, const ModuleView& module, const Ddp
     const ModuleView& layer = tree.nodes[slot->node].module;
     if (&tree.slots[slot->first] == slot) state_.push_back(tensor);
     if (slot->is_parameter && (tensor.is_floating_point() || tensor.is_complex())) {
+      if (team_->size() > 1) require_not_rank_local(tensor, "make_ddp()");
+      index_of_.emplace(tensor.unsafeGetTensorImpl(), parameters_.size());
       parameters_.push_back(tensor);
-      parameter_set_.insert(tensor.unsafeGetTensorImpl());
       named.emplace_back(slot->name, tensor);
       expects_sparse.push_back(has_sparse_gradient(layer) || tensor.layout() != at::kStrided);
     }
@@ -50,6 +53,7 @@ Replica::Replica(std::shared_ptr<Team> team, const ModuleView& module, const Ddp
       broadcast_buffers_.push_back(tensor);
     }
   }
+  has_own_term_ = std::vector<std::atomic<bool>>(parameters_.size());
   if (team_->size() == 1) return;
   if (any_is_unset()) name_unset(tree.named_tensors());
   require_same_model(*team_, tree, "make_ddp",
@@ -74,6 +78,32 @@ void Replica::attach() {
   }
 }
 
+std::shared_ptr<Replica> Replica::add_follower(at::TensorList tensors) {
+  torch::nn::Module loose;
+  for (size_t i = 0; i < tensors.size(); ++i)
+    loose.register_parameter(concat("loose tensor ", i), tensors[i]);
+  std::shared_ptr<Replica> follower;
+  try {
+    follower = std::make_shared<Replica>(team_, loose, options_);
+  } catch (const Error& error) {
+    fail_as(error.kind(), error.what(),
+            "\nA rig::Optimizer keeps the tensors outside make_ddp() equal too. If each rank is to "
+            "have its own, call mark_rank_local() on them first.");
+  }
+  follower->leader_ = weak_from_this();
+  follower->attach();
+  follower->averager_->plan();
+  {
+    const NoInterception hidden;
+    const at::NoGradGuard no_grad;
+    follower->averager_->average();
+  }
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(followers_, [](const auto& weak) { return weak.expired(); });
+  followers_.push_back(follower);
+  return follower;
+}
+
 void Replica::broadcast_state(int root) {
   constexpr const char* kCall = "the broadcast of the model";
   // What the root has built under SkipInit may be loaded later. The others need not load theirs.
@@ -90,27 +120,53 @@ void Replica::broadcast_state(int root) {
 }
 
 bool Replica::has_any(at::TensorList parameters) const {
-  return std::ranges::any_of(parameters, [&](const at::Tensor& p) {
-    return parameter_set_.contains(p.unsafeGetTensorImpl());
+  return !has_lost_its_leader() && std::ranges::any_of(parameters, [&](const at::Tensor& p) {
+    return index_of_.contains(p.unsafeGetTensorImpl());
   });
+}
+
+bool Replica::has_own_terms(at::TensorList parameters) const {
+  return std::ranges::any_of(has_own_term_, [](const auto& flag) { return flag.load(); }) &&
+         std::ranges::any_of(parameters, [&](const at::Tensor& p) {
+           const auto found = index_of_.find(p.unsafeGetTensorImpl());
+           return found != index_of_.end() && has_own_term_[found->second] && p.grad().defined();
+         });
+}
+
+void Replica::forget_own_terms(at::TensorList parameters) {
+  if (!has_own_terms(parameters)) return;
+  for (const at::Tensor& p : parameters) {
+    if (const auto found = index_of_.find(p.unsafeGetTensorImpl()); found != index_of_.end())
+      has_own_term_[found->second] = false;
+  }
 }
 
 // See Note [Passes].
 void Replica::on_gradient(size_t index) {
-  has_own_terms_ = true;
-  if (no_sync_depth > 0) return;
+  has_own_term_[index].store(true, std::memory_order_relaxed);
+  const auto leader = leader_ ? leader_->lock() : nullptr;
+  if (has_lost_its_leader() || (leader ? *leader : *this).no_sync_depth > 0) return;
   const std::scoped_lock lock(mutex_);
   const NoInterception hidden;
   const at::NoGradGuard no_grad;
-  const int backward = torch::autograd::get_current_graph_task_id();
-  if (std::exchange(last_backward_, backward) != backward || !in_pass_) {
-    averager_->plan();
-    is_joining_ = Joining::on(*team_) != nullptr;
-    in_pass_ = true;
-    after_backward(weak_from_this(), [this] { end_pass_with_others(*this); });
-  }
+  open_pass();
   // Finished ranks cannot follow buckets and BatchNorm at the same time.
   if (!is_joining_) averager_->ready(index);
+}
+
+void Replica::open_pass() {
+  const int backward = torch::autograd::get_current_graph_task_id();
+  if (std::exchange(last_backward_, backward) == backward && in_pass_) return;
+  averager_->plan();
+  is_joining_ = Joining::on(*team_) != nullptr;
+  in_pass_ = true;
+  after_backward(weak_from_this(), [this] { end_pass_with_others(*this); });
+  for (const auto& weak : followers_) {
+    if (const auto follower = weak.lock()) {
+      const std::scoped_lock lock(follower->mutex_);
+      follower->open_pass();
+    }
+  }
 }
 
 // One order for all ranks, whichever model backward reached first on each.
@@ -142,7 +198,7 @@ void Replica::reduce(int first_active_rank) {
   const NoInterception hidden;
   const at::NoGradGuard no_grad;
   averager_->average();
-  has_own_terms_ = false;
+  for (auto& flag : has_own_term_) flag.store(false, std::memory_order_relaxed);
   broadcast_tensors(*team_, "the broadcast of buffers", broadcast_buffers_, first_active_rank);
   // A finished rank need not step, so its weights may lag until join() ends.
   if (drift_ && Joining::on(*team_) == nullptr) drift_->end_pass();

@@ -2,7 +2,7 @@
 
 #include <atomic>
 #include <mutex>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "torchrig/parallel/averager.h"
 #include "torchrig/parallel/batch_norm_interceptor.h"
@@ -25,6 +25,12 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   /// Installs the hooks and registers it, once a shared_ptr owns it.
   void attach();
 
+  /// A replica for tensors that are stepped with this one's, and are in no other. It keeps to this
+  /// one's no_sync(), has a pass whenever this one does, and ends its work when this one has gone.
+  /// Their gradients so far are averaged at once. Collective.
+  std::shared_ptr<Replica> add_follower(at::TensorList tensors);
+  bool has_lost_its_leader() const { return leader_ && leader_->expired(); }
+
   /// Gives all ranks the parameters and buffers of one.
   void broadcast_state(int root);
 
@@ -39,9 +45,11 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   at::Tensor norm_of(const at::Tensor& gradient);
 
   bool has_any(at::TensorList parameters) const;
-  bool warns_of_drift_here() const { return drift_ && team_->rank() == 0; }
-  /// Whether backward has added to a gradient since the last reduction.
-  bool has_own_terms() const { return has_own_terms_; }
+  bool checks_drift() const { return drift_ && !has_lost_its_leader(); }
+  /// Whether backward has added to one of these gradients since the last reduction.
+  bool has_own_terms(at::TensorList parameters) const;
+  /// For gradients that are being cleared.
+  void forget_own_terms(at::TensorList parameters);
   int64_t number() const { return number_; }
   const std::shared_ptr<Team>& team() const { return team_; }
   const DdpOptions& options() const { return options_; }
@@ -52,6 +60,7 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
 
  private:
   void on_gradient(size_t index);
+  void open_pass();
   void end_pass();
   void reduce(int first_active_rank);
 
@@ -60,7 +69,7 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   int64_t number_;
   std::vector<at::Tensor> state_;
   std::vector<at::Tensor> parameters_;
-  std::unordered_set<const void*> parameter_set_;
+  std::unordered_map<const void*, size_t> index_of_;
   std::vector<at::Tensor> broadcast_buffers_;
   std::shared_ptr<BatchNormInterceptor> interceptor_;
 
@@ -68,7 +77,9 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   std::unique_ptr<Averager> averager_;
   std::unique_ptr<DriftCheck> drift_;
   std::atomic<bool> in_pass_ = false;
-  std::atomic<bool> has_own_terms_ = false;
+  std::vector<std::atomic<bool>> has_own_term_;
+  std::optional<std::weak_ptr<Replica>> leader_;
+  std::vector<std::weak_ptr<Replica>> followers_;
   /// Autograd's id for the backward() that last reached it, and whether that is in join().
   int last_backward_ = -1;
   bool is_joining_ = false;

@@ -19,6 +19,7 @@ constexpr int kReduces = 2;
 void ZeroReducer::claim(std::vector<at::Tensor> parameters) {
   require_whole(parameters);
   for (const at::Tensor& parameter : parameters) {
+    require_not_rank_local(parameter, "a sharded optimizer");
     if (!stepper_.can_shard(parameter) || parameter.device() != parameters[0].device()) {
       fail(
           "A sharded optimizer needs real, densely stored parameters on one device, but has one "

@@ -28,6 +28,7 @@ void require_cuttable(const Slot& slot) {
   const at::Tensor& tensor = slot.tensor;
   require_unpooled(tensor, slot.name);
   require_unsharded(tensor, slot.name, "Call fully_shard() once, on the whole model.");
+  require_not_rank_local(tensor, "fully_shard()");
   if (replica_of(tensor) || Claim::team_of(tensor) != nullptr) {
     fail(quote(slot.name), " belongs to make_ddp() or a sharded optimizer. Call fully_shard() in ",
          "place of make_ddp(), and before making the optimizer.");
