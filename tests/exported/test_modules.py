@@ -290,3 +290,20 @@ def test_native_code_runs_only_when_it_is_trusted(tmp_path):
     torch.testing.assert_close(trusted.steps[0]["output"], net(x))
     assert "needs a graph" in trusted.steps[1]["error"]
     assert "inside its native code" in command("torchrig", "inspect", path, status=2).err
+
+
+def test_one_row_needs_a_synchronised_batch_norm_under_fully_shard(tmp_path):
+    path = tmp_path / "norm.pt2"
+    free = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(nn.BatchNorm1d(4), (torch.rand(5, 4),), dynamic_shapes=free)
+    torch.export.save(program, path)
+    batch = torch.rand(2, 4)
+    ranks = run_on_ranks(
+        *(
+            [case(path, do("fully_shard", way), call(row)) for way in ("local", "together")]
+            for row in batch.split(1)
+        )
+    )
+    for (local, together), expected in zip(ranks, nn.BatchNorm1d(4)(batch).split(1), strict=True):
+        assert "needs more than one value" in local.steps[1]["error"]
+        torch.testing.assert_close(together.steps[1]["output"], expected, rtol=1e-4, atol=1e-4)

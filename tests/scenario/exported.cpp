@@ -61,7 +61,9 @@ class Subject {
       add_lora(text, lookup(step, "a").toTensor(), lookup(step, "b").toTensor());
     if (action == "sgd") torch::optim::SGD(net_->parameters(), 0.01).step();
     if (action == "ddp") ddp_ = std::make_unique<rig::Ddp<rig::ExportedImpl>>(rig::make_ddp(net_));
-    if (action == "fully_shard") sharded_.emplace(rig::fully_shard(net_, {.block_bytes = 100}));
+    if (action == "fully_shard")
+      sharded_.emplace(
+          rig::fully_shard(net_, {.block_bytes = 100, .sync_batch_norm = text != "local"}));
     if (action == "wrapped_sgd") {
       torch::optim::SGD sgd(net_->parameters(), 0.01);
       rig::Optimizer(sgd).step();

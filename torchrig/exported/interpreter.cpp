@@ -105,7 +105,7 @@ class Frame {
   void call(const Node& node, Stack& stack) {
     switch (node.kind) {
       case Node::Kind::Operator:
-        if (node.checks_rows) require_rows(node, stack);
+        if (node.checks_rows && trains_on_one_row(stack)) return call_if_synchronised(node, stack);
         return node.op().callBoxed(stack);
       case Node::Kind::Arithmetic:
         stack[0] = node.function->call(stack);
@@ -128,15 +128,25 @@ class Frame {
     }
   }
 
-  // The operator would make the running variance NaN. A synchronised one has other ranks' rows too.
-  void require_rows(const Node& node, const Stack& stack) const {
+  static bool trains_on_one_row(const Stack& stack) {
     const at::Tensor& input = stack[0].toTensor();
-    if (stack[5].toBool() && input.dim() > 1 && input.numel() > 0 &&
-        input.numel() == input.size(1) && interceptors_for_recomputation().empty()) {
-      fail("In training, the BatchNorm in ", setting_->layers->describe(node.layer()),
-           " needs more than one value for each channel, but has the input ", input.sizes(),
-           ". Use drop_last, or call eval().");
-    }
+    return stack[5].toBool() && input.dim() > 1 && input.numel() > 0 &&
+           input.numel() == input.size(1);
+  }
+
+  // The operator would make the running variance NaN. A synchronised one has other ranks' rows too,
+  // and is finished by an interceptor that comes before this one.
+  void call_if_synchronised(const Node& node, Stack& stack) const {
+    struct Refuser : Interceptor {
+      void intercept(OperatorCall& /*call*/) override { fail(message); }
+      std::string message;
+    } refuser;
+    refuser.message =
+        concat("In training, the BatchNorm in ", setting_->layers->describe(node.layer()),
+               " needs more than one value for each channel, but has the input ",
+               stack[0].toTensor().sizes(), ". Use drop_last, or call eval().");
+    const InterceptScope scope(refuser);
+    node.op().callBoxed(stack);
   }
 
   static c10::IValue take_first(Stack& stack) {
