@@ -79,4 +79,16 @@ TEST(Checkpoints, AnyNumberCatchSigtermAndEndInAnyOrder) {
   std::signal(SIGTERM, before);
 }
 
+TEST(Checkpoints, RefuseAStockOptimizerWhoseStateAResumeWouldRound) {
+  const TempFolder folder;
+  auto net = make_mlp(0);
+  rig::move_to(net, torch::kBFloat16);
+  torch::optim::AdamW adamw(net->parameters());
+  rig::Optimizer optimizer(adamw, {.master_weights = true});
+  net->forward(here::ones({1, 8}).to(torch::kBFloat16)).sum().backward();
+  optimizer.step();
+  EXPECT_THAT(error_of([&] { rig::Checkpoints(folder / "run", net, adamw).save(); }),
+              HasSubstr("its wrapper"));
+}
+
 }  // namespace

@@ -148,9 +148,7 @@ TEST(Loader, ADatasetGrowsBetweenEpochs) {
   EXPECT_EQ(take(resumed), rest);
   EXPECT_EQ(joined(take(resumed)).size(), 8);
 
-  const Warnings warnings;
-  EXPECT_EQ(joined(take(fixed)).size(), 3);
-  EXPECT_THAT(warnings.seen, ElementsAre(HasSubstr("LoaderOptions::grows")));
+  EXPECT_THAT(error_of([&] { return take(fixed); }), HasSubstr("LoaderOptions::grows"));
 }
 
 struct Shown {

@@ -51,3 +51,12 @@ def test_a_rank_that_throws_does_not_wait_for_the_others():
         finish_all(ranks, status=1, timeout=30)
     assert "the user's own failure" in ranks[1].err
     assert "rank 1 has died" in ranks[0].err
+
+
+def test_ranks_on_devices_without_a_backend_do_not_train_on_the_cpu_unasked(tmp_path):
+    with start(scenario("fault", device=1), TORCHRIG_TEST_WITHOUT_BACKEND=1) as ranks:
+        finish_all(ranks, status=1)
+    assert any("several ranks on them need NCCL" in rank.err for rank in ranks)
+    asks_for_the_cpu = scenario("job", dir=tmp_path, stop_after=1)
+    with start(asks_for_the_cpu, TORCHRIG_TEST_WITHOUT_BACKEND=1) as ranks:
+        finish_all(ranks)

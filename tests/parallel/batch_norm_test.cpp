@@ -130,14 +130,11 @@ TEST(SyncBatchNorm, EvaluatingOnOneRankNeedsNoOther) {
   world.barrier();
 }
 
-TEST(SyncBatchNorm, WarnsOnceOnADeviceThatCannot) {
-  const Warnings warnings;
+TEST(SyncBatchNorm, IsAnErrorOnADeviceThatCannot) {
   const auto model = rig::make_ddp(
       nn::BatchNorm1d(nn::BatchNormOptions(3).affine(false).track_running_stats(false)));
-  // The call goes on to the stock kernel, which the meta device lacks.
-  for (int i = 0; i < 2; ++i)
-    EXPECT_THROW(model(torch::empty({4, 3}, torch::kMeta)), c10::NotImplementedError);
-  EXPECT_EQ(warnings.seen.size(), rig::World().rank() == 0 ? 1 : 0);
+  EXPECT_THAT(error_of([&] { return model(torch::empty({4, 3}, torch::kMeta)); }),
+              HasSubstr("cannot be synchronised on meta"));
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ bool install() {
   register_runtime();
   register_operators();
   register_cuda_operators();
-  register_backend();
+  if (std::getenv("TORCHRIG_TEST_WITHOUT_BACKEND") == nullptr) register_backend();
   if (const char* index = std::getenv("LOCAL_RANK"))
     Machine::instance().own_index = std::stoi(index) % kDevices;
   struct sigaction action{};

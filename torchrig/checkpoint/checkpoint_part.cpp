@@ -3,7 +3,6 @@
 #include "torchrig/core/private_access.h"
 #include "torchrig/core/random.h"
 #include "torchrig/core/values.h"
-#include "torchrig/core/warnings.h"
 #include "torchrig/optim/master_weights.h"
 
 namespace torchrig::detail {
@@ -56,8 +55,8 @@ CheckpointPart checkpoint_part(torch::optim::Optimizer& optimizer) {
     if (state.sizes() != parameter.sizes())
       fail("This optimizer is sharded. Give Checkpoints its wrapper instead.");
     if (state.element_size() > parameter.element_size() && MasterWeights::is_narrow(parameter)) {
-      rank_zero_warn_once(
-          "The optimizer's state is wider than its parameters, and a resume will round it. If it "
+      fail(
+          "The optimizer's state is wider than its parameters, so a resume would round it. If it "
           "has master weights, give Checkpoints its wrapper instead.");
     }
     return state;

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/core/tensors.h"
-#include "torchrig/core/warnings.h"
 #include "torchrig/data/feed.h"
 #include "torchrig/io/checksum.h"
 
@@ -153,9 +152,9 @@ class IndexedFeed : public Feed {
 
   EpochPlan make_plan() const {
     EpochPlan plan{.samples = count()};
-    if (!options_.grows && std::exchange(plan.samples, first_size_) != first_size_) {
-      warn_once(concat("A dataset's size is no longer the ", first_size_,
-                       " that its loader goes by. Set LoaderOptions::grows."));
+    if (!options_.grows && plan.samples != first_size_) {
+      fail("A dataset's size is no longer the ", first_size_,
+           " that its loader goes by. Set LoaderOptions::grows.");
     }
     if (options_.sampler) {
       const Epoch epoch{deal_.epoch, deal_.epoch_seed(), plan.samples, options_.shuffle};

@@ -4,7 +4,6 @@
 
 #include "torchrig/core/node_scopes.h"
 #include "torchrig/core/text.h"
-#include "torchrig/core/warnings.h"
 #include "torchrig/module/stock_layers.h"
 #include "torchrig/parallel/registry.h"
 #include "torchrig/parallel/replica.h"
@@ -98,11 +97,8 @@ bool BatchNormInterceptor::take_over(OperatorCall& call) {
   const at::Tensor& input = arguments.input;
   if (input.dim() < 2 || input.size(1) == 0 || !input.is_floating_point()) return false;
   if (!team_->serves(input.device())) {
-    if (team_->rank() > 0) return false;
-    warn_once(concat("BatchNorm cannot be synchronised on ", input.device().type(),
-                     ", so each rank uses its own batch. Move the model to world.device(), or "
-                     "turn DdpOptions::sync_batch_norm off."));
-    return false;
+    fail("BatchNorm cannot be synchronised on ", input.device(),
+         ". Move the model to world.device(), or turn sync_batch_norm off.");
   }
   follow_into_backward();
   call.finish(sync_batch_norm(*team_, arguments));
