@@ -30,7 +30,7 @@ torchrig_unit(torchrig_objects exported
   exported/signature.cpp exported/structure.cpp)
 torchrig_unit(torchrig_objects transports
   comm/transports/c10d_transport.cpp comm/transports/device_backend.cpp comm/transports/reduce_kernel.cpp
-  comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp
+  comm/transports/running_work.cpp comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp
   comm/transports/transport.cpp)
 torchrig_unit(torchrig_objects comm
   comm/collectives.cpp comm/communicator.cpp comm/current.cpp comm/device_transport.cpp

@@ -134,6 +134,13 @@ def train_under_a_cap(folder, transport, layers, copies, **options):
     return float(re.search(r"added_mib=(\S+)", job.out)[1])
 
 
+def test_ranks_that_run_out_of_memory_with_buckets_under_way_exit_with_the_error(tmp_path):
+    command = scenario("capped", ddp=1, adamw=1, layers=64, cap_mib=576, dir=tmp_path)
+    for _ in range(5):
+        job = run(torchrig_run(4, command), {"TORCHRIG_TRANSPORT": "gloo"}, status=1)
+        assert "can't allocate memory" in job.err and "terminate" not in job.err
+
+
 def test_adamws_state_is_made_saved_and_resumed_under_a_cap(tmp_path):
     added = train_under_a_cap(tmp_path, "gloo", layers=64, copies=2.5, adamw=1)
     assert added < 1.25 * 4 * 256

@@ -19,6 +19,7 @@ class DeviceTransport : public C10dTransport {
   std::unique_ptr<Transport> open_channel(Waiter& waiter) override;
 
  private:
+  WorkPtr started(WorkPtr work) override { return work; }
   void wait(const WorkPtr& work, Waiter& waiter) override;
   size_t batch_bytes() const override { return 64 << 20; }
   bool goes_in_place(const at::Tensor& /*tensor*/) const override { return false; }

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "torchrig/comm/transports/reduce_kernel.h"
+#include "torchrig/comm/transports/running_work.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/threads.h"
@@ -119,7 +120,8 @@ void C10dTransport::connect(std::function<BackendPtr(const BackendSpec&)> make,
 }
 
 C10dTransport::~C10dTransport() {
-  // Gloo's destructor would wait for ranks that are not coming, so it is left to the exit.
+  // Gloo's destructor would wait for ranks that are not coming, so it is left to the exit. See Note
+  // [Work at exit].
   if (unfinished_ > 0) static_cast<void>(backend_.release());
 }
 
@@ -133,12 +135,19 @@ std::string C10dTransport::name() const {
   return "Gloo";
 }
 
+C10dTransport::WorkPtr C10dTransport::started(WorkPtr work) {
+  ++unfinished_;
+  note_running(work);
+  return work;
+}
+
 void C10dTransport::wait(const WorkPtr& work, Waiter& waiter) {
   while (true) {
     const bool was_completed = work->isCompleted();
     try {
       work->wait(was_completed ? kNoTimeout : kTick);
       --unfinished_;
+      note_ended(work);
       return;
     } catch (const std::exception& error) {
       if (was_completed) waiter.connection_lost(reason(error));
@@ -154,8 +163,7 @@ C10dTransport::WorkPtr C10dTransport::start_all_reduce(const at::Tensor& tensor,
   // Dividing first keeps a half-precision sum in range.
   if (op == Reduce::Mean) tensor.div_(spec_.size);
   std::vector<at::Tensor> list{tensor};
-  ++unfinished_;
-  return backend_->allreduce(list, options);
+  return started(backend_->allreduce(list, options));
 }
 
 void C10dTransport::all_reduce(at::TensorList tensors, Reduce op, Waiter& waiter) {
@@ -188,8 +196,7 @@ void C10dTransport::broadcast(at::TensorList tensors, int root, Waiter& waiter) 
   for (const at::Tensor& tensor : tensors) bytes.push_back(flat_view(tensor).view(at::kByte));
   for_each_flat_batch(bytes, batch_bytes(), [&](const at::Tensor& flat) {
     std::vector<at::Tensor> list{flat};
-    ++unfinished_;
-    wait(backend_->broadcast(list, options), waiter);
+    wait(started(backend_->broadcast(list, options)), waiter);
   });
 }
 
@@ -197,8 +204,7 @@ void C10dTransport::all_gather(const at::Tensor& own, const at::Tensor& all, Wai
   if (own.numel() == 0) return;
   std::vector<at::Tensor> inputs{flat_view(own).view(at::kByte)};
   std::vector<std::vector<at::Tensor>> outputs{flat_view(all).view(at::kByte).chunk(spec_.size)};
-  ++unfinished_;
-  wait(backend_->allgather(outputs, inputs), waiter);
+  wait(started(backend_->allgather(outputs, inputs)), waiter);
 }
 
 void C10dTransport::all_to_all(const at::Tensor& sent, const at::Tensor& received, Waiter& waiter) {
@@ -206,8 +212,7 @@ void C10dTransport::all_to_all(const at::Tensor& sent, const at::Tensor& receive
   at::Tensor from = flat_view(sent).view(at::kByte);
   at::Tensor to = flat_view(received).view(at::kByte);
   std::vector<int64_t> even;
-  ++unfinished_;
-  wait(backend_->alltoall_base(to, from, even, even), waiter);
+  wait(started(backend_->alltoall_base(to, from, even, even)), waiter);
 }
 
 // Gloo's own reduce-scatter is an all-reduce, at twice the traffic. So each term goes straight to
@@ -216,8 +221,7 @@ at::Tensor C10dTransport::reduce_rows(at::Tensor sent, const Terms& terms, Reduc
                                       at::ScalarType dtype, Waiter& waiter) {
   Terms rows = terms;
   at::Tensor received = at::empty({c10::sum_integers(rows.from), sent.size(1)}, sent.options());
-  ++unfinished_;
-  wait(backend_->alltoall_base(received, sent, rows.from, rows.to), waiter);
+  wait(started(backend_->alltoall_base(received, sent, rows.from, rows.to)), waiter);
   return combine_rows(received, op, dtype);
 }
 
@@ -255,8 +259,7 @@ C10dTransport::WorkPtr C10dTransport::start_shift(int shift, at::Tensor sent, at
   std::vector<int64_t> from(spec_.size);
   to[(spec_.rank + shift) % spec_.size] = sent.numel();
   from[(spec_.rank + spec_.size - shift) % spec_.size] = received.numel();
-  ++unfinished_;
-  return backend_->alltoall_base(received, sent, from, to);
+  return started(backend_->alltoall_base(received, sent, from, to));
 }
 
 void C10dTransport::reduce_in_place(const at::Tensor& flat, Range part, Reduce op,

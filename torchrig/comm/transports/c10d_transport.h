@@ -50,6 +50,8 @@ class C10dTransport : public Transport {
   void connect(std::function<BackendPtr(const BackendSpec&)> make, const char* what_failed,
                const char* cure, Waiter& waiter);
 
+  /// Each call of the backend goes through the first, and later the second.
+  virtual WorkPtr started(WorkPtr work);
   virtual void wait(const WorkPtr& work, Waiter& waiter);
   /// How much is worth one message.
   virtual size_t batch_bytes() const { return 4 << 20; }
