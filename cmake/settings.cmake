@@ -31,10 +31,15 @@ if(TORCHRIG_SANITIZE)
 endif()
 
 # Compiles the given sources of a target as one unit. Parsing and instantiating LibTorch's headers
-# takes 12 to 22 s a file, and still 14 s with a precompiled header, so a unit a room is the
+# takes 12 to 22 s a file, and still 14 s with a precompiled header, so a few large units are the
 # quickest build. Names in anonymous namespaces must therefore be unique within a unit.
 function(torchrig_unit target unit)
   target_sources(${target} PRIVATE ${ARGN})
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${unit})
+endfunction()
+
+# For a target whose time goes into other code, where more optimisation would only slow the build.
+function(torchrig_optimise_less target)
+  target_compile_options(${target} PRIVATE $<IF:$<BOOL:${TORCHRIG_SANITIZE}>,-O0,$<$<CONFIG:Release>:-O1>>)
 endfunction()

@@ -102,17 +102,18 @@ endforeach()
 # On index 1, work that strays to device 0 shows.
 set_property(TEST simulated_unit APPEND PROPERTY ENVIRONMENT RANK=0 WORLD_SIZE=1 LOCAL_RANK=1)
 
-file(GLOB python_tests CONFIGURE_DEPENDS */test_*.py)
-foreach(file IN LISTS python_tests)
-  cmake_path(GET file STEM name)
-  string(REGEX REPLACE "^test_" "" name ${name})
-  add_test(NAME ${name} COMMAND python3 -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+# One process for each folder, since each has to import torch.
+file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
+list(TRANSFORM python_tests REPLACE "/.*" "")
+list(REMOVE_DUPLICATES python_tests)
+foreach(name IN LISTS python_tests)
+  add_test(NAME ${name} COMMAND python3 -m pytest -q tests/${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT TORCHRIG_BUILD_DIR=${PROJECT_BINARY_DIR})
 endforeach()
 
-set_tests_properties(device_faults PROPERTIES LABELS device)
-# It is long and last in the list, so a first parallel run would end with it alone.
-set_tests_properties(fully_sharded PROPERTIES COST 1)
+set_tests_properties(device PROPERTIES LABELS device)
+# They are long and last in the list, so a first parallel run would end with one alone.
+set_tests_properties(server sharding PROPERTIES COST 1)
 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500

@@ -1,97 +1,113 @@
-# The shared library exports only what its public headers declare. The command, and the tests and
-# benchmarks that need more, link these objects in its place.
-add_library(torchrig_objects OBJECT)
+# Some rooms, as objects. The shared library exports only what its public headers declare, so the
+# command, and the tests and benchmarks that need more, link objects in its place.
+function(torchrig_rooms target)
+  add_library(${target} OBJECT)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_compile_definitions(${target} PRIVATE TORCHRIG_VERSION="${PROJECT_VERSION}")
+  target_compile_options(${target} PRIVATE -fopenmp-simd -fno-semantic-interposition)
+  target_link_libraries(${target} PUBLIC torch
+    PRIVATE torchrig_highway torchrig_json torchrig_rapidjson torchrig_xxhash Threads::Threads)
+  if(OpenMP_CXX_FOUND)
+    # at::parallel_for is inline, and runs on one thread without this.
+    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()
 
-torchrig_unit(torchrig_objects core
-  core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp core/gradients.cpp
-  core/intercept.cpp core/node_scopes.cpp core/ownership.cpp core/private_random.cpp core/random.cpp
-  core/saved_tensors.cpp core/share.cpp core/sparse.cpp core/storage.cpp core/streams.cpp core/tensors.cpp
-  core/text.cpp core/unset.cpp core/unset_guard.cpp core/warnings.cpp)
-torchrig_unit(torchrig_objects cpu
-  cpu/allocator.cpp cpu/block_cache.cpp cpu/convolution_gradients.cpp cpu/direct_gradients.cpp
-  cpu/processor.cpp cpu/product_choice.cpp cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp)
-torchrig_unit(torchrig_objects io
-  io/atomic_file.cpp io/checksum.cpp io/contents.cpp io/formats.cpp io/input_file.cpp io/json.cpp
-  io/pack_format.cpp io/safetensors.cpp io/safetensors_header.cpp io/shard_commit.cpp io/shards.cpp io/share_list.cpp
-  io/stored_tensor.cpp io/tensor_file.cpp io/tensor_writer.cpp
-  io/distributed_checkpoint.cpp io/numpy_values.cpp io/pickle.cpp io/pickle_text.cpp io/pickled_tensors.cpp
-  io/python_values.cpp io/torch_archive.cpp io/torch_contents.cpp io/torch_objects.cpp io/torch_writer.cpp
-  io/pt2_archive.cpp io/zip_archive.cpp)
-torchrig_unit(torchrig_objects module
+# What runs in each step of training, and the loop of the checksums.
+torchrig_rooms(torchrig_steps)
+torchrig_unit(torchrig_steps core
+  core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp
+  core/gradients.cpp core/intercept.cpp core/node_scopes.cpp core/ownership.cpp
+  core/private_random.cpp core/random.cpp core/saved_tensors.cpp core/share.cpp core/sparse.cpp
+  core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/unset.cpp
+  core/unset_guard.cpp core/warnings.cpp cpu/allocator.cpp cpu/block_cache.cpp
+  cpu/convolution_gradients.cpp cpu/direct_gradients.cpp cpu/processor.cpp cpu/product_choice.cpp
+  cpu/products.cpp cpu/spare_memory.cpp cpu/tuning.cpp io/checksum.cpp)
+torchrig_unit(torchrig_steps comm
+  comm/transports/c10d_transport.cpp comm/transports/device_backend.cpp
+  comm/transports/reduce_kernel.cpp comm/transports/running_work.cpp
+  comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp
+  comm/transports/transport.cpp comm/collectives.cpp comm/communicator.cpp comm/current.cpp
+  comm/device_transport.cpp comm/device_watch.cpp comm/differentiable.cpp comm/job.cpp
+  comm/launch_info.cpp comm/messenger.cpp comm/rendezvous.cpp comm/sockets.cpp comm/team.cpp
+  comm/watch.cpp comm/world.cpp)
+torchrig_unit(torchrig_steps parallel
+  parallel/averager.cpp parallel/averaging_reducer.cpp parallel/batch_norm_interceptor.cpp
+  parallel/buckets.cpp parallel/channel_math.cpp parallel/ddp.cpp parallel/device_batch_norm.cpp
+  parallel/drift.cpp parallel/join.cpp parallel/mean_graph.cpp parallel/reducer.cpp
+  parallel/registry.cpp parallel/replica.cpp parallel/row_check_bypass.cpp parallel/same_model.cpp
+  parallel/square_sum.cpp parallel/sync_batch_norm.cpp parallel/zero_reducer.cpp optim/autocast.cpp
+  optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp
+  optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp
+  optim/schedules.cpp optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
+
+# The rest of training, whose time goes into LibTorch, the disk and the rooms above.
+torchrig_rooms(torchrig_runs)
+torchrig_optimise_less(torchrig_runs)
+torchrig_unit(torchrig_runs io
+  io/atomic_file.cpp io/contents.cpp io/distributed_checkpoint.cpp io/formats.cpp io/input_file.cpp
+  io/json.cpp io/numpy_values.cpp io/pack_format.cpp io/pickle.cpp io/pickle_text.cpp
+  io/pickled_tensors.cpp io/pt2_archive.cpp io/python_values.cpp io/safetensors.cpp
+  io/safetensors_header.cpp io/shard_commit.cpp io/shards.cpp io/share_list.cpp io/stored_tensor.cpp
+  io/tensor_file.cpp io/tensor_writer.cpp io/torch_archive.cpp io/torch_contents.cpp
+  io/torch_objects.cpp io/torch_writer.cpp io/zip_archive.cpp)
+torchrig_unit(torchrig_runs module
   module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
   module/share_files.cpp module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp
-  module/ties.cpp module/tree.cpp)
-torchrig_unit(torchrig_objects exported
+  module/ties.cpp module/tree.cpp sharding/blocks.cpp sharding/comm_stream.cpp
+  sharding/common_memory.cpp sharding/construction.cpp sharding/cutting.cpp sharding/fully_shard.cpp
+  sharding/fully_sharded_reducer.cpp sharding/gather_buckets.cpp sharding/gathered.cpp
+  sharding/gathering.cpp sharding/gradient_share.cpp sharding/negotiation.cpp
+  sharding/reductions.cpp sharding/sharded_model.cpp sharding/share_holders.cpp
+  sharding/transfer_scheduler.cpp sharding/use_order.cpp)
+torchrig_unit(torchrig_runs checkpoint
+  data/indexed_feed.cpp data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/sampler.cpp
+  data/seeds.cpp data/shuffled_stream.cpp data/stream_feed.cpp report/event_log.cpp
+  report/metrics.cpp report/progress.cpp checkpoint/capture.cpp checkpoint/checkpoint_folder.cpp
+  checkpoint/checkpoint_info.cpp checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp
+  checkpoint/joint_write.cpp checkpoint/lineage.cpp checkpoint/manifest.cpp
+  checkpoint/restoration.cpp checkpoint/retention.cpp checkpoint/run.cpp checkpoint/run_tensors.cpp
+  checkpoint/saved_checkpoint.cpp checkpoint/shards.cpp checkpoint/shared_pieces.cpp
+  checkpoint/sigterm_flag.cpp checkpoint/snapshot.cpp checkpoint/tracked_value.cpp
+  checkpoint/value_codec.cpp)
+
+torchrig_rooms(torchrig_serving)
+torchrig_unit(torchrig_serving exported
   exported/aliases.cpp exported/batch_norm_forms.cpp exported/call_form.cpp exported/exported.cpp
   exported/expression.cpp exported/functionalized.cpp exported/graph.cpp exported/graph_reader.cpp
   exported/interpreter.cpp exported/layers.cpp exported/modes.cpp exported/native_package.cpp
-  exported/numbers.cpp exported/operands.cpp exported/passes.cpp exported/payloads.cpp exported/program.cpp
-  exported/signature.cpp exported/structure.cpp)
-torchrig_unit(torchrig_objects transports
-  comm/transports/c10d_transport.cpp comm/transports/device_backend.cpp comm/transports/reduce_kernel.cpp
-  comm/transports/running_work.cpp comm/transports/shared_memory.cpp comm/transports/shared_segment.cpp comm/transports/topology.cpp
-  comm/transports/transport.cpp)
-torchrig_unit(torchrig_objects comm
-  comm/collectives.cpp comm/communicator.cpp comm/current.cpp comm/device_transport.cpp
-  comm/device_watch.cpp comm/differentiable.cpp comm/job.cpp
-  comm/launch_info.cpp comm/messenger.cpp comm/rendezvous.cpp comm/sockets.cpp comm/team.cpp
-  comm/watch.cpp comm/world.cpp)
-torchrig_unit(torchrig_objects parallel
-  parallel/averager.cpp parallel/averaging_reducer.cpp parallel/batch_norm_interceptor.cpp
-  parallel/buckets.cpp parallel/channel_math.cpp parallel/ddp.cpp parallel/device_batch_norm.cpp
-  parallel/drift.cpp
-  parallel/join.cpp parallel/mean_graph.cpp parallel/reducer.cpp parallel/registry.cpp
-  parallel/replica.cpp parallel/row_check_bypass.cpp parallel/same_model.cpp
-  parallel/zero_reducer.cpp parallel/square_sum.cpp parallel/sync_batch_norm.cpp)
-torchrig_unit(torchrig_objects sharding
-  sharding/blocks.cpp sharding/common_memory.cpp sharding/construction.cpp sharding/cutting.cpp
-  sharding/fully_shard.cpp sharding/gathered.cpp sharding/gathering.cpp sharding/gradient_share.cpp
-  sharding/comm_stream.cpp sharding/gather_buckets.cpp sharding/reductions.cpp sharding/share_holders.cpp
-  sharding/fully_sharded_reducer.cpp sharding/sharded_model.cpp sharding/transfer_scheduler.cpp sharding/negotiation.cpp
-  sharding/use_order.cpp)
-torchrig_unit(torchrig_objects optim
-  optim/autocast.cpp optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp
-  optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp optim/schedules.cpp
-  optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
-torchrig_unit(torchrig_objects run
-  data/indexed_feed.cpp data/loader.cpp data/loader_core.cpp data/prefetcher.cpp data/sampler.cpp
-  data/seeds.cpp data/shuffled_stream.cpp data/stream_feed.cpp report/event_log.cpp
-  report/metrics.cpp report/progress.cpp)
-torchrig_unit(torchrig_objects checkpoint
-  checkpoint/capture.cpp checkpoint/checkpoint_folder.cpp checkpoint/checkpoint_info.cpp
-  checkpoint/checkpoint_part.cpp checkpoint/checkpoints.cpp checkpoint/joint_write.cpp checkpoint/lineage.cpp checkpoint/manifest.cpp checkpoint/retention.cpp
-  checkpoint/restoration.cpp checkpoint/run.cpp checkpoint/run_tensors.cpp checkpoint/saved_checkpoint.cpp
-  checkpoint/shards.cpp checkpoint/shared_pieces.cpp checkpoint/sigterm_flag.cpp checkpoint/snapshot.cpp checkpoint/tracked_value.cpp
-  checkpoint/value_codec.cpp)
-torchrig_unit(torchrig_objects pool
-  pool/arena.cpp pool/copy_route.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
+  exported/numbers.cpp exported/operands.cpp exported/passes.cpp exported/payloads.cpp
+  exported/program.cpp exported/signature.cpp exported/structure.cpp pool/arena.cpp
+  pool/copy_route.cpp pool/executor.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
   pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp
   pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp pool/timeline.cpp
-  pool/training_task.cpp pool/transfers.cpp
-  pool/weights.cpp pool/executor.cpp pool/workspace.cpp pool/workspace_memory.cpp)
-
+  pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
+  pool/workspace_memory.cpp)
 if(TORCHRIG_BUILD_SERVER)
-  torchrig_unit(torchrig_objects server
-    server/batching.cpp server/worker_pool.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp
+  torchrig_unit(torchrig_serving server
+    server/batching.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp
     server/model_files.cpp server/program_file.cpp server/queues.cpp server/reply_encoder.cpp
     server/repository.cpp server/request_decoder.cpp server/routes.cpp server/row_flow.cpp
-    server/row_rules.cpp server/symbolic_size.cpp server/runner.cpp
-    server/served_model.cpp server/server.cpp server/service.cpp server/shared_arena.cpp
-    server/statistics.cpp server/worker.cpp server/worker_process.cpp server/write_watch.cpp)
+    server/row_rules.cpp server/runner.cpp server/served_model.cpp server/server.cpp
+    server/service.cpp server/shared_arena.cpp server/statistics.cpp server/symbolic_size.cpp
+    server/worker.cpp server/worker_pool.cpp server/worker_process.cpp server/write_watch.cpp)
   # It needs Boost's headers, and none of LibTorch's.
-  target_sources(torchrig_objects PRIVATE server/http.cpp)
-  target_link_libraries(torchrig_objects PRIVATE torchrig_boost ${CMAKE_DL_LIBS})
+  target_sources(torchrig_serving PRIVATE server/http.cpp)
+  target_link_libraries(torchrig_serving PRIVATE torchrig_boost ${CMAKE_DL_LIBS})
 endif()
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type. With sanitizers, -O2 takes minutes to compile.
-target_sources(torchrig_objects PRIVATE cpu/product_kernel.cpp)
+target_sources(torchrig_steps PRIVATE cpu/product_kernel.cpp)
 if(NOT TORCHRIG_SANITIZE)
   set_property(SOURCE cpu/product_kernel.cpp PROPERTY COMPILE_OPTIONS -O2)
 endif()
 
-target_sources(torchrig_objects PRIVATE comm/transports/gloo.cpp)
+target_sources(torchrig_runs PRIVATE comm/transports/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)
 if(NOT TORCHRIG_GLOO_INCLUDE_DIR)
   set_property(SOURCE comm/transports/gloo.cpp PROPERTY
@@ -101,27 +117,22 @@ endif()
 if(TARGET torch_cuda)
   # A wheel brings its own NCCL, whose header must be the one that LibTorch was built with.
   find_path(TORCHRIG_NCCL_INCLUDE_DIR nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include REQUIRED)
-  target_include_directories(torchrig_objects SYSTEM PRIVATE ${TORCHRIG_NCCL_INCLUDE_DIR})
-  target_compile_definitions(torchrig_objects PRIVATE TORCHRIG_WITH_CUDA)
+  target_include_directories(torchrig_steps SYSTEM PRIVATE ${TORCHRIG_NCCL_INCLUDE_DIR})
+  target_compile_definitions(torchrig_serving PRIVATE TORCHRIG_WITH_CUDA)
 endif()
 
-target_compile_features(torchrig_objects PUBLIC cxx_std_20)
-target_include_directories(torchrig_objects PUBLIC ${PROJECT_SOURCE_DIR})
-target_compile_definitions(torchrig_objects PRIVATE TORCHRIG_VERSION="${PROJECT_VERSION}")
-target_compile_options(torchrig_objects PRIVATE -fopenmp-simd -fno-semantic-interposition)
-target_link_libraries(torchrig_objects PUBLIC torch
-  PRIVATE torchrig_highway torchrig_json torchrig_rapidjson torchrig_xxhash Threads::Threads)
-if(OpenMP_CXX_FOUND)
-  # at::parallel_for is inline, and runs on one thread without this.
-  target_link_libraries(torchrig_objects PRIVATE OpenMP::OpenMP_CXX)
-endif()
-set_target_properties(torchrig_objects PROPERTIES
-  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+# All that the demo needs, and all that there is.
+add_library(torchrig_training INTERFACE)
+target_link_libraries(torchrig_training INTERFACE
+  torchrig_steps $<TARGET_OBJECTS:torchrig_steps> torchrig_runs $<TARGET_OBJECTS:torchrig_runs>)
+add_library(torchrig_objects INTERFACE)
+target_link_libraries(torchrig_objects INTERFACE
+  torchrig_training torchrig_serving $<TARGET_OBJECTS:torchrig_serving>)
 
 add_library(torchrig SHARED)
 add_library(torchrig::torchrig ALIAS torchrig)
 target_compile_features(torchrig PUBLIC cxx_std_20)
-target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_objects)
+target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_steps torchrig_runs torchrig_serving)
 target_link_options(torchrig PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(torchrig PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
