@@ -92,7 +92,7 @@ if(TORCHRIG_BUILD_SERVER)
     server/batching.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp
     server/model_files.cpp server/program_file.cpp server/queues.cpp server/reply_encoder.cpp
     server/repository.cpp server/request_decoder.cpp server/routes.cpp server/row_flow.cpp
-    server/row_rules.cpp server/runner.cpp server/served_model.cpp server/server.cpp
+    server/row_rules.cpp server/runner.cpp server/script_writes.cpp server/served_model.cpp server/server.cpp
     server/service.cpp server/shared_arena.cpp server/statistics.cpp server/symbolic_size.cpp
     server/worker.cpp server/worker_pool.cpp server/worker_process.cpp server/write_watch.cpp)
   # It needs Boost's headers, and none of LibTorch's.

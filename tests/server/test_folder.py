@@ -98,6 +98,7 @@ class Counter(nn.Module):
 def test_torchscript_with_and_without_its_signature(tmp_path, workers):
     torch.jit.script(mlp(0)).save(tmp_path / "plain.pt")
     torch.jit.script(Counter()).save(tmp_path / "counter.pt")
+    (tmp_path / "counter.json").write_text('{"shared_state": true}')
     torch.jit.freeze(torch.jit.script(mlp(0))).save(tmp_path / "frozen.pt")
     int8 = torch.ao.quantization.quantize_dynamic(mlp(0))
     torch.jit.script(int8).save(tmp_path / "int8.pt")

@@ -38,11 +38,46 @@ class Appending(nn.Module):
         return input * 0 + append_one(self.items)
 
 
+class Forking(Appending):
+    def forward(self, input):
+        return input * 0 + torch.jit.wait(torch.jit.fork(append_one, self.items))
+
+
+class Sparse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = torch.ones(4).to_sparse()
+
+    def forward(self, input):
+        return input * 0 + self.count.mul_(2).to_dense().log2()
+
+
+class Stateless(nn.Module):
+    """It changes only lists of its own making, of the types that its layers keep."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.conv, self.scale = nn.LSTM(4, 4), nn.Conv1d(1, 1, 1), 1.0
+        self.sizes = [1]
+
+    @torch.jit.export
+    def set_scale(self, scale: float):
+        self.scale = scale
+
+    def forward(self, input):
+        outputs, shape = [], self.sizes[:]
+        for _ in range(2):
+            outputs += [self.rnn(self.conv(input))[0] * self.scale]
+        shape += [8]
+        return torch.cat(outputs).view(shape)
+
+
+# An export runs the model, and so changes a constant.
 EXPORTED = {
-    "buffer": Lambda(lambda net, x: x * 0 + net.total.add_(1)),
-    "constant": with_constant(),
+    "buffer": lambda: Lambda(lambda net, x: x * 0 + net.total.add_(1)),
+    "constant": with_constant,
 }
-SCRIPTED = {"attribute": Assigning(), "list": Appending()}
+SCRIPTED = {"attribute": Assigning(), "list": Appending(), "fork": Forking(), "sparse": Sparse()}
 
 
 @pytest.fixture(scope="module", params=[0, 2])
@@ -54,8 +89,8 @@ def server(request, tmp_path_factory):
         "stateful": "stateful",
         "shared": "shared_state",
     }.items():
-        for name, model in EXPORTED.items():
-            put(model, folder / f"{kind}_{name}.pt2")
+        for name, make in EXPORTED.items():
+            put(make(), folder / f"{kind}_{name}.pt2")
         for name, model in SCRIPTED.items():
             torch.jit.script(model).save(folder / f"{kind}_{name}.pt")
         for name in (EXPORTED | SCRIPTED) if description else ():
@@ -75,7 +110,15 @@ def test_a_model_that_changes_itself_is_refused(server, kind, name):
 @pytest.mark.parametrize("name", EXPORTED | SCRIPTED)
 def test_state_that_is_shared_on_purpose_is_one_for_all_workers(server, name):
     waiting = [server.start_infer(f"shared_{name}", ROW) for _ in range(12)]
-    assert sorted(output_in(answer_on(each))[0, 0] for each in waiting) == list(range(1, 13))
+    counts = sorted(output_in(answer_on(each))[0, 0].item() for each in waiting)
+    assert counts == [counts[0] + i for i in range(12)]
+
+
+def test_a_script_that_changes_only_its_own_lists_is_served(tmp_path):
+    model = Stateless()
+    torch.jit.script(model).save(tmp_path / "model.pt")
+    with Served(tmp_path, "--workers", 0) as server:
+        torch.testing.assert_close(output_in(server.infer("model", ROW)), model(ROW))
 
 
 def test_a_sequence_is_refused_since_none_is_kept_apart(server):

@@ -116,27 +116,6 @@ void require_registered_weights(const ModuleTree& tree, const std::string& name)
   }
 }
 
-bool changes_attributes(const ModuleTree& tree) {
-  std::vector<c10::TypePtr> kept_types;
-  for (const c10::IValue& attribute : script_attributes(tree))
-    visit_all(attribute, [&](const c10::IValue& value) { kept_types.push_back(value.type()); });
-  // A container that the code has not just made may be any attribute of its type.
-  const auto may_be_kept = [&](const torch::jit::Value* container) {
-    const c10::Symbol source = container->node()->kind();
-    return source != c10::prim::ListConstruct && source != c10::prim::DictConstruct &&
-           source != c10::aten::list && source != c10::aten::dict &&
-           std::ranges::any_of(
-               kept_types, [&](const c10::TypePtr& type) { return *type == *container->type(); });
-  };
-  return std::ranges::any_of(script_nodes(tree), [&](const torch::jit::Node* node) {
-    if (node->kind() == c10::prim::SetAttr) return true;
-    const c10::FunctionSchema* schema = node->maybeSchema();
-    return schema != nullptr && schema->is_mutable() && !node->inputs().empty() &&
-           node->input(0)->type()->kind() != c10::TypeKind::TensorType &&
-           may_be_kept(node->input(0));
-  });
-}
-
 std::vector<at::Tensor> persistent_tensors(const ModuleTree& tree) {
   std::vector<at::Tensor> all;
   for (const auto* slot : tree.handles()) all.push_back(slot->tensor);

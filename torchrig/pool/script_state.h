@@ -9,9 +9,6 @@ namespace torchrig::detail {
 /// quantizing. A pool could neither count nor evict those.
 void require_registered_weights(const ModuleTree& tree, const std::string& name);
 
-/// Whether its code assigns to an attribute, or may change a list or a dict that is one.
-bool changes_attributes(const ModuleTree& tree);
-
 /// Its parameters and buffers, and the tensors among its other attributes and in its code.
 std::vector<at::Tensor> persistent_tensors(const ModuleTree& tree);
 

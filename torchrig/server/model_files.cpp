@@ -8,9 +8,9 @@
 #include "torchrig/core/warnings.h"
 #include "torchrig/io/pt2_archive.h"
 #include "torchrig/pool/pipeline.h"
-#include "torchrig/pool/script_state.h"
 #include "torchrig/server/description.h"
 #include "torchrig/server/row_flow.h"
+#include "torchrig/server/script_writes.h"
 #include "torchrig/server/worker.h"
 
 namespace torchrig::detail {
@@ -61,10 +61,10 @@ class FileModel : public ServedModel {
       program_.emplace(file, files.options().device);
     if (program_ && !is_native) pool(*program_);
     has_graph_ = !is_native && !file.is_script();
-    needs_affinity = needs_affinity || description.is_stateful;
-    if (needs_affinity && !description.has_shared_state) fail_on(file.path, kStateIsNotShared);
-    // Native code's writes cannot be seen.
-    needs_affinity = needs_affinity || (is_native && description.has_shared_state);
+    if (!description.has_shared_state &&
+        (description.is_stateful || (program_ && changes_attributes(program_->module()))))
+      fail_on(file.path, kStateIsNotShared);
+    needs_affinity = description.has_shared_state;
     describe(description);
     file.require_unchanged();
   }
@@ -113,7 +113,6 @@ class FileModel : public ServedModel {
                          : entry_of(files_.pool().add(*module.native(), path, options));
     remote_->entry->model.weights->keep_to_this_version();
     program.find_own_tensors();
-    needs_affinity = changes_attributes(remote_->entry->model.weights->tree());
   }
 
   void describe(const Description& description) {

@@ -1,6 +1,7 @@
 #include "torchrig/server/server.h"
 
 #include "torchrig/pool/script_state.h"
+#include "torchrig/server/script_writes.h"
 #include "torchrig/server/service.h"
 #include "torchrig/server/write_watch.h"
 
@@ -19,10 +20,10 @@ class FunctionModel : public detail::ServedModel {
     signature = own_signature;
     needs_affinity = true;
     keeps_affinity = false;
-    batching = signature.max_batch > 1 ? Batching::On : Batching::Off;
+    batching = signature.max_batch > 1 && !signature.shared_state ? Batching::On : Batching::Off;
     if (!handle_ || signature.shared_state) return;
     const detail::ModuleTree& tree = entry_of(*handle_)->model.weights->tree();
-    if (detail::changes_attributes(tree))
+    if (detail::changes_attributes(tree.nodes[0].module))
       detail::fail("The module cannot be served: ", detail::kStateIsNotShared);
     watch_ = detail::WriteWatch(detail::persistent_tensors(tree));
   }

@@ -1,9 +1,15 @@
 #include "torchrig/server/write_watch.h"
 
 #include "torchrig/core/intercept.h"
+#include "torchrig/core/sparse.h"
 
 namespace torchrig::detail {
 namespace {
+
+const void* identity_of_memory(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return tensor.unsafeGetTensorImpl();
+  return tensor.storage().unsafeGetStorageImpl();
+}
 
 class WriteInterceptor : public Interceptor {
  public:
@@ -12,8 +18,12 @@ class WriteInterceptor : public Interceptor {
       : storages_(storages), before_write_(before_write) {}
 
   void intercept(OperatorCall& call) override {
-    for (const at::Tensor& tensor : tensors_written_by(call)) {
-      if (!storages_.contains(tensor.storage().unsafeGetStorageImpl())) continue;
+    std::vector<at::Tensor> written = tensors_written_by(call);
+    if (call.schema().is_mutable() && call.arguments()[0].isTensor() &&
+        !call.arguments()[0].toTensor().has_storage())
+      written.push_back(call.arguments()[0].toTensor());
+    for (const at::Tensor& tensor : written) {
+      if (!storages_.contains(identity_of_memory(tensor))) continue;
       has_stopped = !before_write_;
       if (has_stopped) throw WritesToItself();
       before_write_(tensor);
@@ -33,7 +43,9 @@ class WriteInterceptor : public Interceptor {
 
 WriteWatch::WriteWatch(at::TensorList persistent) {
   for (const at::Tensor& tensor : persistent) {
-    if (tensor.has_storage()) storages_.insert(tensor.storage().unsafeGetStorageImpl());
+    storages_.insert(identity_of_memory(tensor));
+    if (!has_sparse_layout(tensor)) continue;
+    for (const at::Tensor& part : sparse_parts(tensor)) storages_.insert(identity_of_memory(part));
   }
 }
 
