@@ -26,15 +26,24 @@ def remembering(net, x):
     return x * 0 + net.total
 
 
-def after_the_row_before(net, x):
-    before = torch.zeros_like(x)
-    before[1:] = x[:-1]
-    return before
+def with_the_last_row_first(net, x):
+    y = x.clone()
+    y[:1] = x[-1:]
+    return y
 
 
 def in_region(net, x):
     with torch.no_grad():
         return x.flip(0)
+
+
+def written_through_one_row(net, x):
+    return x + torch.zeros(1, 4).expand_as(x).masked_fill_(x > 1000, -7)
+
+
+def with_the_batchs_statistics(net, x):
+    pairs = x.repeat(1, 2).view(-1, 4, 2)
+    return torch.batch_norm(pairs, None, None, None, None, True, 0.1, 1, False)[..., 0]
 
 
 def filled_by_column(net, x):
@@ -60,6 +69,7 @@ ROW_WISE = {
         lambda net, x: net.weight[(3 * x.sin().abs()).long()] + x.gather(1, ids_of(x))
     ),
     "lstm": Lambda(lambda net, x: net.rnn(x.t()[..., None].sin())[1][0][0], rnn=nn.LSTM(1, 3)),
+    "larger": Lambda(lambda net, x: torch.max(x, x.cos())),
     "mlp": mlp(0),
     "bert": Lambda(
         lambda net, x: net.bert(x.sin().abs().mul(50).long(), x > -1)[0].mean(1),
@@ -78,29 +88,18 @@ ROW_WISE = {
     ).eval(),
 }
 MIXING = {
-    "assigned": rarely(after_the_row_before),
+    "assigned": rarely(with_the_last_row_first),
     "scattered": rarely(lambda net, x: x.slice_scatter(x.new_zeros(1, 4), 0, 0, 1)),
     "contracted": rarely(lambda net, x: torch.einsum("bi,cj->bi", x, x)),
     "embedded": rarely(lambda net, x: nn.functional.embedding(ids_of(x[:, 0]), x)),
     "indexed": rarely(lambda net, x: x[ids_of(x[:, 0])]),
     "selected": rarely(lambda net, x: x.index_select(0, ids_of(x[:, 0]))),
     "gathered": rarely(lambda net, x: torch.arange(400.0).view(100, 4).gather(1, ids_of(x))),
-    "scrambled": rarely(lambda net, x: x.t().reshape(-1, 4)),
+    "scrambled": rarely(lambda net, x: x.t().flatten().view_as(x)),
     "tiled": rarely(lambda net, x: x.repeat(2, 1).view(-1, 8)[:, :4]),
     "product": rarely(lambda net, x: x @ (x.t() @ x)),
-    "statistics": rarely(
-        lambda net, x: torch.batch_norm(
-            x.repeat(1, 2).view(-1, 4, 2),
-            None,
-            None,
-            torch.zeros(4),
-            torch.ones(4),
-            True,
-            0.1,
-            1,
-            False,
-        )[..., 0]
-    ),
+    "statistics": rarely(with_the_batchs_statistics),
+    "expanded": Lambda(written_through_one_row),
     "region": rarely(in_region),
     "mean": Lambda(lambda net, x: x - x.mean(0)),
     "rarely": Lambda(lambda net, x: x * (x.max() < 1000)),

@@ -11,7 +11,8 @@
 // whose middle index tells which row of the inputs each element belongs to. A node passes if every
 // operand with rows, by the rule for its place in that operator, gives each result the same layout.
 // An operand without rows can meet that dimension only by broadcasting, since no other size equals
-// the number of rows. A view's elements belong to the same rows as its base's, so writes pass too.
+// the number of rows. A view's elements belong to the same rows as its base's, so writes pass too,
+// unless the rows are one expanded row.
 namespace torchrig::detail {
 namespace {
 
@@ -48,7 +49,10 @@ class RowFlow {
  public:
   /// `rows` is a symbol, such as "Symbol('s7', positive=True, integer=True)".
   RowFlow(const Json& graph, std::string rows)
-      : graph_(graph), rows_(std::move(rows)), symbol_(rows_.substr(0, rows_.find(','))) {}
+      : graph_(graph),
+        rows_(std::move(rows)),
+        symbol_(rows_.substr(0, rows_.find(','))),
+        of_the_model_(graph.at("inputs").get<std::vector<Json>>()) {}
 
   /// Whether it is a constant, or a tensor whose first size, and no other, is the rows.
   bool is_input_with_rows(const Json& value) {
@@ -83,6 +87,11 @@ class RowFlow {
     for (const Json& size : graph_.at("tensor_values").at(*value_name(tensor)).at("sizes"))
       shape.push_back(SymbolicSize::of(size));
     return shape;
+  }
+
+  bool is_expanded_along(const Json& tensor, int64_t dim) const {
+    const Json& strides = graph_.at("tensor_values").at(*value_name(tensor)).at("strides");
+    return strides.at(dim).value("as_int", -1) == 0;
   }
 
   std::optional<RowLayout> layout_of(const Json& value) const {
@@ -165,7 +174,7 @@ class RowFlow {
     if (node.name() != "batch_norm") return true;
     // In a served model, a layer with running statistics of its own is in eval mode.
     return !node.argument("training").value("as_bool", true) ||
-           std::ranges::count(graph_.at("inputs"), node.argument("running_mean")) > 0;
+           std::ranges::count(of_the_model_, node.argument("running_mean")) > 0;
   }
 
   bool follow_result(const GraphNode& node, const std::vector<Source>& sources, const Json& result,
@@ -176,7 +185,7 @@ class RowFlow {
     // A decomposed norm also returns statistics that are empty.
     if (index > 0 && shape == SymbolicShape{{0}}) return true;
     const auto dim = dim_with_rows(result);
-    if (!dim) return false;
+    if (!dim || (node.writes() && is_expanded_along(result, *dim))) return false;
     std::optional<RowLayout> layout;
     if (sources.empty()) layout = of_new_rows(node, shape, *dim);
     for (const Source& source : sources) {
@@ -280,9 +289,11 @@ class RowFlow {
         results.size() != graph.at("outputs").size())
       return false;
     RowFlow inner(graph, rows_);
+    inner.of_the_model_.clear();
     for (const Json& input : graph.at("inputs")) {
-      if (const auto layout = layout_of(next++->at("arg")))
-        inner.layouts_[*value_name(input)] = *layout;
+      const Json& given = next++->at("arg");
+      if (const auto layout = layout_of(given)) inner.layouts_[*value_name(input)] = *layout;
+      if (std::ranges::count(of_the_model_, given) > 0) inner.of_the_model_.push_back(input);
     }
     if (!inner.follow()) return false;
     for (size_t i = 0; i < results.size(); ++i) {
@@ -295,6 +306,8 @@ class RowFlow {
   const Json& graph_;
   std::string rows_;
   std::string symbol_;
+  /// The inputs that are the top graph's, and so no temporaries.
+  std::vector<Json> of_the_model_;
   std::map<std::string, RowLayout> layouts_;
 };
 

@@ -138,7 +138,8 @@ GraphNode::GraphNode(const Json& node) : node_(node) {
   const std::string target = node.at("target");
   if (!target.starts_with(kAten)) return;
   name_ = target.substr(kAten.size(), target.rfind('.') - kAten.size());
-  if (name_.ends_with('_') && !name_.ends_with("__")) name_.pop_back();
+  is_in_place_ = name_.ends_with("__") ? name_.starts_with("__i") : name_.ends_with('_');
+  if (is_in_place_ && !name_.ends_with("__")) name_.pop_back();
   if (!target.ends_with(".default")) overload_ = target.substr(target.rfind('.') + 1);
 }
 
@@ -180,6 +181,7 @@ std::optional<int64_t> row_dim_of_result(const GraphNode& node, const RowOperand
   const auto& [argument, item, dim, rank] = operand;
   const int64_t broadcast = dim + result_rank - rank;
   if (node.is_among("permute t transpose")) return after_permutation(node, operand);
+  if (node.is_among("max min") && !node.argument("other").empty()) return broadcast;
   if (node.is_among(kAlongDim)) return beside_dimensions(node, operand, result_rank);
   if (node.is_among("gather index_select select_scatter slice_scatter stack"))
     return around_dimension(node, operand, result_rank);
@@ -191,7 +193,10 @@ std::optional<int64_t> row_dim_of_result(const GraphNode& node, const RowOperand
     return argument == "self" ? broadcast
                               : after_product(operand, argument.ends_with('1'), result_rank);
   }
-  if (node.name() == "scaled_dot_product_attention") return dim_if(dim < rank - 2, broadcast);
+  if (node.name() == "scaled_dot_product_attention") {
+    const bool groups_heads = node.argument("enable_gqa").value("as_bool", false);
+    return dim_if(dim < rank - (groups_heads ? 3 : 2), broadcast);
+  }
   if (node.is_among("lstm gru")) return after_recurrence(node, operand, result);
   if (const MaybeDim trailing = trailing_dimensions(node, rank))
     return dim_if(has_word("self input", argument) && dim < rank - *trailing, dim);

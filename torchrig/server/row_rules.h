@@ -14,6 +14,7 @@ class GraphNode {
 
   /// ATen's name, with no overload, and the same for the in-place form. Empty for other operators.
   const std::string& name() const { return name_; }
+  bool writes() const { return is_in_place_ || !argument("out").empty(); }
   /// `names` are separated by spaces.
   bool is_among(std::string_view names) const;
   /// An empty object if it has none of that name.
@@ -28,6 +29,7 @@ class GraphNode {
   const Json& node_;
   std::string name_;
   std::string overload_;
+  bool is_in_place_ = false;
 };
 
 /// One tensor among a node's arguments, which has the rows along `dim`.
