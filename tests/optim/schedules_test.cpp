@@ -37,7 +37,10 @@ TEST(LambdaLR, RefusesToStartFromRatesThatAStockSchedulerHasChanged) {
   for (const bool wraps : {true, false}) {
     torch::optim::SGD sgd({group_with_rate(1)}, 1.0);
     std::optional<rig::Optimizer> optimizer;
-    if (wraps) optimizer.emplace(sgd).add_param_group(group_with_rate(2));
+    wraps ? optimizer.emplace(sgd).add_param_group(group_with_rate(2))
+          : sgd.add_param_group(group_with_rate(2));
+    sgd.param_groups()[0].params()[0].sum().backward();
+    sgd.zero_grad();
     torch::optim::StepLR first(sgd, 1, 0.5);
     first.step();
     first.step();

@@ -28,19 +28,41 @@ void extend_if(OptionsPointer& defaults) {
     defaults = std::make_unique<WithInitialRates<Options>>(std::move(defaults));
 }
 
+// A tensor keeps a weak reference to the accumulator of its last graph, which may have gone.
+bool was_ever_in_a_graph(const at::Tensor& parameter) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(parameter);
+  const auto refers = [](const auto& weak) {
+    if constexpr (requires { weak.weak_use_count(); }) {
+      return weak.weak_use_count() > 0;
+    } else {
+      return std::weak_ptr<void>().owner_before(weak);
+    }
+  };
+  return meta != nullptr && refers(meta->grad_accumulator_);
+}
+
+bool may_have_stepped(torch::optim::Optimizer& optimizer) {
+  const bool has_stepped = std::ranges::any_of(optimizer.state(), [](const auto& entry) {
+    const auto* from_the_start = dynamic_cast<torch::optim::AdagradParamState*>(entry.second.get());
+    return from_the_start == nullptr || from_the_start->step() > 0;
+  });
+  // SGD without momentum keeps no state. A lone group had the default rate.
+  return has_stepped || std::ranges::any_of(optimizer.param_groups(), [&](const auto& group) {
+           const auto* sgd = dynamic_cast<const torch::optim::SGDOptions*>(&group.options());
+           return sgd != nullptr && (optimizer.param_groups().size() == 1 ||
+                                     (sgd->momentum() == 0 &&
+                                      std::ranges::any_of(group.params(), &was_ever_in_a_graph)));
+         });
+}
+
 // For an optimizer whose first rates nobody saw.
-bool has_trained_at_other_rates(torch::optim::Optimizer& optimizer) {
-  // Adagrad has state from the start. SGD may never have any, but a lone group had the default
-  // rate.
-  bool has_trained = optimizer.state().empty()
-                         ? dynamic_cast<torch::optim::SGD*>(&optimizer) != nullptr &&
-                               optimizer.param_groups().size() == 1
-                         : dynamic_cast<torch::optim::Adagrad*>(&optimizer) == nullptr;
-  for (const auto& group : optimizer.param_groups()) {
-    if (group.options().get_lr() == optimizer.defaults().get_lr()) return false;
-    for (const at::Tensor& p : group.params()) has_trained = has_trained || p.grad().defined();
+std::optional<size_t> find_doubtful_rate(torch::optim::Optimizer& optimizer) {
+  const auto& groups = optimizer.param_groups();
+  for (size_t g = 0; g < groups.size(); ++g) {
+    if (groups[g].options().get_lr() != optimizer.defaults().get_lr())
+      return may_have_stepped(optimizer) ? std::optional(g) : std::nullopt;
   }
-  return has_trained;
+  return std::nullopt;
 }
 
 }  // namespace
@@ -68,8 +90,7 @@ InitialRates* initial_rates(torch::optim::Optimizer& optimizer) {
 
 void note_untrained_rates(torch::optim::Optimizer& optimizer) {
   InitialRates* initial = initial_rates(optimizer);
-  if (initial == nullptr || (initial->untrained.empty() && has_trained_at_other_rates(optimizer)))
-    return;
+  if (initial == nullptr || (initial->untrained.empty() && find_doubtful_rate(optimizer))) return;
   for (size_t g = initial->untrained.size(); g < optimizer.param_groups().size(); ++g)
     initial->untrained.push_back(optimizer.param_groups()[g].options().get_lr());
 }
@@ -78,8 +99,7 @@ std::optional<size_t> find_changed_rate(torch::optim::Optimizer& optimizer) {
   InitialRates* initial = initial_rates(optimizer);
   const auto& groups = optimizer.param_groups();
   if (initial == nullptr || groups.empty()) return std::nullopt;
-  if (initial->untrained.empty() && !initial->of_group(0) && has_trained_at_other_rates(optimizer))
-    return 0;
+  if (initial->untrained.empty() && !initial->of_group(0)) return find_doubtful_rate(optimizer);
   for (size_t g = 0; g < std::min(groups.size(), initial->untrained.size()); ++g) {
     if (!initial->of_group(g) && groups[g].options().get_lr() != initial->untrained[g]) return g;
   }
