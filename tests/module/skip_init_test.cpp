@@ -30,11 +30,16 @@ TEST(SkipInit, TheFirstUseOfWeightsThatALoadLeftOutNamesThem) {
       [&] { head[0][0].item(); },
       [&] { head.clone().sum(); },
       [&] { torch::ones({2, 2}).copy_(head.detach()); },
+      [&] {
+        torch::optim::SGD sgd(net->parameters(), 0.1);
+        rig::Optimizer(sgd).step();
+      },
       [&] { rig::save(net, folder / "net.safetensors"); },
       [&] { rig::load_state_dict(trained, rig::state_dict(net)); }};
   for (const auto& use : uses) {
     EXPECT_EQ(kind_thrown_by(use), rig::Error::Kind::Unset);
-    EXPECT_THAT(error_of(use), HasSubstr(R"(given to "2.weight", "2.bias" after)"));
+    EXPECT_THAT(error_of(use),
+                AllOf(HasSubstr("2.weight"), HasSubstr("2.bias"), testing::Not(HasSubstr("1."))));
   }
   EXPECT_THAT(error_of<c10::Error>([&] { return head.data_ptr(); }), HasSubstr("2.weight"));
   rig::load(net, folder / "trained.safetensors", {.skip = {"0", "1"}});
@@ -66,10 +71,11 @@ TEST(SkipInit, WhatAConstructorComputesFromItsWeightsIsUnsetToo) {
     direction.uniform_(-1, 1).erfinv_().mul_(0.02);
     net->parameter("length", direction.norm(2, 1));
     net->parameter("own", torch::empty(2)).data().normal_();
+    net->register_buffer("constant", torch::ones(1).type_as(direction));
     return net;
   };
   const auto net = without_init(build);
-  rig::load_state_dict(net, rig::state_dict(build()), {.skip = {"length", "own"}});
+  rig::load_state_dict(net, rig::state_dict(build()), {.skip = {"length", "own", "constant"}});
   EXPECT_THAT(error_of([&] { return net->parameters()[1].sum(); }),
               HasSubstr(R"(given to "length" after)"));
   EXPECT_TRUE(net->parameters()[2].isfinite().all().item<bool>());

@@ -38,7 +38,8 @@ bool is_conversion(const c10::FunctionSchema& schema) {
 bool computes_tensors(const OperatorCall& call) {
   const c10::FunctionSchema& schema = call.schema();
   if (call.op().hasTag(at::Tag::inplace_view) || is_conversion(schema) ||
-      schema.name().ends_with("_like") || schema.name().starts_with("aten::new_"))
+      schema.name().ends_with("_like") || schema.name() == "aten::type_as" ||
+      schema.name().starts_with("aten::new_"))
     return false;
   return schema.is_mutable() || std::ranges::any_of(schema.returns(), [](const auto& result) {
            return result.alias_info() == nullptr &&
@@ -74,8 +75,10 @@ struct UnsetArguments {
 void spread_through(OperatorCall& call, const UnsetArguments& unset) {
   std::vector<at::Tensor> made = tensors_written_by(call);
   const at::Tensor& source = unset.lacking[0];
-  if (made.size() == 1 && made[0].is_same(source) && call.schema().returns().size() == 1)
+  if (made.size() == 1 && made[0].is_same(source) && call.schema().returns().size() == 1) {
+    mark_unset(source);
     return call.finish(source);
+  }
   {
     const UnsetAccess access(unset.all);
     for (const at::Tensor& tensor : unset.lacking) {

@@ -76,9 +76,7 @@ void move_module(const ModuleView& module, const Conversion& convert,
         before.push_back(tensors[i].detach());
         detail::replace_data(tensors[i], after[i]);
       }
-      if (std::ranges::none_of(tensors, &detail::is_unset)) {
-        for (const auto& node : tree.nodes) detail::flatten_rnn_weights(node.module);
-      }
+      detail::flatten_rnn_weights(tree);
     }
     if (after_move) after_move();
   } catch (...) {

@@ -9,6 +9,7 @@
 #include "torchrig/core/unset.h"
 #include "torchrig/module/key_matching.h"
 #include "torchrig/module/share_files.h"
+#include "torchrig/module/stock_layers.h"
 
 namespace torchrig {
 namespace {
@@ -45,9 +46,13 @@ void fill_slots(const detail::ModuleTree& tree,
   std::vector<at::Tensor> tensors;
   tensors.reserve(targets.size());
   for (const auto* slot : targets) tensors.push_back(slot->tensor);
-  detail::UnsetAccess access(tensors);
-  write();
-  access.mark_written(tensors);
+  const bool sets_any = std::ranges::any_of(tensors, &detail::is_unset);
+  {
+    detail::UnsetAccess access(tensors);
+    write();
+    access.mark_written(tensors);
+  }
+  if (sets_any) detail::flatten_rnn_weights(tree);
 }
 
 // Runs the two stages of a load. If the module is fully sharded all ranks do, and agree after each.

@@ -2,6 +2,7 @@
 
 #include <torch/nn/modules.h>
 
+#include "torchrig/core/unset.h"
 #include "torchrig/module/described_layer.h"
 
 namespace torchrig::detail {
@@ -81,10 +82,14 @@ bool is_batch_norm(const ModuleView& module) {
          native->as<nn::BatchNorm3d>() != nullptr;
 }
 
-void flatten_rnn_weights(const ModuleView& module) {
-  if (auto* lstm = dynamic_cast<nn::LSTMImpl*>(module.native())) lstm->flatten_parameters();
-  if (auto* gru = dynamic_cast<nn::GRUImpl*>(module.native())) gru->flatten_parameters();
-  if (auto* rnn = dynamic_cast<nn::RNNImpl*>(module.native())) rnn->flatten_parameters();
+void flatten_rnn_weights(const ModuleTree& tree) {
+  if (std::ranges::any_of(tree.slots, &is_unset, &ModuleTree::Slot::tensor)) return;
+  for (const auto& node : tree.nodes) {
+    nn::Module* native = node.module.native();
+    if (auto* lstm = dynamic_cast<nn::LSTMImpl*>(native)) lstm->flatten_parameters();
+    if (auto* gru = dynamic_cast<nn::GRUImpl*>(native)) gru->flatten_parameters();
+    if (auto* rnn = dynamic_cast<nn::RNNImpl*>(native)) rnn->flatten_parameters();
+  }
 }
 
 }  // namespace torchrig::detail

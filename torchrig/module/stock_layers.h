@@ -18,6 +18,7 @@ bool has_sparse_gradient(const ModuleView& module);
 bool is_batch_norm(const ModuleView& module);
 
 /// Has an RNN gather its weights into the one block that cuDNN wants. Others are left alone.
-void flatten_rnn_weights(const ModuleView& module);
+/// It waits while any weight is unset.
+void flatten_rnn_weights(const ModuleTree& tree);
 
 }  // namespace torchrig::detail

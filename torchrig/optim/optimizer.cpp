@@ -1,5 +1,6 @@
 #include "torchrig/optim/optimizer.h"
 
+#include "torchrig/core/unset.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/optim/clipping.h"
 #include "torchrig/optim/initial_rates.h"
@@ -48,6 +49,8 @@ struct Optimizer::State {
   void unscale() {
     const at::NoGradGuard no_grad;
     refresh();
+    // A layer that forward() never calls would otherwise be found only by the first save.
+    if (detail::any_is_unset()) std::ranges::for_each(parameters.all(), &detail::require_values);
     reducer->before_use();
     parameters.merge_aliases();
     if (!scaler || unscaled) return;

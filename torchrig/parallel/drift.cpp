@@ -8,6 +8,7 @@
 
 #include "torchrig/core/share.h"
 #include "torchrig/core/text.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/parallel/registry.h"
 #include "torchrig/parallel/replica.h"
 
@@ -31,7 +32,7 @@ void keep_larger(at::Tensor& largest, const at::Tensor& other) {
 
 at::Tensor checksum_of_start(const at::Tensor& parameter) {
   if (parameter.layout() != at::kStrided || !parameter.is_non_overlapping_and_dense() ||
-      parameter.is_conj() || parameter.is_neg() || parameter.numel() == 0) {
+      parameter.is_conj() || parameter.is_neg() || parameter.numel() == 0 || is_unset(parameter)) {
     return at::zeros({}, at::dtype(at::kLong).device(parameter.device()));
   }
   return flat_view(parameter).slice(0, 0, 256).view(at::kByte).sum();
