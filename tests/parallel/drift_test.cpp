@@ -106,6 +106,22 @@ TEST(Drift, ATensorThatIsDeclaredOrAllowedStaysEachRanksOwn) {
   }
 }
 
+TEST(Drift, ARunThatHadDriftedResumesWithRankZerosValues) {
+  const TempFolder own;
+  const std::filesystem::path folder = common_run_folder(own);
+  for (const bool is_kept_equal : {false, true}) {
+    LooseTraining training;
+    training.model = rig::make_ddp(training.net, {.warn_of_drift = is_kept_equal});
+    torch::optim::Adam adam(training.all_tensors());
+    rig::Optimizer optimizer(adam);
+    rig::Checkpoints checkpoints(folder, training.net, optimizer);
+    EXPECT_EQ(checkpoints.resume(), is_kept_equal);
+    training.run(optimizer);
+    EXPECT_EQ(static_cast<bool>(same_on_all_ranks(training.alpha)), is_kept_equal);
+    checkpoints.save();
+  }
+}
+
 TEST(Drift, ALooseTensorInAnotherOptimizerIsAnError) {
   const LooseTraining training;
   torch::optim::SGD sgd({training.alpha}, 0.01);

@@ -2,7 +2,6 @@
 
 #include "torchrig/checkpoint/value_codec.h"
 #include "torchrig/io/share_list.h"
-#include "torchrig/parallel/registry.h"
 #include "torchrig/sharding/share_holders.h"
 
 namespace torchrig::detail {
@@ -17,21 +16,6 @@ Json describe_groups(const torch::optim::Optimizer& optimizer, const RunTensors&
       members.push_back(Json::array({run.name_of(parameter), parameter.requires_grad()}));
   }
   return groups;
-}
-
-bool is_kept_equal(const at::Tensor& parameter) {
-  return Claim::team_of(parameter) != nullptr || replica_of(parameter) != nullptr;
-}
-
-bool may_differ(const torch::optim::Optimizer& optimizer) {
-  bool has_own = false;
-  for (const auto& group : optimizer.param_groups()) {
-    for (const at::Tensor& parameter : group.params()) {
-      if (Claim::team_of(parameter) != nullptr || Share::of(parameter)) return false;
-      has_own = has_own || !is_kept_equal(parameter);
-    }
-  }
-  return has_own;
 }
 
 }  // namespace

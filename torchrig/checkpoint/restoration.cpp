@@ -14,7 +14,14 @@ Restoration::Restoration(const Run& run, const std::filesystem::path& checkpoint
       undo_(undo),
       saved_(checkpoint, rank),
       parts_(choose_parts()),
-      tensors_(parts_) {}
+      tensors_(parts_) {
+  for (const auto& entry : tensors_.entries()) {
+    if (!entry->is_buffer && is_kept_equal(entry->tensor)) saved_.drop_own(entry.key());
+  }
+  for (const auto& [name, part] : parts_) {
+    if (part.optimizer != nullptr && !may_differ(*part.optimizer)) saved_.drop_own(name);
+  }
+}
 
 Parts Restoration::choose_parts() {
   const auto& kinds = saved_.manifest().kinds;

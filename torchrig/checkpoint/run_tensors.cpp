@@ -8,6 +8,7 @@
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/module/tree.h"
+#include "torchrig/parallel/registry.h"
 
 namespace torchrig::detail {
 
@@ -47,6 +48,21 @@ std::vector<at::Tensor> RunTensors::parameters() const {
 std::string RunTensors::name_of(const at::Tensor& tensor) const {
   const auto found = names_.find(tensor.unsafeGetTensorImpl());
   return found != names_.end() ? found->second : "";
+}
+
+bool is_kept_equal(const at::Tensor& parameter) {
+  return Claim::team_of(parameter) != nullptr || replica_of(parameter) != nullptr;
+}
+
+bool may_differ(const torch::optim::Optimizer& optimizer) {
+  bool has_own = false;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (Claim::team_of(parameter) != nullptr || Share::of(parameter)) return false;
+      has_own = has_own || !is_kept_equal(parameter);
+    }
+  }
+  return has_own;
 }
 
 void overwrite(const at::Tensor& tensor, const at::Tensor& saved) {

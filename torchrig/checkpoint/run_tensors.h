@@ -38,6 +38,12 @@ class RunTensors {
   std::unordered_map<const void*, std::string> names_;
 };
 
+/// Whether a wrapper or a sharded step keeps it equal on all ranks.
+bool is_kept_equal(const at::Tensor& parameter);
+
+/// Whether the ranks may have different states of it.
+bool may_differ(const torch::optim::Optimizer& optimizer);
+
 /// Gives all handles of `tensor` the values of `saved`: in place, or if the shape or a sparse
 /// layout forbids that, in new memory.
 void overwrite(const at::Tensor& tensor, const at::Tensor& saved);

@@ -46,6 +46,12 @@ c10::IValue SavedCheckpoint::own_or_common(const char* key, const std::string& n
                        : decode_value(own, *own_tensors_);
 }
 
+void SavedCheckpoint::drop_own(const std::string& name) {
+  for (const char* key : {"parts", "tensors"}) {
+    if (member(own_, key).is_object()) own_[key].erase(name);
+  }
+}
+
 c10::IValue SavedCheckpoint::part(const std::string& name) {
   return own_or_common("parts", name);
 }

@@ -20,6 +20,9 @@ class SavedCheckpoint : Immovable {
     return path_of_set(path_, part);
   }
 
+  /// Gives this rank what rank 0 had of a part or a tensor, for one that is kept equal now.
+  void drop_own(const std::string& name);
+
   /// The state of a part that is no module. See Note [Placeholders].
   c10::IValue part(const std::string& name);
   SavedShards& shards() { return shards_; }

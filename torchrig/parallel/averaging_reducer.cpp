@@ -8,7 +8,7 @@
 namespace torchrig::detail {
 
 void AveragingReducer::cover_loose_tensors() {
-  std::erase_if(followers_, [](const auto& follower) { return follower->has_lost_its_leader(); });
+  std::erase_if(followers_, [](const auto& follower) { return follower->is_superseded(); });
   const auto replicas = live_replicas();
   if (replicas.empty()) return;
   std::vector<at::Tensor> loose;

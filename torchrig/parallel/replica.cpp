@@ -104,6 +104,12 @@ std::shared_ptr<Replica> Replica::add_follower(at::TensorList tensors) {
   return follower;
 }
 
+bool Replica::is_superseded() const {
+  return has_lost_its_leader() || std::ranges::any_of(live_replicas(), [&](const auto& other) {
+           return other->number_ > number_ && other->has_any(parameters_);
+         });
+}
+
 void Replica::broadcast_state(int root) {
   constexpr const char* kCall = "the broadcast of the model";
   // What the root has built under SkipInit may be loaded later. The others need not load theirs.

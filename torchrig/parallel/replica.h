@@ -29,7 +29,8 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   /// one's no_sync(), has a pass whenever this one does, and ends its work when this one has gone.
   /// Their gradients so far are averaged at once. Collective.
   std::shared_ptr<Replica> add_follower(at::TensorList tensors);
-  bool has_lost_its_leader() const { return leader_ && leader_->expired(); }
+  /// For a follower: whether its leader has gone, or a later replica has any of its tensors.
+  bool is_superseded() const;
 
   /// Gives all ranks the parameters and buffers of one.
   void broadcast_state(int root);
@@ -59,6 +60,7 @@ class Replica : public std::enable_shared_from_this<Replica>, Immovable {
   std::atomic<int> no_sync_depth = 0;
 
  private:
+  bool has_lost_its_leader() const { return leader_ && leader_->expired(); }
   void on_gradient(size_t index);
   void open_pass();
   void end_pass();
