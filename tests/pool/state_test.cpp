@@ -42,6 +42,18 @@ TEST(Pool, KeepsWhatAModelWritesToItself) {
   }
 }
 
+TEST(Pool, KeepsAnUpdateThroughDataOfAModelThatIsResident) {
+  if (!here::is_cpu()) GTEST_SKIP() << "it needs the CPU";
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20});
+  const auto model = pool.add(make_mlp(0));
+  const Tensor x = here::ones({1, 8});
+  for (int i = 0; i < 3; ++i) model(x);
+  model.run([](auto& net) { net.parameters()[0].data().mul_(2); });
+  const Tensor updated = model(x);
+  model.evict();
+  EXPECT_TRUE(same(model(x), updated));
+}
+
 TEST(Pool, KeepsWritesWithinAStreamedCallAndToAResizedBuffer) {
   Bag net;
   const auto body = net.register_module("body", make_mlp(0, 64, 4));

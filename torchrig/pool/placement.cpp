@@ -53,15 +53,19 @@ std::byte* Placement::address_of(const Region& region) const {
 // Note [Writes to pooled tensors]
 // A region that may differ from its source goes to host memory when it loses its place, and comes
 // back from there. In-place operators count their writes in a tensor's version. Those through
-// data(), pointers and BatchNorm do not, so on the CPU buffers are hashed too, and a Pipeline marks
-// what the operators that it sees write to.
+// data(), pointers and BatchNorm do not, so on the CPU buffers are hashed too, and the start of
+// each parameter: all of it would double the cost of a switch. A Pipeline marks what the operators
+// that it sees write to.
 uint64_t Placement::fingerprint(const Region& region) const {
   uint64_t sum = 0;
   for (const Region::Part& part : region.parts)
     sum += part.tensor.is_inference() ? 0 : part.tensor._version();
-  if (pool_.route.is_direct() && !std::ranges::all_of(region.parts, &Region::Part::is_parameter))
-    sum +=
-        std::stoull(checksum({address_of(region), static_cast<size_t>(region.bytes)}), nullptr, 16);
+  if (!pool_.route.is_direct()) return sum;
+  constexpr int64_t kSampleBytes = 256;
+  const int64_t bytes = std::ranges::all_of(region.parts, &Region::Part::is_parameter)
+                            ? std::min(region.bytes, kSampleBytes)
+                            : region.bytes;
+  sum += std::stoull(checksum({address_of(region), static_cast<size_t>(bytes)}), nullptr, 16);
   return sum;
 }
 
