@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(torchrig VERSION 0.3.0 LANGUAGES C CXX
+project(torchrig VERSION 0.4.0 LANGUAGES C CXX
   DESCRIPTION "Training and serving rigging for LibTorch")
 
 option(TORCHRIG_BUILD_CLI "Build the torchrig command" ON)
