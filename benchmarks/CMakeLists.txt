@@ -1,10 +1,9 @@
-foreach(name checkpoint exported io optim products server switch train)
-  add_executable(bench_${name} EXCLUDE_FROM_ALL bench_${name}.cpp)
-  target_link_libraries(bench_${name} PRIVATE torchrig_objects torchrig_json)
-  target_compile_options(bench_${name} PRIVATE -O1)
-endforeach()
-target_link_libraries(bench_train PRIVATE simulated_device)
-target_link_libraries(bench_switch PRIVATE simulated_device)
+add_executable(bench EXCLUDE_FROM_ALL)
+torchrig_unit(bench bench
+  bench_checkpoint.cpp bench_exported.cpp bench_io.cpp bench_optim.cpp bench_products.cpp
+  bench_server.cpp bench_switch.cpp bench_train.cpp main.cpp)
+target_link_libraries(bench PRIVATE torchrig_objects torchrig_json simulated_device)
+target_compile_options(bench PRIVATE -O1)
 if(TARGET finetune)
-  add_dependencies(bench_train finetune finetune_exported)
+  add_dependencies(bench finetune finetune_exported)
 endif()

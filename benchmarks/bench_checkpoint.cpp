@@ -1,4 +1,4 @@
-// Our side of bench_checkpoint.py: bench_checkpoint MODE FOLDER COUNT. The modes tensors, values,
+// Our side of bench_checkpoint.py: bench checkpoint MODE FOLDER COUNT. The modes tensors, values,
 // numbers and checkpoints time COUNT of those. The modes whole and shared save an adapter on a base
 // of COUNT frozen matrices.
 
@@ -9,11 +9,13 @@
 #include <torchrig/torchrig.h>
 
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
+
+namespace bench_checkpoint {
 
 namespace {
 
 namespace fs = std::filesystem;
-namespace rig = torchrig;
 using nlohmann::json;
 
 void take_step(const torch::nn::Module& net, rig::Optimizer& optimizer) {
@@ -80,11 +82,10 @@ json measure(const std::string& mode, const fs::path& folder, int64_t count) {
 
 }  // namespace
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const rig::CpuTuning tuning;
   std::cout << measure(argv[1], argv[2], std::stoll(argv[3])) << '\n';
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_checkpoint

@@ -18,7 +18,7 @@ GROWING = {
 
 def measure(mode: str, count: int, disk: Path) -> Result:
     with tempfile.TemporaryDirectory(dir=disk) as folder:
-        return run(["bench_checkpoint", mode, folder, count])
+        return run(["bench", "checkpoint", mode, folder, count])
 
 
 def compare_sizes(disk: Path, rounds: int) -> None:

@@ -1,4 +1,4 @@
-// Our side of bench_exported.py: bench_exported latency|first FOLDER.
+// Our side of bench_exported.py: bench exported latency|first FOLDER.
 
 #include <iostream>
 
@@ -6,10 +6,11 @@
 #include <torchrig/torchrig.h>
 
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
 
-namespace rig = torchrig;
+namespace bench_exported {
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const rig::CpuTuning tuning;
   const std::filesystem::path folder = argv[2];
   auto net = rig::load_exported(folder / "model.pt2");
@@ -22,7 +23,6 @@ int main(int /*argc*/, char** argv) try {
   if (std::string(argv[1]) == "latency") result["ms"] = median_milliseconds(500, call);
   std::cout << result << '\n' << std::flush;
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_exported

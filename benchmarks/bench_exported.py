@@ -41,7 +41,7 @@ def main() -> None:
         sides: dict[str, Side] = {
             name: Peer(partial(run, [*python, way, folder, 500])) for name, way in ways.items()
         }
-        sides["torchrig"] = partial(run, ["bench_exported", "latency", folder])
+        sides["torchrig"] = partial(run, ["bench", "exported", "latency", folder])
         compare("all-MiniLM-L6-v2, one sentence of 16 tokens", sides, args.rounds)
     with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as folder:
         run([*python, "prepare", folder, "bert"])
@@ -50,7 +50,7 @@ def main() -> None:
             name: Peer(partial(first_output, [*python, way, folder, 0]))
             for name, way in ways.items()
         }
-        sides["torchrig"] = partial(first_output, ["bench_exported", "first", folder])
+        sides["torchrig"] = partial(first_output, ["bench", "exported", "first", folder])
         compare("From the start of the process to BERT's first output", sides, args.rounds)
 
 

@@ -1,4 +1,4 @@
-// Our side of bench_io.py: bench_io tensors|module|save PATH MATRICES.
+// Our side of bench_io.py: bench io tensors|module|save PATH MATRICES.
 
 #include <iostream>
 
@@ -7,10 +7,12 @@
 #include <torchrig/torchrig.h>
 
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
+
+namespace bench_io {
 
 namespace {
 
-namespace rig = torchrig;
 using nlohmann::json;
 
 torch::nn::ModuleList make_model(int64_t matrices) {
@@ -63,11 +65,10 @@ json measure(const std::string& mode, const std::string& path, int64_t matrices)
 
 }  // namespace
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const rig::CpuTuning tuning;
   std::cout << measure(argv[1], argv[2], std::stoll(argv[3])) << '\n';
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_io

@@ -34,7 +34,7 @@ def compare(megabytes: int, folder: Path, rounds: int) -> None:
     for name, mode, warm in cases:
         case = (mode, files[name], matrices, warm)
         sides: dict[str, Side] = {
-            "ours": partial(load, ["bench_io"], *case),
+            "ours": partial(load, ["bench", "io"], *case),
             "python": Peer(partial(load, peer("load"), *case)),
         }
         measured = Rounds(sides, rounds)
@@ -46,7 +46,7 @@ def compare(megabytes: int, folder: Path, rounds: int) -> None:
 
     for path in files.values():
         path.unlink()
-    measured = Rounds({"save": partial(run, ["bench_io", "save", folder, matrices])}, rounds)
+    measured = Rounds({"save": partial(run, ["bench", "io", "save", folder, matrices])}, rounds)
     figures = ["synced", "background first", "background"]
     header = ["synced", "background, first save", "background, later saves"]
     print_table(

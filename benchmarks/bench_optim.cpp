@@ -1,4 +1,4 @@
-// Our side, and stock LibTorch's, of bench_optim.py: bench_optim step|precision|walk.
+// Our side, and stock LibTorch's, of bench_optim.py: bench optim step|precision|walk.
 
 #include <iostream>
 
@@ -7,10 +7,12 @@
 #include <torchrig/torchrig.h>
 
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
+
+namespace bench_optim {
 
 namespace {
 
-namespace rig = torchrig;
 namespace nn = torch::nn;
 using nlohmann::json;
 
@@ -71,11 +73,10 @@ json walks() {
 
 }  // namespace
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const std::string part = argv[1];
   std::cout << (part == "step" ? steps() : part == "precision" ? precisions() : walks()) << '\n';
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_optim

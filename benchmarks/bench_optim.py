@@ -13,7 +13,7 @@ def main() -> None:
     print_processor()
     on_one_thread = partial(run, OMP_NUM_THREADS="1")
     sides: dict[str, Side] = {
-        part: partial(on_one_thread, ["bench_optim", part])
+        part: partial(on_one_thread, ["bench", "optim", part])
         for part in ("step", "precision", "walk")
     }
     measured = Rounds(sides | {"python": Peer(partial(on_one_thread, peer("optim")))}, rounds)

@@ -1,4 +1,4 @@
-// The measurements of bench_products.py: bench_products layers|sweep|convolutions.
+// The measurements of bench_products.py: bench products layers|sweep|convolutions.
 //
 // Both sides take turns call by call, on weights that are out of cache, as in a model.
 
@@ -10,11 +10,13 @@
 #include <torchrig/torchrig.h>
 
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
 #include "torchrig/cpu/processor.h"
+
+namespace bench_products {
 
 namespace {
 
-namespace rig = torchrig;
 using nlohmann::json;
 using torch::Tensor;
 
@@ -195,7 +197,7 @@ json convolutions() {
 
 }  // namespace
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const rig::CpuTuning memory({.fast_kernels = false});
   const c10::InferenceMode plain;
   ColdWeights weights;
@@ -205,7 +207,6 @@ int main(int /*argc*/, char** argv) try {
                                        : convolutions();
   std::cout << json{{"cases", cases}} << '\n';
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_products

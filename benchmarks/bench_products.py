@@ -10,7 +10,7 @@ from harness import Result, print_processor, print_table, run
 def measure(part: str, threads: int, rounds: int) -> list[tuple[Result, ...]]:
     """For each case, its result in each round."""
     variables = {"OMP_NUM_THREADS": str(threads), "TORCHRIG_KERNELS": "torchrig"}
-    runs = [run(["bench_products", part], 0, **variables)["cases"] for _ in range(rounds)]
+    runs = [run(["bench", "products", part], 0, **variables)["cases"] for _ in range(rounds)]
     return list(zip(*runs, strict=True))
 
 

@@ -1,4 +1,4 @@
-// What bench_server.py compares the server with: bench_server resident|evicted|first FOLDER NAME.
+// What bench_server.py compares the server with: bench server resident|evicted|first FOLDER NAME.
 
 #include <iostream>
 
@@ -6,10 +6,11 @@
 #include <torchrig/torchrig.h>
 
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
 
-namespace rig = torchrig;
+namespace bench_server {
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const rig::CpuTuning tuning;
   const std::string mode = argv[1];
   const std::string stem = std::filesystem::path(argv[2]) / argv[3];
@@ -33,7 +34,6 @@ int main(int /*argc*/, char** argv) try {
   std::cout << (mode == "first" ? nlohmann::json::object() : nlohmann::json{{"ms", time}}) << '\n'
             << std::flush;
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_server

@@ -159,7 +159,7 @@ def compare_load(folder: Path, name: str, rounds: int) -> None:
     }
     for workers in (1, 0):
         sides[f"torchrig, --workers {workers}"] = side(
-            ours(folder, "--workers", workers), ["bench_server", "resident", folder, name]
+            ours(folder, "--workers", workers), ["bench", "server", "resident", folder, name]
         )
     measured = Rounds(sides, rounds)
     faster = min(("KServe", "LitServe"), key=measured.median)
@@ -239,7 +239,7 @@ def main() -> None:
             elif part == "evicted":
                 sides: dict[str, Side] = {
                     "the pool, in its program": partial(
-                        run, ["bench_server", "evicted", folder, "bert"]
+                        run, ["bench", "server", "evicted", folder, "bert"]
                     )
                 }
                 sides |= {
@@ -253,7 +253,7 @@ def main() -> None:
                 for model in ("minilm", "bert"):
                     sides = {
                         "starting a process and loading": partial(
-                            first_output, ["bench_server", "first", folder, model]
+                            first_output, ["bench", "server", "first", folder, model]
                         ),
                         "the standby": partial(after_a_death, folder, model),
                     }

@@ -1,4 +1,4 @@
-// Our side of bench_switch.py: bench_switch resnet50|bert|distilgpt2|pool FOLDER.
+// Our side of bench_switch.py: bench switch resnet50|bert|distilgpt2|pool FOLDER.
 
 #include <fcntl.h>
 #include <malloc.h>
@@ -12,13 +12,15 @@
 
 #include "benchmarks/device.h"
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
 #include "examples/models/gpt2.h"
 #include "examples/models/resnet.h"
 #include "torchrig/io/file.h"
 
+namespace bench_switch {
+
 namespace {
 
-namespace rig = torchrig;
 namespace fs = std::filesystem;
 using nlohmann::json;
 using Clock = std::chrono::steady_clock;
@@ -189,11 +191,10 @@ json measure(const std::string& name, const fs::path& folder) {
 
 }  // namespace
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const rig::CpuTuning tuning;
   std::cout << measure(argv[1], argv[2]) << '\n';
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_switch

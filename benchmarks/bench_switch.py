@@ -117,14 +117,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             run([*peer("switch"), "generate" if args.generated else "prepare", name, folder])
             sides: dict[str, Side] = {
-                "ours": partial(run, ["bench_switch", name, folder]),
+                "ours": partial(run, ["bench", "switch", name, folder]),
                 "python": Peer(partial(run, [*peer("switch"), "measure", name, folder])),
             }
             results[title] = Rounds(sides, args.rounds)
             results[title].require_agreement("ours", "python", "mean", tolerance(name))
             print_model(title, results[title])
             if name == "resnet50":
-                print_pool(run(["bench_switch", "pool", folder]))
+                print_pool(run(["bench", "switch", "pool", folder]))
     if results and (args.chart or not args.generated):
         draw(results, args.chart or ROOT / "docs" / "switch.svg")
 

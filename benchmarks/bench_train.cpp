@@ -1,4 +1,4 @@
-// One side of bench_train.py: bench_train WORK MODE STEPS. peers/train.py does the same work,
+// One side of bench_train.py: bench train WORK MODE STEPS. peers/train.py does the same work,
 // except for "lengths" and "activations".
 
 #include <iostream>
@@ -10,13 +10,15 @@
 
 #include "benchmarks/device.h"
 #include "benchmarks/measure.h"
+#include "benchmarks/sides.h"
 #include "examples/digits/net.h"
 #include "examples/models/gpt2.h"
 #include "examples/models/resnet.h"
 
+namespace bench_train {
+
 namespace {
 
-namespace rig = torchrig;
 namespace nn = torch::nn;
 
 struct BlockImpl : nn::Module {
@@ -113,7 +115,7 @@ nlohmann::json activations(bool recompute, int64_t tokens) {
 
 }  // namespace
 
-int main(int /*argc*/, char** argv) try {
+int run(char** argv) {
   const rig::World world({.device_type = wanted_device_type()});
   const std::string mode = argv[2];
   const int64_t steps = std::stoll(argv[3]);
@@ -194,7 +196,6 @@ int main(int /*argc*/, char** argv) try {
                                       {"state_mib", static_cast<double>(state_bytes) / (1 << 20)}});
   world.barrier();
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace bench_train

@@ -79,7 +79,7 @@ def compare(work: str, args: argparse.Namespace) -> None:
         launch = partial(run, ranks=ranks)
 
     def ours(mode: str, transport: str = "auto") -> Side:
-        return partial(launch, ["bench_train", work, mode, steps], TORCHRIG_TRANSPORT=transport)
+        return partial(launch, ["bench", "train", work, mode, steps], TORCHRIG_TRANSPORT=transport)
 
     def python(mode: str) -> Side:
         return Peer(partial(launch, [*peer("train"), work, mode, steps]))
@@ -106,9 +106,9 @@ def compare(work: str, args: argparse.Namespace) -> None:
 
 
 def memory() -> None:
-    growth = on_two_ranks(["bench_train", "cnn", "ddp", 10_000])["growth_mib"]
+    growth = on_two_ranks(["bench", "train", "cnn", "ddp", 10_000])["growth_mib"]
     print(f"\nOver 10,000 steps of the CNN, rank 0's memory changes by {growth:+.1f} MiB.")
-    quarters = on_two_ranks(["bench_train", "lengths", "ddp", 2000])["quarters_mib"]
+    quarters = on_two_ranks(["bench", "train", "lengths", "ddp", 2000])["quarters_mib"]
     print(
         "Over 2,000 steps of a language model on 4 to 400 tokens, it peaks in each quarter at "
         f"{', '.join(f'{peak:.0f}' for peak in quarters)} MiB."
@@ -157,7 +157,7 @@ def recomputing(args: argparse.Namespace) -> None:
     print_sides(f"Fine-tuning distilgpt2 with each block recomputed: {title}", measured)
     rows = [["", "held for backward, MiB", "at the peak, MiB"]]
     for name, mode in ("kept", "keep"), ("recomputed", "recompute"):
-        result = run(["bench_train", "activations", mode, context], OMP_NUM_THREADS="1")
+        result = run(["bench", "train", "activations", mode, context], OMP_NUM_THREADS="1")
         rows.append([name, f"{result['held_mib']:.0f}", f"{result['peak_mib']:.0f}"])
     print_table(f"The blocks' activations in a pass of {context} tokens", rows)
 

@@ -79,7 +79,7 @@ def sides_of(part: str, ranks: int, steps: int, folder: Path) -> dict[str, Side]
         if part == "fully-finetune":
             tokens = folder / "tokens.safetensors"
             return finetune(side, tokens, steps, 64, None, ranks, "distilgpt2", **variables)
-        program = peer("train") if mode == "fsdp2" else ["bench_train"]
+        program = peer("train") if mode == "fsdp2" else ["bench", "train"]
         return run([*program, "blocks", mode, steps], ranks, OMP_NUM_THREADS="1", **variables)
 
     sides: dict[str, Side] = {FSDP2: Peer(partial(measure, "fsdp2", "fsdp2"))}
@@ -92,7 +92,7 @@ def memory_above_idle(sides: dict[str, Side], ranks: int, allocator: str) -> dic
     def idle(program: list[object]) -> float:
         return peak_pss_mib(partial(run, [*program, "idle", "", 0], ranks, OMP_NUM_THREADS="1"))
 
-    of_python, of_ours = idle(peer("train")), idle(["bench_train"])
+    of_python, of_ours = idle(peer("train")), idle(["bench", "train"])
     return {
         name: peak_pss_mib(side.allocators()[allocator]) - of_python
         if isinstance(side, Peer)

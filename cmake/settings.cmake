@@ -26,7 +26,8 @@ elseif(TORCHRIG_SANITIZE)
   message(FATAL_ERROR "TORCHRIG_SANITIZE is '${TORCHRIG_SANITIZE}'. Use address or thread.")
 endif()
 if(TORCHRIG_SANITIZE)
-  add_compile_options(${sanitizer} -O1 -g1 -fno-omit-frame-pointer)
+  # Optimising instrumented code takes longer than the tests then save.
+  add_compile_options(${sanitizer} -O0 -g1 -fno-omit-frame-pointer)
   add_link_options(${sanitizer})
 endif()
 
@@ -41,5 +42,5 @@ endfunction()
 
 # For a target whose time goes into other code, where more optimisation would only slow the build.
 function(torchrig_optimise_less target)
-  target_compile_options(${target} PRIVATE $<IF:$<BOOL:${TORCHRIG_SANITIZE}>,-O0,$<$<CONFIG:Release>:-O1>>)
+  target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<NOT:$<BOOL:${TORCHRIG_SANITIZE}>>>:-O1>)
 endfunction()

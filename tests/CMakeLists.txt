@@ -7,7 +7,7 @@ endfunction()
 
 add_library(simulated_device OBJECT)
 target_link_libraries(simulated_device PRIVATE torchrig_objects)
-target_compile_options(simulated_device PRIVATE -O1)
+torchrig_optimise_less(simulated_device)
 torchrig_unit(simulated_device simulated
   simulated/backend.cpp simulated/cuda_operators.cpp simulated/machine.cpp simulated/operators.cpp
   simulated/runtime.cpp simulated/simulated.cpp)

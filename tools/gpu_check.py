@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # ./dev gpu-check libraries fills this.
 LIBRARIES = ROOT / ".dev" / "libraries" / "usr"
-TARGETS = ["torchrig_cli", "unit_tests", "device_rank_tests", "bench_train", "bench_switch"]
+TARGETS = ["torchrig_cli", "unit_tests", "device_rank_tests", "bench"]
 # What a stage may take on 16 cores or more. Fewer get more in proportion.
 STAGE_SECONDS = 570
 MOST_LINES = 200

@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -90,7 +91,8 @@ def tidy_passes(build: Path) -> bool:
         # conda's compiler searches its environment unasked.
         flags += ["-idirafter", str(Path(compiler).parents[1] / "include")]
         own_files = f"--header-filter=^{re.escape(str(ROOT))}/({'|'.join(FOLDERS)})/"
-        return passes(
+        start = time.monotonic()
+        passed = passes(
             "clang-tidy",
             "--quiet",
             f"--config-file={ROOT / '.clang-tidy'}",
@@ -99,6 +101,11 @@ def tidy_passes(build: Path) -> bool:
             "--",
             *flags,
         )
+        print(
+            f"clang-tidy: {Path(unit['file']).name} took {time.monotonic() - start:.0f} s",
+            flush=True,
+        )
+        return passed
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return all(list(pool.map(check, units)))
