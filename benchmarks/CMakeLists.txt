@@ -4,6 +4,6 @@ torchrig_unit(bench bench
   bench_server.cpp bench_switch.cpp bench_train.cpp main.cpp)
 target_link_libraries(bench PRIVATE torchrig_objects torchrig_json simulated_device)
 target_compile_options(bench PRIVATE -O1)
-if(TARGET finetune)
-  add_dependencies(bench finetune finetune_exported)
+if(TARGET examples)
+  add_dependencies(bench examples)
 endif()

@@ -17,14 +17,12 @@ torchrig_unit(unit_tests modules
   checkpoint/checkpoints_test.cpp checkpoint/exactness_test.cpp core/core_test.cpp data/loader_test.cpp data/seeds_test.cpp docs/snippets.cpp
   io/fuzz_test.cpp module/evaluation_test.cpp module/inspection_test.cpp module/recompute_test.cpp
   module/skip_init_test.cpp module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
-  optim/schedules_test.cpp support/unit_main.cpp)
-torchrig_unit(unit_tests runs
+  optim/schedules_test.cpp support/unit_main.cpp
   checkpoint/format_test.cpp checkpoint/history_test.cpp checkpoint/property_test.cpp data/sampler_test.cpp data/stream_test.cpp
   exported/exported_test.cpp optim/ema_test.cpp)
-torchrig_unit(unit_tests cpu
-  cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
-  io/page_cache_test.cpp io/replacing_test.cpp)
 torchrig_unit(unit_tests pool
+  cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
+  io/page_cache_test.cpp io/replacing_test.cpp
   device/lone_team_test.cpp device/one_rank_test.cpp device/simulated_test.cpp
   pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
   pool/row_lookup_test.cpp pool/state_test.cpp)
@@ -46,8 +44,7 @@ torchrig_unit(rank_suites ranks
   comm/collectives_test.cpp comm/communicator_test.cpp data/sharing_test.cpp optim/clipping_test.cpp
   optim/sharded_test.cpp parallel/batch_norm_test.cpp parallel/ddp_test.cpp parallel/drift_test.cpp
   parallel/gradients_test.cpp parallel/join_test.cpp parallel/reruns_test.cpp parallel/teams_test.cpp
-  support/ranks_main.cpp)
-torchrig_unit(rank_suites fully_sharded
+  support/ranks_main.cpp
   sharding/access_test.cpp sharding/branches_test.cpp sharding/files_test.cpp sharding/training_test.cpp)
 torchrig_test_program(rank_tests "torchrig;rank_suites")
 torchrig_test_program(device_rank_tests "torchrig_objects;simulated_device;rank_suites" device/ranks_test.cpp)
@@ -112,8 +109,8 @@ foreach(name IN LISTS python_tests)
 endforeach()
 
 set_tests_properties(device PROPERTIES LABELS device)
-# They are long and last in the list, so a first parallel run would end with one alone.
-set_tests_properties(server sharding PROPERTIES COST 1)
+# They are long, so a first parallel run would otherwise end with one alone.
+set_tests_properties(checkpoint comm examples server sharding PROPERTIES COST 1)
 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500

@@ -107,6 +107,8 @@ def tidy_passes(build: Path) -> bool:
         )
         return passed
 
+    # clang-tidy otherwise spends much of its time in page faults.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return all(list(pool.map(check, units)))
 

@@ -13,6 +13,9 @@ from safetensors.torch import load_file, save_file
 
 transformers = import_without_torchvision("transformers")
 Gpt2 = transformers.GPT2LMHeadModel
+# Python would otherwise give each step's gradients back to the system, and fault them in again.
+MALLOC = ["hugetlb=1", "mmap_max=0", f"trim_threshold={2**32}"]
+KEEP_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in MALLOC)}
 
 
 def cpp_logits(name, sample, saved):
@@ -73,7 +76,8 @@ def test_four_models_are_served_under_a_cap_while_another_trains(smollm2):
 
 def test_an_exported_model_trains_as_in_accelerate_and_transformers_loads_it(tmp_path, smollm2):
     job = {"tokens": smollm2 / "tokens.safetensors", "steps": 12, "context": 12, "out": tmp_path}
-    ours, theirs = (finetune(side, **job, model="smollm2") for side in ("exported", "python"))
+    ours = finetune("exported", **job, model="smollm2")
+    theirs = finetune("python", **job, model="smollm2", **KEEP_MEMORY)
     assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-3)
 
     sample = load_file(job["tokens"])["tokens"][:260].long().view(20, 13)
@@ -89,7 +93,7 @@ def test_an_exported_model_trains_as_in_accelerate_and_transformers_loads_it(tmp
 
 def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_path, tokens):
     ours = finetune("ours", tokens, steps=50, context=12, out=tmp_path)
-    theirs = finetune("python", tokens, steps=50, context=12, out=tmp_path)
+    theirs = finetune("python", tokens, steps=50, context=12, out=tmp_path, **KEEP_MEMORY)
     assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-3)
 
     sample = load_file(tokens)["tokens"][:260].long().view(20, 13)
