@@ -76,17 +76,19 @@ torchrig_unit(torchrig_runs checkpoint
   checkpoint/value_codec.cpp)
 
 torchrig_rooms(torchrig_serving)
-torchrig_unit(torchrig_serving exported
-  exported/aliases.cpp exported/batch_norm_forms.cpp exported/call_form.cpp exported/exported.cpp
-  exported/expression.cpp exported/functionalized.cpp exported/graph.cpp exported/graph_reader.cpp
-  exported/interpreter.cpp exported/layers.cpp exported/modes.cpp exported/native_package.cpp
-  exported/numbers.cpp exported/operands.cpp exported/passes.cpp exported/payloads.cpp
-  exported/program.cpp exported/signature.cpp exported/structure.cpp pool/arena.cpp
+torchrig_unit(torchrig_serving graph
+  graph/aliases.cpp graph/expression.cpp graph/graph.cpp graph/layers.cpp graph/numbers.cpp
+  graph/passes.cpp pool/arena.cpp
   pool/copy_route.cpp pool/executor.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
   pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp
   pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp pool/timeline.cpp
   pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
   pool/workspace_memory.cpp)
+torchrig_unit(torchrig_serving exported
+  exported/batch_norm_forms.cpp exported/call_form.cpp exported/exported.cpp
+  exported/functionalized.cpp exported/graph_reader.cpp exported/interpreter.cpp exported/modes.cpp
+  exported/native_package.cpp exported/operands.cpp exported/payloads.cpp exported/program.cpp
+  exported/signature.cpp exported/structure.cpp)
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_serving server
     server/batching.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp

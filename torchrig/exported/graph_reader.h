@@ -1,7 +1,8 @@
 #pragma once
 
-#include "torchrig/exported/graph.h"
-#include "torchrig/exported/layers.h"
+#include "torchrig/graph/graph.h"
+#include "torchrig/graph/layers.h"
+#include "torchrig/io/pt2_archive.h"
 
 namespace torchrig::detail {
 

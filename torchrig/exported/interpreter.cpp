@@ -8,6 +8,7 @@
 #include "torchrig/core/intercept.h"
 #include "torchrig/core/values.h"
 #include "torchrig/module/recompute.h"
+#include "torchrig/core/text.h"
 
 namespace torchrig::detail {
 namespace {

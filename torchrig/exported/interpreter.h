@@ -1,7 +1,7 @@
 #pragma once
 
-#include "torchrig/exported/graph.h"
-#include "torchrig/exported/layers.h"
+#include "torchrig/graph/graph.h"
+#include "torchrig/graph/layers.h"
 
 namespace torchrig::detail {
 

@@ -1,6 +1,7 @@
 #include "torchrig/exported/modes.h"
 
 #include <set>
+#include "torchrig/core/text.h"
 
 namespace torchrig::detail {
 namespace {

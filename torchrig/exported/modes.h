@@ -1,7 +1,7 @@
 #pragma once
 
-#include "torchrig/exported/graph.h"
-#include "torchrig/exported/layers.h"
+#include "torchrig/graph/graph.h"
+#include "torchrig/graph/layers.h"
 
 // A graph is traced in one mode. These find what train() and eval() would change in it.
 namespace torchrig::detail {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/exported/graph.h"
+#include "torchrig/graph/graph.h"
 #include "torchrig/io/pt2_archive.h"
 
 // The archive's arguments, such as {"as_int": 3} or {"as_tensor": {"name": "x"}}.

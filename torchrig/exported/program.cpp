@@ -7,7 +7,7 @@
 #include "torchrig/core/warnings.h"
 #include "torchrig/exported/graph_reader.h"
 #include "torchrig/exported/operands.h"
-#include "torchrig/exported/passes.h"
+#include "torchrig/graph/passes.h"
 #include "torchrig/exported/payloads.h"
 
 namespace torchrig::detail {
@@ -48,7 +48,7 @@ std::map<std::string, ValueId> inputs_by_name(const Json& graph, const Json& spe
 }  // namespace
 
 Program::Program(const Json& program, const Pt2Archive& archive)
-    : layers_(std::make_shared<Layers>(archive)) {
+    : layers_(std::make_shared<Layers>(archive.path())) {
   const Json& module = program.at("graph_module");
   const Json& graph = module.at("graph");
   const Json& inputs = module.at("signature").at("input_specs");

@@ -6,6 +6,7 @@
 #include "torchrig/core/scope.h"
 #include "torchrig/exported/interpreter.h"
 #include "torchrig/exported/modes.h"
+#include "torchrig/io/pt2_archive.h"
 
 namespace torchrig::detail {
 

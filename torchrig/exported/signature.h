@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "torchrig/exported/expression.h"
+#include "torchrig/graph/expression.h"
 #include "torchrig/exported/values.h"
 #include "torchrig/io/pt2_archive.h"
 

@@ -1,4 +1,4 @@
-#include "torchrig/exported/expression.h"
+#include "torchrig/graph/expression.h"
 
 #include <algorithm>
 #include <charconv>

@@ -1,4 +1,4 @@
-#include "torchrig/exported/aliases.h"
+#include "torchrig/graph/aliases.h"
 
 #include <numeric>
 

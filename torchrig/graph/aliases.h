@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/exported/graph.h"
+#include "torchrig/graph/graph.h"
 
 namespace torchrig::detail {
 

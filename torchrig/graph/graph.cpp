@@ -1,4 +1,4 @@
-#include "torchrig/exported/graph.h"
+#include "torchrig/graph/graph.h"
 
 namespace torchrig::detail {
 

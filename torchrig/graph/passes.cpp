@@ -1,10 +1,10 @@
-#include "torchrig/exported/passes.h"
+#include "torchrig/graph/passes.h"
 
 #include <ranges>
 #include <set>
 #include <unordered_set>
 
-#include "torchrig/exported/aliases.h"
+#include "torchrig/graph/aliases.h"
 
 namespace torchrig::detail {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/exported/graph.h"
+#include "torchrig/graph/graph.h"
 
 // Changes to a graph that leave its results as they are, bit for bit.
 namespace torchrig::detail {

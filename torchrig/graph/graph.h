@@ -6,7 +6,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "torchrig/exported/numbers.h"
+#include "torchrig/graph/numbers.h"
 
 // A program as it is run: operators and arguments resolved, and values numbered. The numbers are
 // unique in the whole program, and a graph reads no value but its inputs and its own nodes'

@@ -1,4 +1,4 @@
-#include "torchrig/exported/numbers.h"
+#include "torchrig/graph/numbers.h"
 
 #include <cmath>
 #include <numeric>

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "torchrig/exported/numbers.h"
+#include "torchrig/graph/numbers.h"
 
 namespace torchrig::detail {
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <filesystem>
+#include <optional>
+#include <string>
 #include <unordered_map>
-
-#include "torchrig/io/pt2_archive.h"
+#include <vector>
 
 namespace torchrig::detail {
 
@@ -22,7 +24,8 @@ class Layers {
     std::string key() const { return name.substr(name.rfind('.') + 1); }
   };
 
-  explicit Layers(const Pt2Archive& archive) : path_(archive.path()) {}
+  /// `path` is for messages.
+  explicit Layers(std::filesystem::path path = {}) : path_(std::move(path)) {}
 
   /// Adds it and its parents, unless they are there.
   uint32_t add(const std::string& name);

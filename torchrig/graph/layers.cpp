@@ -1,8 +1,9 @@
-#include "torchrig/exported/layers.h"
+#include "torchrig/graph/layers.h"
 
 #include <ranges>
 
 #include "torchrig/core/warnings.h"
+#include "torchrig/io/file.h"
 
 namespace torchrig::detail {
 
@@ -27,7 +28,7 @@ std::optional<uint32_t> Layers::find(const std::string& name) const {
 
 // "L__self__,,Net;L__self__fc,fc,torch.nn.modules.linear.Linear": for each a key, a name and a
 // class.
-std::vector<uint32_t> Layers::enter(std::string_view stack) {
+std::vector<uint32_t> Layers::enter(std::string_view stack, const std::string& prefix) {
   std::vector<uint32_t> layers;
   for (const auto piece : std::views::split(stack, ';')) {
     const std::string_view entry(piece.begin(), piece.end());
@@ -41,7 +42,9 @@ std::vector<uint32_t> Layers::enter(std::string_view stack) {
     const size_t first = text.find(',');
     const size_t last = text.rfind(',');
     if (first == last) continue;
-    const auto layer = find(text.substr(first + 1, last - first - 1));
+    std::string name = prefix + text.substr(first + 1, last - first - 1);
+    if (name.ends_with('.')) name.pop_back();
+    const auto layer = find(name);
     if (!layer && text.find(".slice(") != std::string::npos)
       rank_zero_warn_once(
           "The exported program reaches some layers through a slice of a list, so they cannot be "
