@@ -10,7 +10,6 @@ namespace {
 
 constexpr std::string_view kOperators = "torch.ops.";
 constexpr std::string_view kHigherOrder = "torch.ops.higher_order.";
-constexpr double kMostSmallElements = 1 << 22;
 
 // "torch.ops.aten.add.Tensor" as aten::add and Tensor.
 c10::OperatorName operator_name(std::string target) {
@@ -32,8 +31,10 @@ struct Reading {
   c10::Device home;
   const Pt2Archive& archive;
   Layers& layers;
-  std::vector<ValueInfo>& values;
+  Values& values;
   std::set<std::string> missing = {};
+  // By their text. A graph has few, many times each.
+  std::unordered_map<std::string, Size> sizes = {};
 };
 
 // Reads one graph, which has names of its own. A node whose operator is missing only gets its
@@ -64,18 +65,39 @@ class GraphReader {
   }
 
   ValueId new_value(ValueInfo info) {
-    reading_.values.push_back(info);
+    reading_.values.push_back(std::move(info));
     return reading_.values.size() - 1;
   }
 
+  Size size(const Json& json) {
+    if (!json.contains("as_expr")) return read_size(json);
+    const auto [entry, is_new] = reading_.sizes.try_emplace(json.at("as_expr").at("expr_str"));
+    if (is_new) entry->second = read_size(json);
+    return entry->second;
+  }
+
+  const Json* type_in(const char* table, const std::string& name) const {
+    const auto entries = json_.find(table);
+    return entries != json_.end() && entries->contains(name) ? &entries->at(name) : nullptr;
+  }
+
   ValueId define(const std::string& name, bool is_tensor) {
-    double elements = 1;
-    if (const Json& metas = json_.at("tensor_values"); is_tensor) {
-      if (!metas.contains(name)) return by_name_[name] = new_value({true, false});
-      for (const Json& size : metas.at(name).at("sizes"))
-        elements *= size.value("as_int", kMostSmallElements + 1);
+    ValueInfo info{.name = name, .is_tensor = is_tensor};
+    if (const Json* meta = is_tensor ? type_in("tensor_values", name) : nullptr) {
+      info.dtype = archive_.dtype(meta->at("dtype"));
+      for (const Json& each : meta->at("sizes")) info.sizes.push_back(size(each));
+      for (const Json& each : meta->at("strides")) info.strides.push_back(size(each));
+      if (info.strides.size() != info.sizes.size()) info.strides.clear();
     }
-    return by_name_[name] = new_value({is_tensor, elements <= kMostSmallElements});
+    for (const auto& [table, dtype] :
+         {std::pair("sym_int_values", at::kLong), std::pair("sym_float_values", at::kDouble),
+          std::pair("sym_bool_values", at::kBool)}) {
+      const Json* number = is_tensor ? nullptr : type_in(table, name);
+      if (number == nullptr) continue;
+      info.dtype = dtype;
+      info.sizes = {dtype == at::kBool ? Size::unknown() : size(*number)};
+    }
+    return by_name_[name] = new_value(std::move(info));
   }
 
   Operand operand(const Json& argument) {
@@ -258,7 +280,7 @@ class GraphReader {
 }  // namespace
 
 Graph read_graph(const Json& graph, c10::Device home, const Pt2Archive& archive, Layers& layers,
-                 std::vector<ValueInfo>& values) {
+                 Values& values) {
   Reading reading{home, archive, layers, values};
   Graph result = GraphReader(graph, reading, {0}).read();
   if (!reading.missing.empty()) {

@@ -9,6 +9,6 @@ namespace torchrig::detail {
 /// Resolves a graph of the archive, and adds its values to `values`. Throws one error that names
 /// all the operators that this process lacks. `home` is the device that the module was on.
 Graph read_graph(const Json& graph, c10::Device home, const Pt2Archive& archive, Layers& layers,
-                 std::vector<ValueInfo>& values);
+                 Values& values);
 
 }  // namespace torchrig::detail

@@ -33,7 +33,7 @@ Operand* mode_argument(Node& node) {
 // One search of a program for what depends on the mode.
 class ModeFinder {
  public:
-  ModeFinder(Graph& graph, const std::vector<ValueInfo>& values, const std::vector<bool>& counters,
+  ModeFinder(Graph& graph, const Values& values, const std::vector<bool>& counters,
              Layers& layers)
       : values_(values),
         counters_(counters),
@@ -163,7 +163,7 @@ class ModeFinder {
     training_.insert(nodes[0].layer());
   }
 
-  const std::vector<ValueInfo>& values_;
+  const Values& values_;
   std::vector<bool> counters_;
   Layers& layers_;
   std::vector<uint32_t> reads_;
@@ -175,7 +175,7 @@ class ModeFinder {
 
 }  // namespace
 
-std::vector<FixedMode> follow_modes(Graph& graph, const std::vector<ValueInfo>& values,
+std::vector<FixedMode> follow_modes(Graph& graph, const Values& values,
                                     const std::vector<bool>& counters, Layers& layers) {
   return ModeFinder(graph, values, counters, layers).finish();
 }

@@ -19,7 +19,7 @@ void unify_batch_norms(Graph& graph, size_t value_count, const Layers& layers);
 
 /// Makes dropout, BatchNorm and their like follow their layers' modes, and gives `layers` the modes
 /// that they were exported in. `counters` marks the buffers that count BatchNorm's batches.
-std::vector<FixedMode> follow_modes(Graph& graph, const std::vector<ValueInfo>& values,
+std::vector<FixedMode> follow_modes(Graph& graph, const Values& values,
                                     const std::vector<bool>& counters, Layers& layers);
 
 }  // namespace torchrig::detail

@@ -2,9 +2,7 @@
 
 #include <cmath>
 
-#include <ATen/ScalarOps.h>
 
-#include "torchrig/core/values.h"
 
 namespace torchrig::detail {
 namespace {
@@ -33,50 +31,6 @@ c10::Device device_in(const Json& device, const Pt2Archive& archive) {
     fail_on(archive.path(), "its program is for the device ", quote(name),
             ", which this LibTorch does not know. Export it on the CPU.");
   }
-}
-
-bool fit_constant(c10::IValue& value, c10::TypeKind kind) {
-  switch (kind) {
-    case c10::TypeKind::TensorType:
-      if (value.isNone()) value = at::Tensor();
-      if (value.isScalar()) value = at::native::wrapped_scalar_tensor(value.toScalar());
-      return value.isTensor();
-    case c10::TypeKind::FloatType:
-      if (value.isInt() || value.isBool()) value = value.toScalar().toDouble();
-      return value.isDouble();
-    case c10::TypeKind::IntType:
-      if (value.isBool()) value = value.toScalar().toLong();
-      return value.isInt();
-    case c10::TypeKind::BoolType:
-      if (value.isInt()) value = value.toInt() != 0;
-      return value.isBool();
-    case c10::TypeKind::NumberType:
-    case c10::TypeKind::ComplexType:
-      return value.isScalar();
-    case c10::TypeKind::StringType:
-      return value.isString();
-    case c10::TypeKind::DeviceObjType:
-      return value.isDevice();
-    default:
-      return kind == c10::TypeKind::AnyType ||
-             (kind == c10::TypeKind::SymBoolType && value.isBool());
-  }
-}
-
-bool fit_list(Operand& operand, const c10::TypePtr& item_type, size_t length,
-              const std::vector<ValueInfo>& values) {
-  if (operand.kind != Operand::Kind::List) {
-    if (length == 0) return false;
-    operand = {.kind = Operand::Kind::List, .items = std::vector(length, operand)};
-  }
-  operand.item_type = item_type;
-  const List fixed(item_type);
-  for (Operand& item : operand.items) {
-    if (!fit_to_type(item, item_type, 0, values)) return false;
-    if (item.kind == Operand::Kind::Constant) fixed.push_back(item.constant);
-  }
-  if (fixed.size() == operand.items.size()) operand = Operand::of(fixed);
-  return true;
 }
 
 }  // namespace
@@ -109,6 +63,12 @@ std::optional<std::vector<Json>> list_items(const Json& argument) {
   return items;
 }
 
+Size read_size(const Json& size) {
+  if (size.contains("as_int")) return size.at("as_int").get<int64_t>();
+  if (!size.contains("as_expr")) return Size::unknown();
+  return Size::parse(size.at("as_expr").at("expr_str").get_ref<const std::string&>());
+}
+
 c10::IValue read_constant(const Json& argument, const Pt2Archive& archive) {
   if (!argument.is_object() || argument.empty()) archive.damaged("an argument is empty");
   const std::string& tag = argument.begin().key();
@@ -136,28 +96,6 @@ c10::IValue read_constant(const Json& argument, const Pt2Archive& archive) {
   }
   fail_on(archive.path(), "its program has an argument of the kind ", quote(tag),
           ", which only Python can make. Export a model that passes tensors and numbers.");
-}
-
-bool fit_to_type(Operand& operand, const c10::TypePtr& type, size_t length,
-                 const std::vector<ValueInfo>& values) {
-  using Kind = Operand::Kind;
-  if (const auto optional = type->cast<c10::OptionalType>())
-    return operand.is_none() || fit_to_type(operand, optional->getElementType(), length, values);
-  if (const auto list = type->cast<c10::ListType>())
-    return fit_list(operand, list->getElementType(), length, values);
-  if (operand.kind == Kind::Constant) return fit_constant(operand.constant, type->kind());
-  if (operand.kind == Kind::Device) return type->kind() == c10::TypeKind::DeviceObjType;
-  if (operand.kind != Kind::Value) return false;
-  const bool wants_tensor = type->kind() == c10::TypeKind::TensorType;
-  if (values[operand.value].is_tensor && wants_tensor) return true;
-  // Python takes a tensor of one element for a number.
-  if (values[operand.value].is_tensor) {
-    operand.kind = Kind::AsNumber;
-  } else if (wants_tensor) {
-    operand.kind = Kind::AsTensor;
-  }
-  if (type->kind() == c10::TypeKind::FloatType) operand.kind = Kind::AsDouble;
-  return true;
 }
 
 }  // namespace torchrig::detail

@@ -15,12 +15,10 @@ const std::string* value_name(const Json& argument);
 /// The items of a list, each as an argument. Empty for anything else.
 std::optional<std::vector<Json>> list_items(const Json& argument);
 
+/// From {"as_int": 3} or {"as_expr": ...}.
+Size read_size(const Json& size);
+
 /// The value of an argument that is neither a list nor a reference.
 c10::IValue read_constant(const Json& argument, const Pt2Archive& archive);
-
-/// Makes an operand what a schema's argument of this type takes, as Python's parser of arguments
-/// would. `length` is that of a list like `int[2]`. False if it cannot be.
-bool fit_to_type(Operand& operand, const c10::TypePtr& type, size_t length,
-                 const std::vector<ValueInfo>& values);
 
 }  // namespace torchrig::detail

@@ -167,7 +167,7 @@ void Program::bind_outputs(const Json& specs, const std::map<std::string, ValueI
       Node& copying = plain_.nodes.emplace_back(operator_node(clone));
       copying.operands[0] = std::exchange(source, Operand::reading(values_.size()));
       copying.results = {{{source.value}}};
-      values_.push_back({.is_tensor = true, .is_small = false});
+      values_.push_back(values_[copying.operands[0].value]);
     }
     writes.push_back({.kind = is_input ? Node::Kind::WriteInput : Node::Kind::WriteState,
                       .operands = {Operand::reading(target->second), source}});

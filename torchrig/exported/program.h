@@ -52,7 +52,7 @@ class Program : Immovable {
 
   std::shared_ptr<Layers> layers_;
   std::vector<Weight> weights_;
-  std::vector<ValueInfo> values_;
+  Values values_;
   std::vector<at::Tensor> constants_;
   std::shared_ptr<const Graph> folded_;
   /// As it was loaded, and as it is run.

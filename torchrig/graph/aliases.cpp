@@ -50,7 +50,7 @@ std::vector<ValueId> sources_of(const Node& node) {
 
 }  // namespace
 
-Aliases::Aliases(Graph& graph, const std::vector<ValueInfo>& values)
+Aliases::Aliases(Graph& graph, const Values& values)
     : parents_(values.size()), written_(values.size()), escaping_(values.size()) {
   std::iota(parents_.begin(), parents_.end(), 0);
   std::vector<ValueId> written;

@@ -7,7 +7,7 @@ namespace torchrig::detail {
 /// Which of a program's values may share memory. Where it cannot tell, they may.
 class Aliases {
  public:
-  Aliases(Graph& graph, const std::vector<ValueInfo>& values);
+  Aliases(Graph& graph, const Values& values);
 
   /// Whether anything in the program may write to it.
   bool may_be_written(ValueId value) const { return written_[set_of(value)]; }

@@ -25,6 +25,9 @@ class Expression {
 
   /// Its index, if it is nothing but a variable.
   std::optional<size_t> variable() const { return variable_; }
+  /// Null unless it is a call, as `a + b` is too.
+  const NumberFunction* function() const { return function_; }
+  const std::vector<Expression>& arguments() const { return arguments_; }
   /// All that it has, with repeats.
   std::vector<size_t> variables() const;
   c10::IValue evaluate(std::span<const c10::IValue> variables) const;

@@ -15,6 +15,12 @@ Node operator_node(const c10::OperatorHandle& op) {
   return node;
 }
 
+std::vector<ValueId> reads_of(const Operand& operand) {
+  std::vector<ValueId> values;
+  for_each_read(operand, [&](const Operand& read) { values.push_back(read.value); });
+  return values;
+}
+
 std::vector<ValueId> reads_of(const std::vector<Operand>& operands) {
   std::vector<ValueId> values;
   for (const Operand& operand : operands)
@@ -56,17 +62,7 @@ void Renaming::apply(Node& node) const {
   if (node.in_eval) apply(*node.in_eval);
 }
 
-std::vector<Graph*> graphs_in(Graph& graph) {
-  std::vector<Graph*> all{&graph};
-  for (size_t i = 0; i < all.size(); ++i) {
-    for (Node& node : all[i]->nodes) {
-      for (Graph& inner : node.graphs) all.push_back(&inner);
-    }
-  }
-  return all;
-}
-
-std::vector<uint32_t> count_reads(Graph& graph, size_t value_count) {
+std::vector<uint32_t> count_reads(const Graph& graph, size_t value_count) {
   std::vector<uint32_t> counts(value_count);
   for (const Graph* each : graphs_in(graph)) {
     for (const Node& node : each->nodes) {

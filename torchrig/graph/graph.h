@@ -7,6 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "torchrig/graph/numbers.h"
+#include "torchrig/graph/size.h"
 
 // A program as it is run: operators and arguments resolved, and values numbered. The numbers are
 // unique in the whole program, and a graph reads no value but its inputs and its own nodes'
@@ -33,6 +34,8 @@ struct Operand {
 
   bool reads_value() const { return kind >= Kind::Value && kind <= Kind::AsDouble; }
   bool is_none() const { return kind == Kind::Constant && constant.isNone(); }
+  /// Whether it is a constant that Python would take for false, other than None.
+  bool is_zero() const { return constant.isScalar() && !is_true(constant); }
 
   Kind kind = Kind::Constant;
   c10::IValue constant = {};
@@ -101,16 +104,33 @@ struct Node {
   std::vector<ValueId> last_uses = {};
 };
 
+/// What a value was at export. Autocast and move_to() change floating dtypes, and other devices'
+/// kernels give other strides.
 struct ValueInfo {
+  bool is_typed() const { return dtype != at::ScalarType::Undefined; }
+
+  /// For people. It may be empty, or another value's too.
+  std::string name = {};
   bool is_tensor = false;
-  /// A number, or a tensor of a fixed shape that is cheap to keep.
-  bool is_small = true;
+  /// For a number kLong, kDouble or kBool. Undefined if nothing is known of it.
+  at::ScalarType dtype = at::ScalarType::Undefined;
+  /// A number has one entry, with its value.
+  Shape sizes = {};
+  /// Empty if it is sparse.
+  Shape strides = {};
   /// A weight, a buffer or a constant: it outlives a call.
   bool outlives_call = false;
 };
 
+/// By ValueId.
+using Values = std::vector<ValueInfo>;
+
 /// A node for an operator, with the defaults of its schema. What has no default is None.
 Node operator_node(const c10::OperatorHandle& op);
+
+/// Makes an operand what a schema's argument of this type takes, as Python's parser of arguments
+/// would. `length` is that of a list like `int[2]`. False if it cannot be.
+bool fit_to_type(Operand& operand, const c10::TypePtr& type, size_t length, const Values& values);
 
 /// Calls `visit` with each operand that reads a value, in lists too.
 template <typename OperandType, typename Visit>
@@ -120,6 +140,7 @@ void for_each_read(OperandType& operand, const Visit& visit) {
 }
 
 /// The values that a node reads, with repeats, and those that it makes.
+std::vector<ValueId> reads_of(const Operand& operand);
 std::vector<ValueId> reads_of(const Node& node);
 std::vector<ValueId> reads_of(const std::vector<Operand>& operands);
 std::vector<ValueId> results_of(const Node& node);
@@ -139,9 +160,18 @@ class Renaming {
 };
 
 /// The graph, and all that are inside it, outer ones first.
-std::vector<Graph*> graphs_in(Graph& graph);
+template <typename GraphType>
+std::vector<GraphType*> graphs_in(GraphType& graph) {
+  std::vector<GraphType*> all{&graph};
+  for (size_t i = 0; i < all.size(); ++i) {
+    for (auto& node : all[i]->nodes) {
+      for (GraphType& inner : node.graphs) all.push_back(&inner);
+    }
+  }
+  return all;
+}
 
 /// For each value, how often the graph and those inside it read it.
-std::vector<uint32_t> count_reads(Graph& graph, size_t value_count);
+std::vector<uint32_t> count_reads(const Graph& graph, size_t value_count);
 
 }  // namespace torchrig::detail

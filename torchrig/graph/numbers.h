@@ -13,6 +13,8 @@ struct NumberFunction {
   size_t least_arguments;
   size_t most_arguments;
   c10::IValue (*call)(std::span<const c10::IValue>);
+  /// The same whichever of its names it was found by.
+  std::string_view name = {};
 
   bool takes(size_t count) const { return count >= least_arguments && count <= most_arguments; }
 };

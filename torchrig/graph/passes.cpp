@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "torchrig/graph/aliases.h"
+#include <numeric>
 
 namespace torchrig::detail {
 namespace {
@@ -31,6 +32,14 @@ bool returns_its_input(const Node& node) {
   return node.calls("aten::alias");
 }
 
+bool is_cheap_to_keep(const ValueInfo& value) {
+  constexpr int64_t kMostElements = 1 << 22;
+  const Size elements =
+      std::accumulate(value.sizes.begin(), value.sizes.end(), Size(1), std::multiplies());
+  return !value.is_tensor ||
+         (value.is_typed() && elements.number().value_or(INT64_MAX) <= kMostElements);
+}
+
 void drop_unread(Graph& graph) {
   const std::vector<ValueId> outputs = reads_of(graph.outputs);
   std::unordered_set<ValueId> read(outputs.begin(), outputs.end());
@@ -47,7 +56,7 @@ void drop_unread(Graph& graph) {
 }
 
 Node recomputed(std::span<Node> nodes, const std::vector<uint32_t>& reads,
-                const std::vector<ValueInfo>& values) {
+                const Values& values) {
   Node region{.kind = Node::Kind::Recompute, .graphs = {{}}, .layers = nodes[0].layers};
   Graph& inner = region.graphs[0];
   std::set<ValueId> inputs;
@@ -80,7 +89,7 @@ Node recomputed(std::span<Node> nodes, const std::vector<uint32_t>& reads,
 }
 
 void add_regions(Graph& graph, const std::vector<bool>& chosen, const std::vector<uint32_t>& reads,
-                 const std::vector<ValueInfo>& values) {
+                 const Values& values) {
   const auto chosen_layer = [&](const Node& node) {
     const auto found =
         std::ranges::find_if(node.layers, [&](uint32_t layer) { return chosen[layer]; });
@@ -106,7 +115,7 @@ void add_regions(Graph& graph, const std::vector<bool>& chosen, const std::vecto
 
 }  // namespace
 
-void eliminate_dead_code(Graph& graph, const std::vector<ValueInfo>& values) {
+void eliminate_dead_code(Graph& graph, const Values& values) {
   static const auto reshape = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
   static const auto view = c10::Dispatcher::singleton().findSchemaOrThrow("aten::view", "");
   const Aliases aliases(graph, values);
@@ -138,12 +147,12 @@ void eliminate_dead_code(Graph& graph, const std::vector<ValueInfo>& values) {
 }
 
 Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants,
-                     std::vector<ValueInfo>& values) {
+                     Values& values) {
   const Aliases aliases(graph, values);
   std::vector<bool> is_constant(values.size());
   for (const ValueId value : constants) is_constant[value] = !aliases.may_be_written(value);
   const auto can_keep = [&](ValueId value) {
-    return values[value].is_small && !aliases.may_be_written(value) && !aliases.may_escape(value);
+    return is_cheap_to_keep(values[value]) && !aliases.may_be_written(value) && !aliases.may_escape(value);
   };
   Graph folded{.inputs = constants, .nodes = {}, .outputs = {}};
   std::set<ValueId> moved(constants.begin(), constants.end());
@@ -173,7 +182,7 @@ Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants,
 }
 
 void recompute_layers(Graph& graph, const std::vector<bool>& chosen,
-                      const std::vector<ValueInfo>& values) {
+                      const Values& values) {
   add_regions(graph, chosen, count_reads(graph, values.size()), values);
 }
 
