@@ -4,6 +4,7 @@
 
 #include "torchrig/exported/functionalized.h"
 #include "torchrig/exported/operands.h"
+#include "torchrig/graph/operators.h"
 
 namespace torchrig::detail {
 namespace {
@@ -19,11 +20,6 @@ c10::OperatorName operator_name(std::string target) {
   target.resize(std::min(last, target.size()));
   if (const size_t dot = target.find('.'); dot != std::string::npos) target.replace(dot, 1, "::");
   return {target, overload == "default" ? "" : overload};
-}
-
-bool does_io(const std::string& name) {
-  return name == "aten::from_file" || name == "aten::_print" || name == "aten::save" ||
-         name.substr(0, name.find(':')).find("c10d") != std::string::npos;
 }
 
 // What a program's graphs have in common while they are read.

@@ -1,7 +1,9 @@
 #include "torchrig/exported/modes.h"
 
 #include <set>
+
 #include "torchrig/core/text.h"
+#include "torchrig/graph/operators.h"
 
 namespace torchrig::detail {
 namespace {
@@ -12,7 +14,7 @@ bool is_set(const Operand* operand) {
 }
 
 bool has_random_tag(const Node& node) {
-  return node.kind == Node::Kind::Operator && node.op().hasTag(at::Tag::nondeterministic_seeded);
+  return traits_of(node).is_random;
 }
 
 // The argument that eval mode sets to zero or false, unless it would make no difference.
@@ -33,8 +35,7 @@ Operand* mode_argument(Node& node) {
 // One search of a program for what depends on the mode.
 class ModeFinder {
  public:
-  ModeFinder(Graph& graph, const Values& values, const std::vector<bool>& counters,
-             Layers& layers)
+  ModeFinder(Graph& graph, const Values& values, const std::vector<bool>& counters, Layers& layers)
       : values_(values),
         counters_(counters),
         layers_(layers),

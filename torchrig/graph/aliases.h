@@ -4,26 +4,34 @@
 
 namespace torchrig::detail {
 
-/// Which of a program's values may share memory. Where it cannot tell, they may.
+/// Which of a program's tensors may share memory. Where it cannot tell, they may. The outermost
+/// graph's inputs are taken to lie apart.
 class Aliases {
  public:
-  Aliases(Graph& graph, const Values& values);
+  Aliases(const Graph& graph, const Values& values);
 
   /// Whether anything in the program may write to it.
-  bool may_be_written(ValueId value) const { return written_[set_of(value)]; }
-  /// Whether the caller may get it.
-  bool may_escape(ValueId value) const { return escaping_[set_of(value)]; }
+  bool may_be_written(ValueId value) const { return written_[value]; }
+  /// Whether it may be in the memory of an output.
+  bool may_escape(ValueId value) const { return escaping_[value]; }
+  /// Takes time in proportion to the program.
+  bool may_alias(ValueId a, ValueId b) const { return aliases_of({a})[b]; }
 
  private:
-  ValueId set_of(ValueId value) const;
+  using Edges = std::vector<std::vector<ValueId>>;
 
-  // A forest of disjoint sets. The flags are those of its roots.
-  mutable std::vector<ValueId> parents_;
+  void follow_inner_graphs(const Node& node, const Values& values);
+  void add(const std::vector<ValueId>& views, const std::vector<ValueId>& bases,
+           const Values& values);
+  /// For each value, whether it may share memory with one of these.
+  std::vector<bool> aliases_of(std::vector<ValueId> some) const;
+
+  /// For each value those that it may be a view of, and the reverse. Past the values come hubs,
+  /// through which many views have many bases.
+  Edges bases_;
+  Edges views_;
   std::vector<bool> written_;
   std::vector<bool> escaping_;
 };
-
-/// Whether a node's results depend on its operands alone, and it does nothing but make them.
-bool is_pure(const Node& node);
 
 }  // namespace torchrig::detail

@@ -1,11 +1,12 @@
 #include "torchrig/graph/passes.h"
 
+#include <numeric>
 #include <ranges>
 #include <set>
 #include <unordered_set>
 
 #include "torchrig/graph/aliases.h"
-#include <numeric>
+#include "torchrig/graph/operators.h"
 
 namespace torchrig::detail {
 namespace {
@@ -55,8 +56,7 @@ void drop_unread(Graph& graph) {
   graph.nodes = std::move(kept);
 }
 
-Node recomputed(std::span<Node> nodes, const std::vector<uint32_t>& reads,
-                const Values& values) {
+Node recomputed(std::span<Node> nodes, const std::vector<uint32_t>& reads, const Values& values) {
   Node region{.kind = Node::Kind::Recompute, .graphs = {{}}, .layers = nodes[0].layers};
   Graph& inner = region.graphs[0];
   std::set<ValueId> inputs;
@@ -146,13 +146,13 @@ void eliminate_dead_code(Graph& graph, const Values& values) {
   }
 }
 
-Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants,
-                     Values& values) {
+Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants, Values& values) {
   const Aliases aliases(graph, values);
   std::vector<bool> is_constant(values.size());
   for (const ValueId value : constants) is_constant[value] = !aliases.may_be_written(value);
   const auto can_keep = [&](ValueId value) {
-    return is_cheap_to_keep(values[value]) && !aliases.may_be_written(value) && !aliases.may_escape(value);
+    return is_cheap_to_keep(values[value]) && !aliases.may_be_written(value) &&
+           !aliases.may_escape(value);
   };
   Graph folded{.inputs = constants, .nodes = {}, .outputs = {}};
   std::set<ValueId> moved(constants.begin(), constants.end());
@@ -181,8 +181,7 @@ Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants,
   return folded;
 }
 
-void recompute_layers(Graph& graph, const std::vector<bool>& chosen,
-                      const Values& values) {
+void recompute_layers(Graph& graph, const std::vector<bool>& chosen, const Values& values) {
   add_regions(graph, chosen, count_reads(graph, values.size()), values);
 }
 
