@@ -4,6 +4,7 @@
 
 #include "torchrig/exported/functionalized.h"
 #include "torchrig/exported/operands.h"
+#include "torchrig/graph/graph_text.h"
 #include "torchrig/graph/operators.h"
 
 namespace torchrig::detail {
@@ -170,7 +171,6 @@ class GraphReader {
     // A node that returns nothing may be written as returning None.
     if (std::ranges::all_of(results, [](const Result& r) { return r.values.empty(); }))
       results.assign(returned, {});
-    if (results.size() != returned) archive_.damaged("a node has the wrong number of results");
     node.results = std::move(results);
     node.layers = layers_;
     graph_.nodes.push_back(std::move(node));
@@ -222,24 +222,18 @@ class GraphReader {
   }
 
   std::optional<Node> read_control(const std::string& name, const Json& inputs) {
-    struct Form {
-      Node::Kind kind;
-      size_t graphs;
-      size_t settings;
-    };
-    static const std::map<std::string, Form> forms{
-        {"cond", {Node::Kind::Cond, 2, 1}},
-        {"while_loop", {Node::Kind::While, 2, 0}},
-        {"wrap_with_set_grad_enabled", {Node::Kind::GradMode, 1, 1}},
-        {"wrap_with_autocast", {Node::Kind::Autocast, 1, 4}}};
+    static const std::map<std::string, Node::Kind> forms{
+        {"cond", Node::Kind::Cond},
+        {"while_loop", Node::Kind::While},
+        {"wrap_with_set_grad_enabled", Node::Kind::GradMode},
+        {"wrap_with_autocast", Node::Kind::Autocast}};
     const auto found = forms.find(name);
     if (found == forms.end()) {
       fail_on(archive_.path(), "its program uses the higher-order operator ", quote(name),
               ", which cannot be run. Write that part with torch.cond, torch.while_loop or plain "
               "operators.");
     }
-    const Form& form = found->second;
-    Node node{.kind = form.kind};
+    Node node{.kind = found->second};
     for (const Json& input : inputs) {
       if (const Json& argument = input.at("arg"); argument.contains("as_graph")) {
         node.graphs.push_back(
@@ -248,16 +242,9 @@ class GraphReader {
         append_flat(operand(argument), node.operands);
       }
     }
-    const auto takes_the_operands = [&](const Graph& graph) {
-      return graph.inputs.size() + form.settings == node.operands.size();
-    };
-    if (node.graphs.size() != form.graphs ||
-        !std::ranges::all_of(node.graphs, takes_the_operands) ||
-        node.graphs[0].outputs.size() !=
-            (form.kind == Node::Kind::While ? 1 : node.graphs.back().outputs.size()) ||
-        (form.kind == Node::Kind::While && node.graphs[1].outputs.size() > node.operands.size()))
-      archive_.damaged("the graphs of its " + name + " do not fit");
-    if (form.kind == Node::Kind::Autocast) {
+    if (node.graphs.empty() || (node.operands.empty() && node.kind == Node::Kind::Autocast))
+      archive_.damaged("its " + name + " has no graph or no operands");
+    if (node.kind == Node::Kind::Autocast) {
       Operand& device = node.operands[0];
       if (!device.constant.isString()) archive_.damaged("its autocast has no device");
       device = operand({{"as_device", {{"type", device.constant.toStringRef()}}}});
@@ -284,6 +271,11 @@ Graph read_graph(const Json& graph, c10::Device home, const Pt2Archive& archive,
             comma_list({reading.missing.begin(), reading.missing.end()}, 20),
             ". Link or dlopen() the library that registers them before load_exported(), or export "
             "after run_decompositions().");
+  }
+  try {
+    verify(result, values);
+  } catch (const Error& error) {
+    archive.damaged(error.what());
   }
   return result;
 }

@@ -52,9 +52,12 @@ bool fit_list(Operand& operand, const c10::TypePtr& item_type, size_t length,
 
 }  // namespace
 
-bool fit_to_type(Operand& operand, const c10::TypePtr& type, size_t length,
-                 const Values& values) {
+bool fit_to_type(Operand& operand, const c10::TypePtr& type, size_t length, const Values& values) {
   using Kind = Operand::Kind;
+  if (operand.kind == Kind::ByMode) {
+    return std::ranges::all_of(
+        operand.items, [&](Operand& item) { return fit_to_type(item, type, length, values); });
+  }
   if (const auto optional = type->cast<c10::OptionalType>())
     return operand.is_none() || fit_to_type(operand, optional->getElementType(), length, values);
   if (const auto list = type->cast<c10::ListType>())

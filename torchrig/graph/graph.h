@@ -73,6 +73,11 @@ struct Node {
     Recompute,   ///< (inputs...), of which the first `kept` are weights and constants.
   };
 
+  /// What the text form calls the kinds.
+  static constexpr auto kKindNames =
+      std::to_array<std::string_view>({"", "", "write_state", "write_input", "cond", "while_loop",
+                                       "grad_mode", "autocast", "recompute"});
+
   const c10::OperatorHandle& op() const { return *handle; }  // NOLINT(*-unchecked-optional-access)
   /// Whether it calls this operator, in any overload.
   bool calls(std::string_view name) const {
