@@ -77,9 +77,10 @@ torchrig_unit(torchrig_runs checkpoint
 
 torchrig_rooms(torchrig_serving)
 torchrig_unit(torchrig_serving graph
-  graph/aliases.cpp graph/argument_types.cpp graph/expression.cpp graph/graph.cpp graph/layers.cpp graph/numbers.cpp
+  graph/aliases.cpp graph/argument_types.cpp graph/effects.cpp graph/expression.cpp
+  graph/graph.cpp graph/layers.cpp graph/numbers.cpp
   graph/operators.cpp graph/parser.cpp
-  graph/passes.cpp graph/printer.cpp graph/row_rules.cpp graph/rows.cpp
+  graph/passes.cpp graph/printer.cpp graph/regions.cpp graph/row_rules.cpp graph/rows.cpp
   graph/size.cpp graph/verifier.cpp pool/arena.cpp
   pool/copy_route.cpp pool/executor.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
   pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp

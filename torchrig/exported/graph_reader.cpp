@@ -138,6 +138,8 @@ class GraphReader {
     if (target == "torch.ops.aten.alias.default" &&
         metadata.value("torch_fn", "").starts_with("detach"))
       target = "torch.ops.aten.detach.default";
+    // It asserts the dtype and device at export, which autocast and move_to() may change.
+    if (target == "torch.ops.aten._assert_tensor_metadata.default") return;
     std::optional<Node> node;
     if (target == "torch.ops.higher_order.auto_functionalized_v2") {
       for (const Json& plain : unwrap_functionalized(json)) read_node(plain);

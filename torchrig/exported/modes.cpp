@@ -4,6 +4,7 @@
 
 #include "torchrig/core/text.h"
 #include "torchrig/graph/operators.h"
+#include "torchrig/graph/regions.h"
 
 namespace torchrig::detail {
 namespace {
@@ -140,27 +141,15 @@ class ModeFinder {
   }
 
   void bypass_in_eval(std::span<Node> nodes) {
-    std::vector<Node*> bypassed;
-    std::set<ValueId> inputs;
-    std::map<ValueId, uint32_t> reads_inside;
+    const auto is_number = [&](ValueId value) { return !values_[value].is_tensor; };
+    RunBorder border(nodes, reads_);
+    std::erase_if(border.inputs, is_number);
+    std::erase_if(border.outputs, is_number);
+    if (border.inputs.size() != 1 || border.outputs.size() != 1) return;
     for (Node& node : nodes) {
-      const std::vector<ValueId> results = results_of(node);
-      for (const ValueId value : reads_of(node)) {
-        if (reads_inside.contains(value)) {
-          ++reads_inside[value];
-        } else if (values_[value].is_tensor) {
-          inputs.insert(value);
-        }
-      }
-      if (results.size() != 1 || !values_[results[0]].is_tensor) continue;
-      reads_inside[results[0]] = 0;
-      bypassed.push_back(&node);
+      if (const auto results = results_of(node); results.size() == 1 && !is_number(results[0]))
+        node.in_eval = Operand::reading(border.inputs[0]);
     }
-    const auto is_read_outside = [&](const auto& entry) {
-      return reads_[entry.first] > entry.second;
-    };
-    if (inputs.size() != 1 || std::ranges::count_if(reads_inside, is_read_outside) != 1) return;
-    for (Node* node : bypassed) node->in_eval = Operand::reading(*inputs.begin());
     training_.insert(nodes[0].layer());
   }
 

@@ -7,8 +7,9 @@
 #include "torchrig/core/warnings.h"
 #include "torchrig/exported/graph_reader.h"
 #include "torchrig/exported/operands.h"
-#include "torchrig/graph/passes.h"
 #include "torchrig/exported/payloads.h"
+#include "torchrig/graph/passes.h"
+#include "torchrig/graph/regions.h"
 
 namespace torchrig::detail {
 namespace {
@@ -73,7 +74,9 @@ Program::Program(const Json& program, const Pt2Archive& archive)
   fixed_modes_ = follow_modes(plain_, values_, counters, *layers_);
   describe_layers();
   find_ties_without_values();
-  eliminate_dead_code(plain_, values_);
+  remove_identities(plain_, values_);
+  relax_views(plain_, values_);
+  eliminate_dead_code(plain_);
   Graph folded = fold_constants(plain_, constants, values_);
   mark_last_uses(folded);
   folded_ = std::make_shared<Graph>(std::move(folded));
@@ -248,7 +251,7 @@ bool Program::recompute(const std::vector<bool>& chosen) {
   }
   for (size_t i = 0; i < chosen.size(); ++i) recomputed_[i] = recomputed_[i] || chosen[i];
   Graph graph = plain_;
-  recompute_layers(graph, recomputed_, values_);
+  add_recomputation(graph, recomputed_, values_);
   mark_last_uses(graph);
   graph_ = std::make_shared<Graph>(std::move(graph));
   return runs_one;

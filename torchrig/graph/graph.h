@@ -99,6 +99,8 @@ struct Node {
   size_t kept = 0;
   /// The modules that Python was in, from the root inwards.
   std::vector<uint32_t> layers = {0};
+  /// If not 0, the number of the block that Python checkpointed it in.
+  uint32_t checkpoint = 0;
   /// Whether it is a piece of an InstanceNorm that was decomposed.
   bool is_of_instance_norm = false;
   /// Whether it is a BatchNorm, whose Python function refuses one value for each channel.

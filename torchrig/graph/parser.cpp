@@ -191,6 +191,7 @@ class GraphParser {
     Node node = call(name, list(")", [&] { return operand(names); }));
     node.results = std::move(results);
     if (take("kept")) node.kept = constant().toInt();
+    if (take("checkpoint")) node.checkpoint = constant().toInt();
     node.checks_rows = take("checks_rows");
     if (take("in_eval")) node.in_eval = operand(names);
     for (uint32_t layer = take("in") ? parsed_.layers.add(quoted()) : 0; layer != 0;

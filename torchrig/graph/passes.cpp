@@ -56,94 +56,66 @@ void drop_unread(Graph& graph) {
   graph.nodes = std::move(kept);
 }
 
-Node recomputed(std::span<Node> nodes, const std::vector<uint32_t>& reads, const Values& values) {
-  Node region{.kind = Node::Kind::Recompute, .graphs = {{}}, .layers = nodes[0].layers};
-  Graph& inner = region.graphs[0];
-  std::set<ValueId> inputs;
-  std::map<ValueId, uint32_t> reads_inside;
-  for (Node& node : nodes) {
-    for (const ValueId value : reads_of(node)) {
-      if (reads_inside.contains(value)) {
-        ++reads_inside[value];
-      } else {
-        inputs.insert(value);
-      }
-    }
-    for (const ValueId value : results_of(node)) reads_inside[value] = 0;
-    inner.nodes.push_back(std::move(node));
-  }
-  inner.inputs.assign(inputs.begin(), inputs.end());
-  region.kept =
-      std::ranges::stable_partition(
-          inner.inputs,
-          [&](ValueId value) { return values[value].outlives_call || !values[value].is_tensor; })
-          .begin() -
-      inner.inputs.begin();
-  std::ranges::transform(inner.inputs, std::back_inserter(region.operands), Operand::reading);
-  for (const auto& [value, count] : reads_inside) {
-    if (reads[value] == count) continue;
-    inner.outputs.push_back(Operand::reading(value));
-    region.results.push_back({{value}});
-  }
-  return region;
+bool is_only_read(const Node& node, const Aliases& aliases) {
+  return std::ranges::none_of(results_of(node),
+                              [&](ValueId value) { return aliases.may_be_written(value); });
 }
 
-void add_regions(Graph& graph, const std::vector<bool>& chosen, const std::vector<uint32_t>& reads,
-                 const Values& values) {
-  const auto chosen_layer = [&](const Node& node) {
-    const auto found =
-        std::ranges::find_if(node.layers, [&](uint32_t layer) { return chosen[layer]; });
-    const bool is_write =
-        node.kind == Node::Kind::WriteState || node.kind == Node::Kind::WriteInput;
-    return found == node.layers.end() || is_write ? std::nullopt : std::optional(*found);
-  };
-  std::vector<Node> nodes;
-  for (auto first = graph.nodes.begin(); first != graph.nodes.end();) {
-    const auto layer = chosen_layer(*first);
-    if (!layer) {
-      for (Graph& inner : first->graphs) add_regions(inner, chosen, reads, values);
-      nodes.push_back(std::move(*first++));
-      continue;
-    }
-    const auto end = std::find_if(first, graph.nodes.end(),
-                                  [&](const Node& node) { return chosen_layer(node) != layer; });
-    nodes.push_back(recomputed({first, end}, reads, values));
-    first = end;
-  }
-  graph.nodes = std::move(nodes);
-}
-
-}  // namespace
-
-void eliminate_dead_code(Graph& graph, const Values& values) {
-  static const auto reshape = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
-  static const auto view = c10::Dispatcher::singleton().findSchemaOrThrow("aten::view", "");
-  const Aliases aliases(graph, values);
-  const auto is_only_read = [&](const Node& node) {
-    return std::ranges::none_of(results_of(node),
-                                [&](ValueId value) { return aliases.may_be_written(value); });
-  };
+// Drops each node for which `stand_in` gives an operand. The readers of its result read that.
+template <typename StandIn>
+void bypass_nodes(Graph& graph, const StandIn& stand_in) {
   Renaming renaming;
   std::vector<Graph*> graphs = graphs_in(graph);
   for (Graph* each : std::views::reverse(graphs)) {
     std::vector<Node> kept;
     for (Node& node : each->nodes) {
       renaming.apply(node);
-      // It asserts the dtype and device at export, which autocast and move_to() may change.
-      if (node.calls("aten::_assert_tensor_metadata")) continue;
-      if (returns_its_input(node) && is_only_read(node)) {
-        renaming.add(node.results[0], node.operands[0]);
-        continue;
+      if (const Operand* replacement = stand_in(node)) {
+        renaming.add(node.results[0], *replacement);
+      } else {
+        kept.push_back(std::move(node));
       }
-      // The exporter leaves out a contiguous() that its example did not need. Other strides, from
-      // the caller or from another device's kernels, do.
-      if (node.handle == view && is_only_read(node)) node.handle = reshape;
-      kept.push_back(std::move(node));
     }
     each->nodes = std::move(kept);
     renaming.apply(each->outputs);
-    drop_unread(*each);
   }
+}
+
+}  // namespace
+
+void remove_identities(Graph& graph, const Values& values) {
+  const Aliases aliases(graph, values);
+  bypass_nodes(graph, [&](const Node& node) {
+    return returns_its_input(node) && is_only_read(node, aliases) ? node.operands.data() : nullptr;
+  });
+}
+
+void relax_views(Graph& graph, const Values& values) {
+  static const auto reshape = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
+  static const auto view = c10::Dispatcher::singleton().findSchemaOrThrow("aten::view", "");
+  const Aliases aliases(graph, values);
+  for (Graph* each : graphs_in(graph)) {
+    for (Node& node : each->nodes) {
+      if (node.handle == view && is_only_read(node, aliases)) node.handle = reshape;
+    }
+  }
+}
+
+void eliminate_dead_code(Graph& graph) {
+  std::vector<Graph*> graphs = graphs_in(graph);
+  for (Graph* each : std::views::reverse(graphs)) drop_unread(*each);
+}
+
+void fix_modes(Graph& graph, const std::vector<bool>& is_training) {
+  bypass_nodes(graph, [&](Node& node) -> const Operand* {
+    const bool training = is_training[node.layer()];
+    if (node.in_eval && !training) return &*node.in_eval;
+    node.in_eval.reset();
+    for (Operand& operand : node.operands) {
+      if (operand.kind == Operand::Kind::ByMode) operand = Operand(operand.items[training ? 0 : 1]);
+    }
+    return nullptr;
+  });
 }
 
 Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants, Values& values) {
@@ -179,10 +151,6 @@ Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants, Values
     graph.inputs.push_back(value);
   }
   return folded;
-}
-
-void recompute_layers(Graph& graph, const std::vector<bool>& chosen, const Values& values) {
-  add_regions(graph, chosen, count_reads(graph, values.size()), values);
 }
 
 void mark_last_uses(Graph& graph) {

@@ -122,6 +122,7 @@ class GraphPrinter {
   std::string line(const Node& node) {
     std::string text = concat(name_of(node), '(', arguments(node), ')');
     if (node.kept > 0) text += concat(" kept ", node.kept);
+    if (node.checkpoint > 0) text += concat(" checkpoint ", node.checkpoint);
     if (node.checks_rows) text += " checks_rows";
     if (node.in_eval) text += " in_eval " + operand(*node.in_eval);
     if (node.layer() != 0) text += " in " + constant_text(layers_[node.layer()].name);
