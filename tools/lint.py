@@ -18,7 +18,7 @@ ROOMS = ["core", "cpu", "io", "module", "graph", "exported", *TRAINING, "pool", 
 # Serving needs nothing of training.
 SHUNNED = {"pool": TRAINING, "server": TRAINING}
 EXPORTS = "#pragma GCC visibility push(default)"
-FOLDERS = ["benchmarks", "cli", "examples", "tests", "tools", "torchrig"]
+FOLDERS = ["benchmarks", "cli", "examples", "python", "tests", "tools", "torchrig"]
 
 
 def sources(*suffixes: str) -> list[Path]:

@@ -1,0 +1,2 @@
+class ExportError(RuntimeError):
+    """The model does something that a file cannot keep. The message names it, and the cure."""
