@@ -18,6 +18,13 @@ class DescribedLayer : public torch::nn::Module {
   /// By the order of registration, without the copies that named_parameters() makes.
   const at::Tensor& parameter_at(size_t index) const { return parameters_[index].value(); }
 
+  template <typename Predicate>
+  void remove_parameters(const Predicate& is_removed) {
+    for (const std::string& key : parameters_.keys()) {
+      if (is_removed(parameters_[key])) parameters_.erase(key);
+    }
+  }
+
   bool is_batch_norm = false;
   bool has_sparse_gradient = false;
   /// The buffers that are no part of the state dict.
