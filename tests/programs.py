@@ -10,7 +10,30 @@ from pathlib import Path
 import torch
 from files import call as run_command
 from processes import scenario, torchrig_run
+from torch import nn
 from torch.utils import _pytree
+
+
+class Net(nn.Module):
+    """Runs `function(self, *inputs)`, with some of each kind of state."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function = function
+        self.fc = nn.Linear(4, 4)
+        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("scratch", torch.ones(4), persistent=False)
+        self.constant = torch.arange(4.0)
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def rows(count, shift=0.0):
+    return torch.randn(count, 4, generator=torch.Generator().manual_seed(count)) + shift
 
 
 def export(model, path, args=(), kwargs=None, shapes=None, decompose=False, strict=False):
@@ -34,9 +57,22 @@ def rewritten(path, to, change):
     return to
 
 
-def call(*args, infer=False, precision="fp32", **kwargs):
-    """A step: forward, and unless `infer`, backward from loss_of()."""
-    return {"do": "call", "args": args, "kwargs": kwargs, "infer": infer, "precision": precision}
+def call(*args, infer=False, precision="fp32", method="forward", by_input=False, **kwargs):
+    """A step: forward, and unless `infer`, backward from loss_of().
+
+    With `by_input`, the output is replaced by the gradient of its sum by the first input.
+    """
+    matrices = [(i, x) for i, x in enumerate(args) if torch.is_tensor(x) and x.dim() == 2]
+    return {
+        "do": "call",
+        "args": args,
+        "kwargs": kwargs,
+        "infer": infer,
+        "precision": precision,
+        "method": method,
+        "by_input": by_input,
+        "by_column": [i for i, x in matrices if x.t().is_contiguous() and not x.is_contiguous()],
+    }
 
 
 def do(action, text="", **more):
@@ -44,7 +80,8 @@ def do(action, text="", **more):
     return {"do": action, "text": str(text), **more}
 
 
-def case(path, *steps, load_weights=True, program="", trust=False):
+def case(path, *steps, load_weights=True, program="", trust=False, **options):
+    """`options` are the other ExportedOptions that differ from their defaults."""
     steps = [copy.deepcopy(step) for step in steps]
     return {
         "path": str(path),
@@ -52,6 +89,7 @@ def case(path, *steps, load_weights=True, program="", trust=False):
         "load_weights": load_weights,
         "program": program,
         "trust": trust,
+        **options,
     }
 
 
@@ -122,7 +160,13 @@ def in_python(model, step):
         torch.set_grad_enabled(not step["infer"]),
         torch.autocast("cpu", enabled=step["precision"] == "bf16"),
     ):
-        output = model(*args, **kwargs)
+        if step["by_input"]:
+            args[0].requires_grad_()
+        output = (model if step["method"] == "forward" else getattr(model, step["method"]))(
+            *args, **kwargs
+        )
+    if step["by_input"]:
+        [output] = torch.autograd.grad(output.sum(), args[0], create_graph=True)
     if not step["infer"] and (loss := loss_of(output)) is not None:
         loss.backward()
     parameters = model.named_parameters(remove_duplicate=False)
@@ -143,8 +187,11 @@ def assert_steps(found, expected, tolerance=0.0):
         )
         assert [path for path, _ in mine] == [path for path, _ in theirs]
         for (path, a), (_, b) in zip(mine, theirs, strict=True):
+            if isinstance(b, str):
+                assert a == b
+                continue
             scale = (
-                tolerance * float(b.abs().max())
+                tolerance * float(b.to_dense().nan_to_num(0, 0, 0).abs().max())
                 if torch.is_tensor(b) and b.is_floating_point() and b.numel()
                 else 0
             )
@@ -153,6 +200,7 @@ def assert_steps(found, expected, tolerance=0.0):
                 b,
                 rtol=tolerance,
                 atol=max(scale, tolerance),
+                equal_nan=True,
                 msg=lambda text, path=path: f"{_pytree.keystr(path)}: {text}",
             )
 
@@ -163,9 +211,9 @@ def sorted_dicts(step):
     }
 
 
-def assert_like_python(model, path, *steps, tolerance=0.0, warnings=()):
+def assert_like_python(model, path, *steps, tolerance=0.0, warnings=(), **options):
     """Bit for bit, or to a tolerance that is relative to each tensor's largest value."""
-    outcome = run(path, *steps)
+    outcome = run(path, *steps, **options)
     model = copy.deepcopy(model)
     assert_steps(outcome.steps, [in_python(model, step) for step in steps], tolerance)
     # Whether a precision is slow depends on the machine, not on the program.

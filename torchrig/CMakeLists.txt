@@ -50,7 +50,8 @@ torchrig_optimise_less(torchrig_runs)
 torchrig_unit(torchrig_runs io
   io/atomic_file.cpp io/contents.cpp io/distributed_checkpoint.cpp io/formats.cpp io/input_file.cpp
   io/json.cpp io/numpy_values.cpp io/pack_format.cpp io/pickle.cpp io/pickle_text.cpp
-  io/pickled_tensors.cpp io/pt2_archive.cpp io/python_values.cpp io/safetensors.cpp
+  io/pickled_tensors.cpp io/pt2_archive.cpp io/pt2_programs.cpp
+  io/python_values.cpp io/safetensors.cpp
   io/safetensors_header.cpp io/shard_commit.cpp io/shards.cpp io/share_list.cpp io/stored_tensor.cpp
   io/tensor_file.cpp io/tensor_writer.cpp io/torch_archive.cpp io/torch_contents.cpp
   io/torch_objects.cpp io/torch_writer.cpp io/zip_archive.cpp)
@@ -76,34 +77,41 @@ torchrig_unit(torchrig_runs checkpoint
   checkpoint/value_codec.cpp)
 
 torchrig_rooms(torchrig_serving)
-torchrig_unit(torchrig_serving graph
-  graph/aliases.cpp graph/argument_types.cpp graph/effects.cpp graph/expression.cpp
-  graph/graph.cpp graph/layers.cpp graph/numbers.cpp
-  graph/operators.cpp graph/parser.cpp
-  graph/passes.cpp graph/printer.cpp graph/regions.cpp graph/row_rules.cpp graph/rows.cpp
-  graph/size.cpp graph/verifier.cpp pool/arena.cpp
-  pool/copy_route.cpp pool/executor.cpp pool/groups.cpp pool/model_handle.cpp pool/model_pool.cpp
-  pool/pack.cpp pool/pipeline.cpp pool/placement.cpp pool/plan.cpp pool/region.cpp
-  pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp pool/timeline.cpp
-  pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
-  pool/workspace_memory.cpp)
 torchrig_unit(torchrig_serving exported
-  exported/batch_norm_forms.cpp exported/call_form.cpp exported/exported.cpp
-  exported/functionalized.cpp exported/graph_reader.cpp exported/interpreter.cpp exported/modes.cpp
-  exported/native_package.cpp exported/operands.cpp exported/payloads.cpp exported/program.cpp
-  exported/signature.cpp exported/structure.cpp)
+  graph/expression.cpp graph/numbers.cpp exported/call_form.cpp exported/custom_backward.cpp
+  exported/exported.cpp exported/folded_constants.cpp exported/input_layout.cpp
+  exported/interpreter.cpp exported/module_tree.cpp exported/program.cpp exported/signature.cpp
+  exported/structure.cpp pool/arena.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
+  pool/model_handle.cpp pool/model_pool.cpp pool/pack.cpp pool/pipeline.cpp pool/placement.cpp
+  pool/plan.cpp pool/region.cpp pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp
+  pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
+  pool/workspace_memory.cpp)
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_serving server
     server/batching.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp
     server/model_files.cpp server/program_file.cpp server/queues.cpp server/reply_encoder.cpp
-    server/repository.cpp server/request_decoder.cpp server/routes.cpp server/row_flow.cpp
-    server/row_rules.cpp server/runner.cpp server/script_writes.cpp server/served_model.cpp server/server.cpp
-    server/service.cpp server/shared_arena.cpp server/statistics.cpp server/symbolic_size.cpp
-    server/worker.cpp server/worker_pool.cpp server/worker_process.cpp server/write_watch.cpp)
+    server/repository.cpp server/request_decoder.cpp server/routes.cpp server/runner.cpp
+    server/script_writes.cpp server/served_model.cpp server/server.cpp server/service.cpp
+    server/shared_arena.cpp server/statistics.cpp server/worker.cpp server/worker_pool.cpp
+    server/worker_process.cpp server/write_watch.cpp)
   # It needs Boost's headers, and none of LibTorch's.
   target_sources(torchrig_serving PRIVATE server/http.cpp)
   target_link_libraries(torchrig_serving PRIVATE torchrig_boost ${CMAKE_DL_LIBS})
 endif()
+
+# Reading a program, and the operators that only call others.
+torchrig_rooms(torchrig_reading)
+torchrig_optimise_less(torchrig_reading)
+torchrig_unit(torchrig_reading graph
+  graph/aliases.cpp graph/argument_types.cpp graph/effects.cpp graph/graph.cpp graph/layers.cpp
+  graph/operators.cpp graph/parser.cpp graph/passes.cpp graph/printer.cpp graph/regions.cpp
+  graph/row_rules.cpp graph/rows.cpp graph/size.cpp graph/verifier.cpp)
+torchrig_unit(torchrig_reading reading
+  exported/batch_norm_forms.cpp exported/builtin_operators.cpp exported/detection_operators.cpp
+  exported/draft.cpp exported/functionalized.cpp exported/graph_reader.cpp exported/inferences.cpp
+  exported/lost_gradients.cpp exported/manifest.cpp exported/mode_comparison.cpp exported/model.cpp
+  exported/modes.cpp exported/native_inputs.cpp exported/native_package.cpp exported/operands.cpp
+  exported/origins.cpp exported/payloads.cpp exported/quantized_operators.cpp exported/transforms.cpp)
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type. With sanitizers, -O2 takes minutes to compile.
@@ -130,12 +138,13 @@ target_link_libraries(torchrig_training INTERFACE
   torchrig_steps $<TARGET_OBJECTS:torchrig_steps> torchrig_runs $<TARGET_OBJECTS:torchrig_runs>)
 add_library(torchrig_objects INTERFACE)
 target_link_libraries(torchrig_objects INTERFACE
-  torchrig_training torchrig_serving $<TARGET_OBJECTS:torchrig_serving>)
+  torchrig_training torchrig_serving $<TARGET_OBJECTS:torchrig_serving>
+  torchrig_reading $<TARGET_OBJECTS:torchrig_reading>)
 
 add_library(torchrig SHARED)
 add_library(torchrig::torchrig ALIAS torchrig)
 target_compile_features(torchrig PUBLIC cxx_std_20)
-target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_steps torchrig_runs torchrig_serving)
+target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_steps torchrig_runs torchrig_serving torchrig_reading)
 target_link_options(torchrig PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(torchrig PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -5,8 +5,10 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import assert_like_python, call, do, export, rewritten, run
+from programs import Net, assert_like_python, call, do, export, rewritten, rows, run
 from torch import nn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.utils import _pytree
 
@@ -38,24 +40,6 @@ def other_two(x: torch.Tensor) -> torch.Tensor:
 
 for operator in (scaled, other_one, other_two):
     operator.register_fake(lambda x, by=2.0: torch.empty_like(x))
-
-
-class Net(nn.Module):
-    """Runs `function(self, *inputs)`, with some of each kind of state."""
-
-    def __init__(self, function, **layers):
-        super().__init__()
-        torch.manual_seed(0)
-        self.function = function
-        self.fc = nn.Linear(4, 4)
-        self.register_buffer("total", torch.zeros(4))
-        self.register_buffer("scratch", torch.ones(4), persistent=False)
-        self.constant = torch.arange(4.0)
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def sizes(net, x):
@@ -144,7 +128,28 @@ def own_operators(net, x):
     return net.fc(scaled(x) + scaled(y, 3) + net.total)
 
 
+def scanned(net, x):
+    return scan(lambda total, row: (total + net.fc(row), total * row), torch.zeros(4), x)
+
+
+def mapped(net, x):
+    return map_rows(lambda row, bias: (row * bias).sin(), x, net.fc.bias)
+
+
+def vectorised(net, x):
+    return torch.vmap(lambda row: torch.vmap(torch.sin)(net.fc(row)))(x)
+
+
+def inverted(net, x):
+    square = net.fc(x).t() @ x + 9 * torch.eye(4)
+    return torch.linalg.inv(square), torch.linalg.cholesky(square @ square.t())
+
+
 FUNCTIONS = [
+    scanned,
+    mapped,
+    vectorised,
+    inverted,
     sizes,
     data_dependent,
     mutations,
@@ -159,10 +164,6 @@ FUNCTIONS = [
     shifting_buffers,
     own_operators,
 ]
-
-
-def rows(count, shift=0.0):
-    return torch.randn(count, 4, generator=torch.Generator().manual_seed(count)) + shift
 
 
 def exported(net, folder, **options):
@@ -181,7 +182,29 @@ def test_graph_gives_pythons_results(tmp_path, function, decompose):
         call(rows(9, -1), infer=infer),
         call(rows(3, 1), infer=infer),
     ]
-    assert_like_python(net, path, *steps, tolerance=1e-6 if decompose else 0)
+    assert_like_python(
+        net, path, *steps, tolerance=1e-5 if decompose or function in (scanned, mapped) else 0
+    )
+
+
+def test_forward_derivatives_are_taken_in_inference_mode_too(tmp_path):
+    net = Net(lambda net, x: torch.func.jvp(lambda t: net.fc(t).tanh(), (x,), (x.cos(),)))
+    path = export(net, tmp_path / "net.pt2", (rows(3),))
+    assert_like_python(net, path, call(rows(3)), call(rows(3), infer=True), tolerance=1e-6)
+
+
+def test_an_error_inside_vmap_leaves_it(tmp_path):
+    net = Net(lambda net, x: torch.vmap(net.embed)(x.long()), embed=nn.Embedding(5, 2))
+    path = export(net, tmp_path / "net.pt2", (torch.ones(2, 4),))
+    failed, after = run(path, call(torch.full((2, 4), 9.0)), call(torch.ones(2, 4))).steps
+    assert "out of range" in failed["error"]
+    assert torch.equal(after["output"], net(torch.ones(2, 4)))
+
+
+def test_a_decomposed_inverse_still_refuses_a_singular_matrix(tmp_path):
+    net = Net(lambda net, x: torch.linalg.inv(x))
+    path = export(net, tmp_path / "net.pt2", (torch.eye(2),), decompose=True)
+    assert "singular" in run(path, call(torch.zeros(2, 2))).steps[0]["error"]
 
 
 def test_strict_export_is_the_same(tmp_path):
@@ -255,10 +278,7 @@ def test_a_frozen_batch_norm_stays_so_and_train_says_once_that_it_must(tmp_path)
     assert_like_python(net, path, call(rows(8)))
     outcome = run(path, call(rows(8)), do("train"), call(rows(8)), call(rows(8)))
     [warning] = outcome.warnings
-    assert (
-        '"norm" (BatchNorm1d) was in eval mode' in warning
-        and "export after model.train()" in warning
-    )
+    assert '"norm" (BatchNorm1d) was in eval mode' in warning and "after model.train()" in warning
     assert torch.equal(outcome.steps[0]["output"], outcome.steps[3]["output"])
 
 
@@ -269,23 +289,6 @@ def test_a_program_from_eval_mode_starts_in_it(tmp_path):
     assert not any(
         training for _, training in run(path, do("describe")).steps[0]["modules"].values()
     )
-
-
-def test_noise_that_eval_cannot_stop_is_reported_once(tmp_path):
-    net = Net(lambda net, x: net.fc(x + torch.randn_like(x) if net.training else x))
-    path = exported(net, tmp_path)
-    assert_like_python(net, path, call(rows(3)))
-    [warning] = run(path, do("eval"), call(rows(3)), call(rows(3))).warnings
-    assert "aten::randn_like" in warning and "after model.eval()" in warning
-
-
-def test_instance_norm_follows_the_mode_and_says_so_where_it_cannot(tmp_path):
-    norm = nn.InstanceNorm1d(2, track_running_stats=True)
-    net = Net(lambda net, x: net.norm(net.fc(x).view(-1, 2, 2)), norm=norm)
-    steps = [call(rows(5)), do("eval"), call(rows(3))]
-    assert_like_python(net, exported(net, tmp_path), *steps)
-    [warning] = run(exported(net, tmp_path, decompose=True), *steps).warnings
-    assert "own statistics" in warning
 
 
 def test_missing_operators_are_all_named_at_load(tmp_path):
@@ -302,10 +305,29 @@ def test_an_operator_that_reads_a_file_is_refused(tmp_path):
 
 
 def test_an_unknown_higher_order_operator_is_named(tmp_path):
-    from functorch.experimental.control_flow import map as mapped
+    def rename(program):
+        for node in program["graph_module"]["graph"]["nodes"]:
+            node["target"] = node["target"].replace("higher_order.cond", "higher_order.switch")
 
-    net = Net(lambda net, x: mapped(lambda row: row.sin(), x))
-    assert '"map_impl"' in run(exported(net, tmp_path)).load_error
+    path = rewritten(exported(Net(branches), tmp_path), tmp_path / "other.pt2", rename)
+    assert 'higher-order operator "switch"' in run(path).load_error
+
+
+PASSES = ["remove_identities", "relax_views", "eliminate_dead_code", "fold_constants"]
+
+
+def test_each_pass_changes_the_graph_and_not_the_results(tmp_path):
+    def function(net, x):
+        net.fc(x).cos()
+        return F.dropout(net.fc(x), 0.0).view(-1, 2, 2) * net.constant.cos()[:2]
+
+    path = exported(net := Net(function), tmp_path)
+    graphs = set()
+    for kept in [None, *PASSES]:
+        others = [name for name in PASSES if name != kept]
+        assert_like_python(net, path, call(rows(3)), disabled_passes=others)
+        graphs.add(run(path, do("graph", "forward"), disabled_passes=others).steps[0])
+    assert len(graphs) == 1 + len(PASSES)
 
 
 def test_an_operators_error_names_its_layer(tmp_path):

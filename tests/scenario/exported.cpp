@@ -36,14 +36,26 @@ void add_losses(const c10::IValue& output, std::vector<torch::Tensor>& losses) {
   }
 }
 
+std::vector<std::string> texts_in(const c10::IValue& list) {
+  std::vector<std::string> texts;
+  if (list.isNone()) return texts;
+  for (const c10::IValue& item : list.toListRef()) texts.push_back(item.toStringRef());
+  return texts;
+}
+
 // A loaded program, and what tests/programs.py asks of it.
 class Subject {
  public:
   explicit Subject(const c10::IValue& test)
       : path_(lookup(test, "path").toStringRef()),
-        net_(rig::load_exported(path_, {.load_weights = lookup(test, "load_weights").toBool(),
-                                        .program = lookup(test, "program").toStringRef(),
-                                        .trust_native_code = lookup(test, "trust").toBool()})) {}
+        net_(rig::load_exported(
+            path_, {.load_weights = lookup(test, "load_weights").toBool(),
+                    .program = lookup(test, "program").toStringRef(),
+                    .trust_native_code = lookup(test, "trust").toBool(),
+                    .use_graph_gradients = lookup(test, "use_graph_gradients").isBool(),
+                    .same_in_eval = lookup(test, "same_in_eval").isBool(),
+                    .equal_weights_are_one = lookup(test, "equal_weights_are_one").isBool(),
+                    .disabled_passes = texts_in(lookup(test, "disabled_passes"))})) {}
 
   c10::IValue take(const c10::IValue& step) {
     const std::string action = lookup(step, "do").toStringRef();
@@ -54,6 +66,14 @@ class Subject {
     if (action == "eval") net_->submodule(text).eval();
     if (action == "recompute") net_->recompute(text);
     if (action == "double") rig::move_to(net_, torch::kDouble);
+    if (action == "bfloat16") rig::move_to(net_, torch::kBFloat16);
+    if (action == "merge") net_->merge_parametrizations();
+    if (action == "graph") return net_->method(text).graph();
+    if (action == "rows") return rig::detail::facts_of(*net_, at::kCPU).why_rows_may_mix;
+    if (action == "kept_method") {
+      const rig::ExportedMethod kept = (*ddp_)->method(text);
+      return kept();
+    }
     if (action == "load") rig::load(net_, text);
     if (action == "save") rig::save(net_, text);
     if (action == "save_program") net_->save_program(text);
@@ -71,6 +91,7 @@ class Subject {
     if (action == "pool") {
       rig::ModelPool pool({.capacity_bytes = std::stoll(text)});
       pooled_ = std::make_unique<rig::ModelHandle<rig::ExportedImpl>>(pool.add(net_, path_));
+      return pooled_->plan().groups;
     }
     return {};
   }
@@ -89,19 +110,37 @@ class Subject {
     for (const auto& entry : lookup(step, "kwargs").toGenericDict())
       named.push_back({entry.key().toStringRef(), entry.value()});
     const rig::Autocast autocast(rig::parse_precision(lookup(step, "precision").toStringRef()));
+    if (const std::string name = lookup(step, "method").toStringRef(); name != "forward") {
+      if (sharded_) return sharded_->method(name)(args, named);
+      if (pooled_) return pooled_->method(name)(args, named);
+      return ddp_ ? ddp_->method(name)(args, named) : net_->method(name)(args, named);
+    }
     if (sharded_) return (*sharded_)(args, named);
     return pooled_ ? (*pooled_)(args, named) : ddp_ ? (*ddp_)(args, named) : net_(args, named);
   }
 
   c10::IValue call(const c10::IValue& step) {
     torch::manual_seed(1);
+    // A file of tensors need not keep their strides.
+    for (const c10::IValue& place : lookup(step, "by_column").toListRef()) {
+      const torch::Tensor input =
+          lookup(step, "args").toTupleRef().elements()[place.toInt()].toTensor();
+      input.set_(input.t().contiguous().t());
+    }
     if (pooled_) return make_dict({{"output", forward(step)}});
     net_->zero_grad();
+    if (lookup(step, "by_input").toBool())
+      lookup(step, "args").toTupleRef().elements()[0].toTensor().requires_grad_();
     const bool infers = lookup(step, "infer").toBool();
-    const c10::IValue output = [&] {
+    c10::IValue output = [&] {
       const c10::InferenceMode mode(infers);
       return forward(step);
     }();
+    // As forces are trained: the loss is on the gradient of the output by the first input.
+    if (lookup(step, "by_input").toBool()) {
+      const torch::Tensor input = lookup(step, "args").toTupleRef().elements()[0].toTensor();
+      output = torch::autograd::grad({output.toTensor().sum()}, {input}, {}, true, true)[0];
+    }
     std::vector<torch::Tensor> losses;
     if (!infers) add_losses(output, losses);
     if (!losses.empty()) torch::stack(losses).sum().backward();
@@ -120,11 +159,13 @@ class Subject {
     const auto parameters = make_dict();
     for (const auto& item : net_->named_parameters())
       parameters.insert(item.key(), item->requires_grad());
+    const std::vector<std::string> methods = net_->method_names();
     return make_dict({{"modules", modules},
+                      {"methods", methods},
                       {"parameters", parameters},
                       {"state_dict", rig::state_dict(net_).keys()},
                       {"ties", rig::find_ties(net_)},
-                      {"signature", net_->signature()}});
+                      {"signature", net_->method(methods[0]).signature()}});
   }
 
   std::string path_;

@@ -53,7 +53,7 @@ def filled_by_column(net, x):
 
 
 def rarely(mix):
-    """Mixes rows only for values that a trial of batching does not have."""
+    """Mixes rows only for rare values."""
     return Lambda(lambda net, x: torch.where(x > 1000, mix(net, x), x))
 
 
@@ -69,6 +69,7 @@ ROW_WISE = {
         lambda net, x: net.weight[(3 * x.sin().abs()).long()] + x.gather(1, ids_of(x))
     ),
     "lstm": Lambda(lambda net, x: net.rnn(x.t()[..., None].sin())[1][0][0], rnn=nn.LSTM(1, 3)),
+    "cell": Lambda(lambda net, x: net.cell(x, x.cos()), cell=nn.GRUCell(4, 4)),
     "larger": Lambda(lambda net, x: torch.max(x, x.cos())),
     "mlp": mlp(0),
     "bert": Lambda(

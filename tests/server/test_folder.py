@@ -136,7 +136,7 @@ def test_native_code_needs_a_flag_and_a_signature(tmp_path):
     with Served(tmp_path) as server:
         assert "--trust-native-code" in problem_of(server, "native")
     with Served(tmp_path, "--trust-native-code") as server:
-        assert "does not check its inputs" in problem_of(server, "native")
+        assert "does not name its inputs" in problem_of(server, "native")
         signature = {
             key: [{"name": key[:-1], "datatype": "FP32", "shape": [2, width]}]
             for key, width in {"inputs": 4, "outputs": 3}.items()

@@ -25,7 +25,7 @@ const BatchNormForm* batch_norm_form(const Node& node) {
       {"aten::_batch_norm_impl_index", {}},
       {"aten::cudnn_batch_norm", {}},
       {"aten::miopen_batch_norm", {}}};
-  if (node.kind != Node::Kind::Operator || node.is_of_instance_norm ||
+  if (node.kind != Node::Kind::Operator || node.origin.is_of_instance_norm ||
       node.argument("out") != nullptr)
     return nullptr;
   const auto found = forms.find(node.op().schema().name());
@@ -46,6 +46,8 @@ Node plain_batch_norm(const Node& node, const BatchNormForm& form) {
   }
   plain.results = {node.results[0]};
   plain.layers = node.layers;
+  plain.origin = node.origin;
+  plain.checkpoint = node.checkpoint;
   plain.checks_rows = true;
   return plain;
 }

@@ -1,251 +1,160 @@
 #include "torchrig/exported/exported.h"
 
+#include <numeric>
 #include <unordered_set>
 
 #include <ATen/autocast_mode.h>
 
 #include "torchrig/core/intercept.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/warnings.h"
+#include "torchrig/exported/module_tree.h"
 #include "torchrig/exported/native_package.h"
 #include "torchrig/exported/payloads.h"
-#include "torchrig/exported/program.h"
-#include "torchrig/exported/signature.h"
-#include "torchrig/io/formats.h"
-#include "torchrig/module/evaluation.h"
 #include "torchrig/module/key_matching.h"
 #include "torchrig/module/share_files.h"
 
 namespace torchrig {
-namespace {
 
 using detail::fail;
-using detail::Json;
-using detail::Pt2Archive;
 using detail::quote;
 
-Pt2Archive open_archive(const std::filesystem::path& path, const std::string& program) {
-  const auto file = std::make_shared<const detail::InputFile>(path);
-  if (detail::sniff(*file) == detail::Format::Zip) {
-    if (detail::ZipArchive zip(file); Pt2Archive::is_in(zip))
-      return Pt2Archive(std::move(zip), program);
-  }
-  detail::fail_on(path,
-                  "not a file from torch.export.save. Load weights into a module with load(), and "
-                  "TorchScript with torch::jit::load().");
-}
-
-detail::CallForm read_form(const Json& program, const Pt2Archive& archive) {
-  const Json& module = program.at("graph_module");
-  const Json& call = module.at("module_call_graph").at(0).at("signature");
-  const Json named_tuples = module.value("treespec_namedtuple_fields", Json::object());
-  const Json names = call.value("forward_arg_names", Json());
-  return {detail::Structure::parse(call.at("in_spec"), named_tuples, archive),
-          names.is_null() ? std::vector<std::string>() : names.get<std::vector<std::string>>(),
-          detail::Structure::parse(call.at("out_spec"), named_tuples, archive), archive};
-}
-
-}  // namespace
-
-// It has either `traced` or `native`.
+// It has either `model` and `tree`, or `native`.
 struct ExportedImpl::State {
-  // A program with a graph, as the archive has it.
-  struct Traced {
-    Traced(const Json& json, const Pt2Archive& archive)
-        : form(read_form(json, archive)),
-          program(json, archive),
-          signature(json, form.input_names(), form.output_names(), archive) {}
-
-    detail::CallForm form;
-    detail::Program program;
-    detail::Signature signature;
-  };
-
-  using Function = std::function<at::Tensor(const at::Tensor&)>;
-
-  // Where one of the program's weights is registered. tie() may give a parameter another tensor.
-  struct Place {
-    const detail::DescribedLayer* layer;
-    size_t parameter = 0;
-    at::Tensor buffer = {};
-
-    const at::Tensor& tensor() const {
-      return buffer.defined() ? buffer : layer->parameter_at(parameter);
-    }
-  };
-
-  State(const std::filesystem::path& path, const ExportedOptions& options)
-      : archive(open_archive(path, options.program)), loads_weights(options.load_weights) {
-    if (archive.is_native() && !options.trust_native_code) {
+  State(const std::filesystem::path& path, ExportedOptions given)
+      : options(std::move(given)),
+        programs(detail::open_programs(path, options.program)),
+        is_folder(std::filesystem::is_directory(path)) {
+    const detail::Pt2Archive& first = programs[0].archive;
+    if (first.is_native() && !options.trust_native_code) {
       detail::fail_on(path,
                       "an AOTInductor package, which holds native code. If you trust its source as "
                       "you would a library's, set ExportedOptions::trust_native_code.");
     }
     const detail::NoInterception hidden;
     const c10::InferenceMode trainable(false);
-    if (archive.is_native()) {
-      native = std::make_unique<detail::NativePackage>(archive);
+    if (first.is_native()) {
+      native = std::make_unique<detail::NativePackage>(first);
     } else {
-      traced = archive.expecting_schema(
-          [&] { return std::make_unique<Traced>(archive.read_program(), archive); });
+      model = std::make_unique<detail::ExportedModel>(programs, is_folder, options);
+      recomputed.resize(model->layers->size());
     }
   }
 
-  Traced& require_graph(const char* method) const {
-    if (!traced)
+  void require_graph(const char* method) const {
+    if (native)
       fail(method,
            "() needs a graph, which an AOTInductor package has not. Load the .pt2 from "
            "torch.export.save.");
-    return *traced;
   }
 
-  void add_layers(detail::DescribedLayer& root) {
-    const detail::Layers& described = traced->program.layers();
-    layers.emplace_back(std::shared_ptr<void>(), &root);
-    for (size_t i = 1; i < described.size(); ++i) {
-      layers.push_back(layers[described[i].parent]->register_module(
-          described[i].key(), std::make_shared<detail::DescribedLayer>(described[i].class_name)));
-    }
-    for (size_t i = 0; i < described.size(); ++i) {
-      layers[i]->is_batch_norm = described[i].is_batch_norm;
-      layers[i]->has_sparse_gradient = described[i].has_sparse_gradient;
-      if (layers[i]->is_training() != described[i].is_training)
-        detail::set_own_training_flag(layers[i], described[i].is_training);
-    }
+  std::vector<std::string> method_names() const {
+    if (native) return {"forward"};
+    std::vector<std::string> names;
+    std::ranges::transform(model->methods, std::back_inserter(names),
+                           &detail::ExportedModel::Method::name);
+    return names;
   }
 
-  void add_weights() {
-    const detail::NoInterception hidden;
-    const c10::InferenceMode trainable(false);
-    const auto& weights = traced->program.weights();
-    // No other file has the buffers that are outside the state dict.
-    const auto is_read = [&](const auto& weight) {
-      return loads_weights || !weight.payload.is_state;
-    };
-    std::array<std::vector<const Pt2Archive::Payload*>, 2> payloads;
-    for (const auto& weight : weights) payloads[is_read(weight) ? 1 : 0].push_back(&weight.payload);
-    const std::array tensors{read_payloads(payloads[0], false, archive),
-                             read_payloads(payloads[1], true, archive)};
-    std::array next{tensors[0].begin(), tensors[1].begin()};
-    std::vector<size_t> parameter_counts(layers.size());
-    for (const auto& weight : weights) {
-      const at::Tensor& tensor = *next[is_read(weight) ? 1 : 0]++;
-      detail::DescribedLayer& layer = *layers[weight.layer];
-      if (weight.is_parameter) {
-        layer.register_parameter(
-            weight.key, tensor,
-            weight.payload.requires_grad && (tensor.is_floating_point() || tensor.is_complex()));
-        places.push_back({&layer, parameter_counts[weight.layer]++});
-      } else {
-        places.push_back({&layer, 0, layer.register_buffer(weight.key, tensor)});
-        if (!weight.payload.is_state) layer.non_persistent.insert(weight.key);
-      }
-    }
+  size_t main() const {
+    if (native) return 0;
+    if (const std::optional<size_t>& index = model->main) return *index;
+    fail("The exported model has no forward(), but the methods ",
+         detail::escape(detail::comma_list(method_names(), 20)),
+         ". Call one through method(), or load one alone with ExportedOptions::program.");
   }
 
-  const std::string& name_of(size_t weight) const {
-    return traced->program.weights()[weight].payload.stored.name;
+  size_t index_of(const std::string& name) const {
+    const std::vector<std::string> names = method_names();
+    size_t index = std::ranges::find(names, name) - names.begin();
+    // PyTorch calls a file's main program "model".
+    if (index == names.size() && (name == "forward" || name == "model")) index = main();
+    if (index == names.size())
+      fail("The exported model has no method ", quote(name), ", but ",
+           detail::escape(detail::comma_list(names, 20)),
+           ". Give torchrig.export() inputs for each.");
+    return index;
   }
 
-  // What the program computes with.
-  std::vector<c10::IValue> current_weights() const {
-    std::unordered_map<const void*, at::Tensor> computed;
-    for (const auto& [index, function] : functions) {
-      const at::Tensor& weight = places[index].tensor();
-      const at::Tensor& value = computed[weight.unsafeGetTensorImpl()] = function(weight);
-      if (!value.defined() || value.sizes() != weight.sizes())
-        fail("The function that parametrizes ", quote(name_of(index)),
-             " must return a tensor of shape ", weight.sizes(), '.');
-    }
-    std::vector<c10::IValue> all;
-    all.reserve(places.size());
-    for (const Place& place : places) {
-      const auto found = computed.find(place.tensor().unsafeGetTensorImpl());
-      all.emplace_back(found != computed.end() ? found->second : place.tensor());
-    }
-    return all;
+  // To describe, whether or not it could run in the present modes.
+  const detail::Program& program_of(size_t index) const {
+    const auto& method = model->methods[index];
+    const auto* variant = method.find(tree->modes());
+    return (variant != nullptr ? *variant : method.variants[0]).program;
   }
 
-  c10::Device device_for(const std::vector<c10::IValue>& inputs) const {
-    const auto first = std::ranges::find_if(inputs, [](const c10::IValue& input) {
-      return input.isTensor() && input.toTensor().defined();
+  c10::IValue call(size_t index, const detail::ExportedArguments& arguments) const {
+    if (native) return native->run(arguments);
+    std::vector<bool> modes = tree->modes();
+    const auto& [program, limits] = model->methods[index].variant_for(modes);
+    std::vector<c10::IValue> inputs =
+        program.form().flatten(arguments, program.signature().inputs());
+    const c10::Device device = tree->device_for(inputs);
+    program.arrange(inputs);
+    program.signature().check(inputs, [&](at::ScalarType dtype) {
+      return dtype == tree->cast_dtype() || (at::autocast::is_autocast_available(device.type()) &&
+                                             at::autocast::is_autocast_enabled(device.type()));
     });
-    const c10::Device of_inputs = first != inputs.end() ? first->toTensor().device() : at::kCPU;
-    for (size_t i = 0; i < places.size() && !of_inputs.is_meta(); ++i) {
-      if (places[i].tensor().is_meta())
-        fail(quote(name_of(i)),
-             " has no values yet. Give the program its weights with load(), or add it to a pool "
-             "with its file.");
+    if (arguments.flat && arguments.flat->only_checks) return {};
+    for (const detail::ModeLimit& limit : limits) {
+      if (modes[limit.layer] == limit.training &&
+          !has_warned[limit.training ? 1 : 0].exchange(true))
+        rank_zero_warn(limit.message);
     }
-    return places.empty() ? of_inputs : places[0].tensor().device();
+    std::vector<c10::IValue> all = tree->values(program.weights(), device);
+    std::ranges::move(inputs, std::back_inserter(all));
+    try {
+      all = program.run(std::move(all), device, std::move(modes));
+    } catch (const c10::Error& error) {
+      explain_cast(error);
+      throw;
+    }
+    return arguments.flat ? c10::ivalue::Tuple::create(std::move(all)) : program.form().build(all);
   }
 
-  // Under autocast, or after the module was cast to it.
-  bool accepts(at::ScalarType dtype, c10::DeviceType device) const {
-    if (at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device))
-      return true;
-    for (size_t i = 0; i < places.size(); ++i) {
-      if (places[i].tensor().scalar_type() == dtype &&
-          traced->program.weights()[i].payload.stored.dtype != dtype)
-        return true;
-    }
-    return false;
+  // An index that is out of range, or a lack of memory, has an exception of its own.
+  void explain_cast(const c10::Error& error) const {
+    const std::optional<at::ScalarType> dtype = tree->cast_dtype();
+    if (!dtype || typeid(error) != typeid(c10::Error) ||
+        detail::kind_of(error) == Error::Kind::System)
+      return;
+    fail(detail::reason(error), "\nThe module was cast to ", detail::dtype_name(*dtype),
+         ", but its program keeps the dtypes that its code named at export. Export it after "
+         "model.to(torch.",
+         detail::dtype_name(*dtype),
+         "), or leave the weights as they were and call it under Autocast.");
   }
 
-  Pt2Archive archive;
-  bool loads_weights;
-  std::unique_ptr<Traced> traced;
+  ExportedOptions options;
+  std::vector<detail::NamedProgram> programs;
+  bool is_folder;
   std::unique_ptr<detail::NativePackage> native;
-  // The first is the root, which it does not own.
-  std::vector<std::shared_ptr<detail::DescribedLayer>> layers;
-  std::vector<Place> places;
-  // By the index of their weights.
-  std::map<size_t, Function> functions;
+  std::unique_ptr<detail::ExportedModel> model;
+  std::unique_ptr<detail::ExportedTree> tree;
+  std::vector<bool> recomputed;
+  // For eval mode, and for training mode.
+  mutable std::array<std::atomic<bool>, 2> has_warned{};
 };
 
-ExportedImpl::ExportedImpl(const std::filesystem::path& path, const ExportedOptions& options)
-    : ExportedImpl(std::make_unique<State>(path, options)) {}
-
-ExportedImpl::ExportedImpl(std::unique_ptr<State> state)
-    : DescribedLayer(state->traced ? state->traced->program.layers()[0].class_name : "Exported"),
-      state_(std::move(state)) {
-  if (state_->native) {
-    eval();
-  } else {
-    state_->add_layers(*this);
-    state_->add_weights();
-  }
-  // A pool may have thousands of these.
-  if (!state_->loads_weights) state_->archive.zip().file()->rest();
+c10::IValue ExportedMethod::call(const detail::ExportedArguments& arguments) const {
+  if (needs_wrapper_ && detail::interceptors_for_recomputation().empty())
+    fail(
+        "This method was taken with `->` from a wrapper, and is called outside it, where ranks "
+        "would not work together. To keep one, write `model.method(name)`.");
+  return module_->state_->call(index_, arguments);
 }
 
-ExportedImpl::~ExportedImpl() = default;
-
-c10::IValue ExportedImpl::call(const detail::ExportedArguments& arguments) const {
-  if (state_->native) return state_->native->run(arguments);
-  const auto& [form, program, signature] = *state_->traced;
-  std::vector<c10::IValue> inputs = form.flatten(arguments, signature.inputs());
-  const c10::Device device = state_->device_for(inputs);
-  signature.check(inputs,
-                  [&](at::ScalarType dtype) { return state_->accepts(dtype, device.type()); });
-  if (arguments.flat && arguments.flat->only_checks) return {};
-  std::vector<c10::IValue> all = state_->current_weights();
-  std::ranges::move(inputs, std::back_inserter(all));
-  std::vector<bool> is_training;
-  is_training.reserve(state_->layers.size());
-  for (const auto& layer : state_->layers) is_training.push_back(layer->is_training());
-  std::vector<c10::IValue> outputs = program.run(std::move(all), device, std::move(is_training));
-  return arguments.flat ? c10::ivalue::Tuple::create(std::move(outputs)) : form.build(outputs);
+const std::vector<ExportedValue>& ExportedMethod::inputs() const {
+  const auto& state = *module_->state_;
+  return state.native ? state.native->inputs() : state.program_of(index_).signature().inputs();
 }
 
-const std::vector<ExportedValue>& ExportedImpl::inputs() const {
-  return state_->native ? state_->native->inputs() : state_->traced->signature.inputs();
+const std::vector<ExportedValue>& ExportedMethod::outputs() const {
+  const auto& state = *module_->state_;
+  return state.native ? state.native->outputs() : state.program_of(index_).signature().outputs();
 }
 
-const std::vector<ExportedValue>& ExportedImpl::outputs() const {
-  return state_->native ? state_->native->outputs() : state_->traced->signature.outputs();
-}
-
-std::string ExportedImpl::signature() const {
+std::string ExportedMethod::signature() const {
   std::string text;
   for (const auto& [title, values] :
        {std::pair("input  ", &inputs()), std::pair("output ", &outputs())}) {
@@ -253,6 +162,58 @@ std::string ExportedImpl::signature() const {
       text += detail::concat(title, detail::escape(value.name), ": ", value.describe(), '\n');
   }
   return text;
+}
+
+std::string ExportedMethod::graph() const {
+  module_->state_->require_graph("graph");
+  return module_->state_->program_of(index_).text();
+}
+
+ExportedImpl::ExportedImpl(const std::filesystem::path& path, const ExportedOptions& options)
+    : ExportedImpl(std::make_unique<State>(path, options)) {}
+
+ExportedImpl::ExportedImpl(std::unique_ptr<State> state)
+    : DescribedLayer(state->model ? (*state->model->layers)[0].class_name : "Exported"),
+      state_(std::move(state)) {
+  if (state_->native) {
+    eval();
+  } else {
+    state_->tree = std::make_unique<detail::ExportedTree>(*this, *state_->model, state_->options,
+                                                          state_->programs[0].archive);
+  }
+  // A pool may have thousands of these.
+  for (const auto& program : state_->programs) {
+    if (!state_->options.load_weights) program.archive.zip().file()->rest();
+  }
+}
+
+ExportedImpl::~ExportedImpl() = default;
+
+c10::IValue ExportedImpl::call(const detail::ExportedArguments& arguments) const {
+  return state_->call(state_->main(), arguments);
+}
+
+ExportedMethod ExportedImpl::method(const std::string& name) const {
+  ExportedMethod method(*this, state_->index_of(name));
+  method.owner_ = weak_from_this().lock();
+  method.needs_wrapper_ = !detail::interceptors_for_recomputation().empty();
+  return method;
+}
+
+std::vector<std::string> ExportedImpl::method_names() const {
+  return state_->method_names();
+}
+
+const std::vector<ExportedValue>& ExportedImpl::inputs() const {
+  return ExportedMethod(*this, state_->main()).inputs();
+}
+
+const std::vector<ExportedValue>& ExportedImpl::outputs() const {
+  return ExportedMethod(*this, state_->main()).outputs();
+}
+
+std::string ExportedImpl::signature() const {
+  return ExportedMethod(*this, state_->main()).signature();
 }
 
 std::vector<at::Tensor> ExportedImpl::parameters(bool recurse) const {
@@ -264,59 +225,93 @@ std::vector<at::Tensor> ExportedImpl::parameters(bool recurse) const {
 }
 
 torch::nn::Module& ExportedImpl::submodule(const std::string& name) {
-  const auto index = state_->require_graph("submodule").program.layers().find(name);
+  state_->require_graph("submodule");
+  const auto index = state_->model->layers->find(name);
   if (!index)
     fail("The exported program has no submodule ", quote(name),
          ". summary() lists those that it has.");
-  return *state_->layers[*index];
+  return state_->tree->layer(*index);
 }
 
 void ExportedImpl::recompute(const std::string& name) {
-  detail::Program& program = state_->require_graph("recompute").program;
-  std::vector<bool> chosen;
-  chosen.reserve(program.layers().size());
-  for (size_t i = 0; i < program.layers().size(); ++i)
-    chosen.push_back(i == 0 ? name.empty() : detail::is_listed({name}, program.layers()[i].name));
-  if (!program.recompute(chosen))
+  state_->require_graph("recompute");
+  const detail::Layers& layers = *state_->model->layers;
+  std::vector<bool> chosen(layers.size());
+  for (size_t i = 0; i < layers.size(); ++i) {
+    chosen[i] = i == 0 ? name.empty() : detail::is_listed({name}, layers[i].name);
+    if (chosen[i]) state_->recomputed[i] = true;
+  }
+  bool runs_one = false;
+  for (auto& method : state_->model->methods) {
+    for (auto& variant : method.variants) {
+      runs_one = runs_one || variant.program.runs_any(chosen);
+      variant.program = variant.program.recomputing(state_->recomputed);
+    }
+  }
+  if (!runs_one)
     fail("The exported program runs no submodule ", quote(name),
          ". summary() lists those that it has.");
 }
 
-void ExportedImpl::parametrize(const std::string& name, State::Function function) {
-  const auto& weights = state_->require_graph("parametrize").program.weights();
-  const size_t index =
-      std::ranges::find(weights, name,
-                        [](const auto& weight) { return weight.payload.stored.name; }) -
-      weights.begin();
-  if (index == weights.size())
-    fail("The exported program has no weight ", quote(name),
-         ". named_parameters() lists those that it has.");
-  const auto& places = state_->places;
-  std::erase_if(state_->functions, [&](const auto& entry) {
-    return places[entry.first].tensor().is_same(places[index].tensor());
-  });
-  if (function) state_->functions[index] = std::move(function);
+void ExportedImpl::parametrize(const std::string& name, detail::ExportedTree::Function function) {
+  state_->require_graph("parametrize");
+  state_->tree->parametrize(name, std::move(function));
+}
+
+void ExportedImpl::merge_parametrizations() {
+  state_->require_graph("merge_parametrizations");
+  state_->tree->merge_parametrizations();
 }
 
 void ExportedImpl::save_program(const std::filesystem::path& path) const {
   state_->require_graph("save_program");
   const at::NoGradGuard no_grad;
+  std::vector<size_t> all(state_->model->weights.size());
+  std::iota(all.begin(), all.end(), 0);
   NamedTensors values;
-  for (const c10::IValue& weight : state_->current_weights())
-    values.insert(state_->name_of(values.size()), weight.toTensor());
+  for (const c10::IValue& weight : state_->tree->values(all, at::kMeta))
+    values.insert(state_->tree->name_of(values.size()), weight.toTensor());
   detail::write_with_shares(values, [&](const detail::ValuesOf& values_of) {
-    state_->archive.zip().file()->wake();
-    write_payloads(state_->archive, values, values_of, path);
+    write_programs(state_->programs, state_->is_folder, values, values_of, path);
   });
 }
 
-std::vector<at::Tensor> detail::constants_of(const ExportedImpl& program, at::Device device) {
-  std::vector<at::Tensor> tensors;
-  if (!program.state_->traced) return tensors;
-  for (const c10::IValue& value : program.state_->traced->program.constants_for(device)) {
-    if (value.isTensor() && value.toTensor().defined()) tensors.push_back(value.toTensor());
+detail::ExportedFacts detail::facts_of(const ExportedImpl& module, at::Device device,
+                                       const std::string& method) {
+  const ExportedImpl::State& state = *module.state_;
+  state.require_graph("facts_of");
+  const std::vector<bool> modes = state.tree->modes();
+  const Program& program = state.model->methods[state.index_of(method)].variant_for(modes).program;
+  const ProgramFacts stated = program.facts(modes);
+  ExportedFacts facts{{}, {}, stated.why_rows_may_mix};
+  for (const size_t weight : stated.written)
+    facts.written.push_back(state.tree->tensor(weight, device));
+  if (device.is_meta()) return facts;
+  for (const size_t weight : program.weights()) {
+    if (state.model->weights[weight].role == Draft::Role::Constant)
+      facts.constants.push_back(state.tree->tensor(weight, device));
   }
-  return tensors;
+  for (const c10::IValue& value : program.constants().on(device)) {
+    if (value.isTensor() && value.toTensor().defined()) facts.constants.push_back(value.toTensor());
+  }
+  return facts;
+}
+
+std::vector<std::string> detail::weight_order_of(const ExportedImpl& module) {
+  const ExportedImpl::State& state = *module.state_;
+  if (state.native) return {};
+  std::vector<size_t> methods{state.model->main.value_or(0)};
+  for (size_t i = 0; i < state.model->methods.size(); ++i) {
+    if (i != methods[0]) methods.push_back(i);
+  }
+  std::vector<std::string> names;
+  std::unordered_set<size_t> seen;
+  for (const size_t method : methods) {
+    for (const size_t weight : state.program_of(method).weight_order()) {
+      if (seen.insert(weight).second) names.push_back(state.tree->name_of(weight));
+    }
+  }
+  return names;
 }
 
 Exported load_exported(const std::filesystem::path& path, const ExportedOptions& options) {

@@ -17,22 +17,79 @@ namespace torchrig {
 struct ExportedOptions {
   /// If not, the state dict's tensors are on the meta device, until load() or a pool fills them.
   bool load_weights = true;
-  /// Which one, if the file has several.
+  /// If the file has several, the only one to load.
   std::string program = {};
   /// Whether an AOTInductor package may be loaded. That runs the code in it.
   bool trust_native_code = false;
+  /// The next three say what a file that is not from torchrig.export() cannot. Whether the gradient
+  /// of a torch.autograd.Function is that of the operators in its forward().
+  bool use_graph_gradients = false;
+  /// Whether the random draws and the updates of buffers that eval() cannot stop are meant to go
+  /// on.
+  bool same_in_eval = false;
+  /// Whether equal weights of several programs were one tensor, and so may be trained as one.
+  bool equal_weights_are_one = false;
+  /// For finding a fault in one. The results are the same without them.
+  std::vector<std::string> disabled_passes = {};
 };
 
 class ExportedImpl;
 
 namespace detail {
-/// The tensors that a program's calls on that device share, beside its parameters and buffers.
-std::vector<at::Tensor> constants_of(const ExportedImpl& program, at::Device device);
+
+/// What a method does with the layers in their present modes.
+struct ExportedFacts {
+  /// All that outlives a call, beside the parameters and the buffers.
+  std::vector<at::Tensor> constants;
+  /// The parameters, buffers and constants that it may write to.
+  std::vector<at::Tensor> written;
+  /// Empty if each row of the outputs is proved to come from the same row of the inputs alone.
+  std::string why_rows_may_mix;
+};
+
+/// For calls on that device, or on the meta device without the constants. Throws for native code,
+/// and where a call would for the modes.
+ExportedFacts facts_of(const ExportedImpl& module, at::Device device,
+                       const std::string& method = "forward");
+
+/// The names of the weights in the order of their first use, by forward() and then the other
+/// methods. Empty for native code.
+std::vector<std::string> weight_order_of(const ExportedImpl& module);
+
 }  // namespace detail
 
+/// One method of an exported module, which it keeps alive.
+class ExportedMethod {
+ public:
+  /// As ExportedImpl::forward().
+  template <typename... Args>
+  c10::IValue operator()(Args&&... args) const {
+    detail::ExportedArguments arguments;
+    (arguments.add(std::forward<Args>(args)), ...);
+    return call(arguments);
+  }
+
+  /// These are for the module's present modes.
+  const std::vector<ExportedValue>& inputs() const;
+  const std::vector<ExportedValue>& outputs() const;
+  std::string signature() const;
+  /// As text for people, with each value's dtype and sizes.
+  std::string graph() const;
+
+ private:
+  friend class ExportedImpl;
+  ExportedMethod(const ExportedImpl& module, size_t index) : module_(&module), index_(index) {}
+  c10::IValue call(const detail::ExportedArguments& arguments) const;
+
+  const ExportedImpl* module_;
+  size_t index_;
+  std::shared_ptr<const void> owner_;
+  bool needs_wrapper_ = false;
+};
+
 /// A program from Python's torch.export, with the submodules, parameters and buffers that the model
-/// had there. Only the whole can be called. Any threads may call it at once, though not during
-/// recompute() or parametrize().
+/// had there. Only its methods can be called. Any threads may call them at once, though not during
+/// recompute(), parametrize() or a merge.
 class ExportedImpl : public detail::DescribedLayer {
  public:
   explicit ExportedImpl(const std::filesystem::path& path, const ExportedOptions& options = {});
@@ -48,7 +105,11 @@ class ExportedImpl : public detail::DescribedLayer {
     return call(arguments);
   }
 
-  /// One for each tensor or number, in order.
+  /// Any program in the file, by its name. All have the same weights and buffers.
+  ExportedMethod method(const std::string& name) const;
+  std::vector<std::string> method_names() const;
+
+  /// Those of forward(): one for each tensor or number, in order.
   const std::vector<ExportedValue>& inputs() const;
   const std::vector<ExportedValue>& outputs() const;
   /// Both, a line each.
@@ -69,14 +130,20 @@ class ExportedImpl : public detail::DescribedLayer {
   /// and of those tied to it. An empty function ends that.
   void parametrize(const std::string& name, std::function<at::Tensor(const at::Tensor&)> function);
 
-  /// Writes a .pt2 that torch.export.load opens: the program as it was loaded, with the weights
-  /// that it now computes with, in their exported dtypes. If it is fully sharded, all its ranks
-  /// call this.
+  /// Gives each parametrized weight its function's value for good, ends the functions, and takes
+  /// the parameters that were registered for them out of the module.
+  void merge_parametrizations();
+
+  /// Writes a .pt2 that torch.export.load opens, or a folder if one was loaded: the programs as
+  /// they were loaded, with the weights that they now compute with, in their exported dtypes. If it
+  /// is fully sharded, all its ranks call this.
   void save_program(const std::filesystem::path& path) const;
 
  private:
-  friend std::vector<at::Tensor> detail::constants_of(const ExportedImpl& program,
-                                                      at::Device device);
+  friend class ExportedMethod;
+  friend detail::ExportedFacts detail::facts_of(const ExportedImpl& module, at::Device device,
+                                                const std::string& method);
+  friend std::vector<std::string> detail::weight_order_of(const ExportedImpl& module);
   struct State;
   explicit ExportedImpl(std::unique_ptr<State> state);
   c10::IValue call(const detail::ExportedArguments& arguments) const;
@@ -96,8 +163,8 @@ class Exported : public torch::nn::ModuleHolder<ExportedImpl> {
   }
 };
 
-/// Opens a file from torch.export.save. That executes nothing, but run only a program that you
-/// trust.
+/// Opens a file from torchrig.export or torch.export.save, or a folder of one model's programs.
+/// That executes nothing, but run only a program that you trust.
 Exported load_exported(const std::filesystem::path& path, const ExportedOptions& options = {});
 
 }  // namespace torchrig

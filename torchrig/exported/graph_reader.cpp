@@ -2,15 +2,20 @@
 
 #include <set>
 
+#include "torchrig/exported/builtin_operators.h"
 #include "torchrig/exported/functionalized.h"
 #include "torchrig/exported/operands.h"
+#include "torchrig/exported/origins.h"
+#include "torchrig/exported/transforms.h"
 #include "torchrig/graph/graph_text.h"
 #include "torchrig/graph/operators.h"
+#include "torchrig/graph/regions.h"
 
 namespace torchrig::detail {
 namespace {
 
 constexpr std::string_view kOperators = "torch.ops.";
+constexpr std::string_view kTransforms = "torch._functorch.predispatch.";
 constexpr std::string_view kHigherOrder = "torch.ops.higher_order.";
 
 // "torch.ops.aten.add.Tensor" as aten::add and Tensor.
@@ -47,6 +52,7 @@ class GraphReader {
       graph_.inputs.push_back(name != nullptr ? define(*name, is_tensor(input)) : new_value({}));
     }
     for (const Json& node : json_.at("nodes")) read_node(node);
+    if (!open_backwards_.empty()) archive_.damaged("a backward has no end");
     for (const Json& output : json_.at("outputs")) append_flat(operand(output), graph_.outputs);
     return std::move(graph_);
   }
@@ -131,7 +137,9 @@ class GraphReader {
   void read_node(const Json& json) {
     const Json& metadata = json.at("metadata");
     // The exporter's own nodes, which read sizes, are in no module.
-    if (auto layers = reading_.layers.enter(metadata.value("nn_module_stack", "")); !layers.empty())
+    if (auto layers =
+            reading_.layers.enter(metadata.value("nn_module_stack", ""), archive_.prefix());
+        !layers.empty())
       layers_ = std::move(layers);
     auto target = json.at("target").get<std::string>();
     // run_decompositions() writes detach() so, which would let gradients through.
@@ -145,7 +153,13 @@ class GraphReader {
       for (const Json& plain : unwrap_functionalized(json)) read_node(plain);
       return;
     }
-    if (target.starts_with(kHigherOrder)) {
+    if (target == "torch.ops.higher_order.with_effects") return read_with_effects(json);
+    if (target == "torch.ops.torchrig.output_gradients.default") return begin_backward(json);
+    if (target == "torch.ops.torchrig.with_backward.default") {
+      node = end_backward(json.at("inputs"));
+    } else if (target.starts_with(kTransforms)) {
+      node = read_transform(target, json.at("inputs"));
+    } else if (target.starts_with(kHigherOrder)) {
       node = read_control(target.substr(kHigherOrder.size()), json.at("inputs"));
     } else if (target.starts_with(kOperators)) {
       node = read_operator(target, json.at("inputs"));
@@ -155,21 +169,24 @@ class GraphReader {
     std::vector<Result> results;
     for (const Json& output : json.at("outputs")) results.push_back(result(output));
     if (!node) return;
-    node->is_of_instance_norm =
-        metadata.value("torch_fn", "").find("instance_norm") != std::string::npos;
+    node->origin = read_origin(metadata);
+    if (const std::string custom = metadata.value("custom", ""); custom.starts_with('{'))
+      node->checkpoint = parse_json(custom, archive_.path()).value("torchrig_checkpoint", 0U);
     add(std::move(*node), std::move(results));
   }
 
   void add(Node node, std::vector<Result> results) {
     size_t returned = node.kind == Node::Kind::Operator ? node.op().schema().returns().size() : 1;
     if (!node.graphs.empty()) {
-      returned = node.graphs.back().outputs.size();
+      returned =
+          node.kind == Node::Kind::Backward ? node.count(0) : node.graphs.back().outputs.size();
       if (results.size() == 1 && results[0].is_list) {
         const std::vector<ValueId> flat = std::move(results[0].values);
         results.clear();
         for (const ValueId value : flat) results.push_back({{value}});
       }
     }
+    if (node.kind == Node::Kind::Transform) returned = results.size();
     // A node that returns nothing may be written as returning None.
     if (std::ranges::all_of(results, [](const Result& r) { return r.values.empty(); }))
       results.assign(returned, {});
@@ -184,13 +201,15 @@ class GraphReader {
       fail_on(archive_.path(), "its program calls ", quote(name.name),
               ", which does input or output, and is refused. Export a model without it.");
     }
-    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (!op) op = builtin_operator(name);
     if (!op) return lacking(c10::toString(name));
     Node node = operator_node(*op);
     const auto& arguments = op->schema().arguments();
     std::vector<bool> is_given(arguments.size());
-    for (const Json& input : inputs) {
-      const auto key = input.at("name").get<std::string>();
+    for (size_t place = 0; const Json& input : inputs) {
+      auto key = input.at("name").get<std::string>();
+      if (key.empty() && place < arguments.size()) key = arguments[place++].name();
       const std::optional<int> index = op->schema().argumentIndexWithName(key);
       if (!index) misfit(*op, key);
       node.operands[*index] = operand(input.at("arg"));
@@ -223,19 +242,73 @@ class GraphReader {
     return node;
   }
 
+  std::optional<Node> read_transform(const std::string& target, const Json& inputs) {
+    const std::string name = target.substr(kTransforms.size());
+    if (!Transforms::has(name)) return lacking(target);
+    Node node{.kind = Node::Kind::Transform, .operands = {Operand::of(name)}};
+    for (const Json& input : inputs) append_flat(operand(input.at("arg")), node.operands);
+    return node;
+  }
+
+  // (token, operator, arguments...), which gives a token first. Nodes run in order without them.
+  void read_with_effects(Json json) {
+    Json& inputs = json.at("inputs");
+    Json& outputs = json.at("outputs");
+    const Operand token = operand(inputs.at(0).at("arg"));
+    if (const std::string* name = value_name(outputs.at(0)); name != nullptr && token.reads_value())
+      by_name_[*name] = token.value;
+    json["target"] = inputs.at(1).at("arg").at("as_operator");
+    inputs.erase(inputs.begin(), inputs.begin() + 2);
+    outputs.erase(0);
+    read_node(json);
+  }
+
+  // Our exporter puts the nodes of a Function's backward() between two marks.
+  void begin_backward(const Json& json) {
+    open_backwards_.push_back({graph_.nodes.size(), result(json.at("outputs").at(0)).values});
+  }
+
+  // (results, inputs, the inputs' gradients)
+  Node end_backward(const Json& inputs) {
+    if (open_backwards_.empty()) archive_.damaged("a backward has no start");
+    const OpenBackward open = std::move(open_backwards_.back());
+    open_backwards_.pop_back();
+    std::array<std::vector<Operand>, 3> lists;
+    for (size_t i = 0; i < lists.size(); ++i)
+      append_flat(operand(inputs.at(i).at("arg")), lists[i]);
+    Node node{
+        .kind = Node::Kind::Backward,
+        .operands = {Operand::of(std::ssize(lists[0])), Operand::of(std::ssize(lists[1])), {}},
+        .graphs = {take_tail(graph_, open.first_node, open.gradients, lists[2], reading_.values)}};
+    std::ranges::copy(lists[0], std::back_inserter(node.operands));
+    std::ranges::copy(lists[1], std::back_inserter(node.operands));
+    for (const ValueId saved : std::span(node.graphs[0].inputs).subspan(open.gradients.size()))
+      node.operands.push_back(Operand::reading(saved));
+    return node;
+  }
+
   std::optional<Node> read_control(const std::string& name, const Json& inputs) {
     static const std::map<std::string, Node::Kind> forms{
         {"cond", Node::Kind::Cond},
+        {"map_impl", Node::Kind::Scan},
+        {"scan", Node::Kind::Scan},
         {"while_loop", Node::Kind::While},
         {"wrap_with_set_grad_enabled", Node::Kind::GradMode},
         {"wrap_with_autocast", Node::Kind::Autocast}};
     const auto found = forms.find(name);
     if (found == forms.end()) {
       fail_on(archive_.path(), "its program uses the higher-order operator ", quote(name),
-              ", which cannot be run. Write that part with torch.cond, torch.while_loop or plain "
+              ", which cannot be run. Write that part with cond, while_loop, scan, map or plain "
               "operators.");
     }
     Node node{.kind = found->second};
+    if (node.kind == Node::Kind::Scan) {
+      const auto length = [&](size_t i) {
+        return Operand::of(std::ssize(inputs.at(i).at("arg").front()));
+      };
+      node.operands = name == "scan" ? std::vector{length(1), length(2)}
+                                     : std::vector{Operand::of(0), length(1)};
+    }
     for (const Json& input : inputs) {
       if (const Json& argument = input.at("arg"); argument.contains("as_graph")) {
         node.graphs.push_back(
@@ -254,12 +327,18 @@ class GraphReader {
     return node;
   }
 
+  struct OpenBackward {
+    size_t first_node;
+    std::vector<ValueId> gradients;
+  };
+
   const Json& json_;
   Reading& reading_;
   const Pt2Archive& archive_;
   std::vector<uint32_t> layers_;
   std::unordered_map<std::string, ValueId> by_name_;
   Graph graph_;
+  std::vector<OpenBackward> open_backwards_;
 };
 
 }  // namespace

@@ -6,9 +6,11 @@
 
 #include "torchrig/core/autocast_state.h"
 #include "torchrig/core/intercept.h"
-#include "torchrig/core/values.h"
-#include "torchrig/module/recompute.h"
 #include "torchrig/core/text.h"
+#include "torchrig/core/values.h"
+#include "torchrig/exported/custom_backward.h"
+#include "torchrig/exported/transforms.h"
+#include "torchrig/module/recompute.h"
 
 namespace torchrig::detail {
 namespace {
@@ -119,13 +121,21 @@ class Frame {
       case Node::Kind::While:
         return loop(node.graphs[0], node.graphs[1], stack);
       case Node::Kind::GradMode: {
-        const c10::AutoGradMode mode(is_true(take_first(stack)));
+        const c10::IValue enabled = take_first(stack);
+        const c10::AutoGradMode mode(enabled.isNone() ? at::GradMode::is_enabled()
+                                                      : is_true(enabled));
         return run(node.graphs[0], stack);
       }
       case Node::Kind::Autocast:
         return run_autocast(node.graphs[0], stack);
       case Node::Kind::Recompute:
         return run_recomputed(node, stack);
+      case Node::Kind::Scan:
+        return scan(node, stack);
+      case Node::Kind::Backward:
+        return attach_backward(node, stack);
+      case Node::Kind::Transform:
+        return transforms_.call(stack);
     }
   }
 
@@ -191,6 +201,52 @@ class Frame {
     stack.resize(body.outputs.size());
   }
 
+  void scan(const Node& node, Stack& stack) {
+    const size_t carried = node.count(0);
+    Stack inputs(stack.begin() + 2, stack.end());
+    const int64_t steps = inputs[carried].toTensor().size(0);
+    if (steps == 0)
+      fail("In the exported program, the scan or map in ", setting_->layers->describe(node.layer()),
+           " has nothing to step through. Give it at least one item.");
+    // One backward node for all steps, where select() would make a whole gradient for each.
+    std::vector<std::vector<at::Tensor>> items;
+    items.reserve(node.count(1));
+    for (size_t i = 0; i < node.count(1); ++i)
+      items.push_back(inputs[carried + i].toTensor().unbind());
+    std::vector<std::vector<at::Tensor>> made(node.results.size() - carried);
+    for (int64_t t = 0; t < steps; ++t) {
+      for (size_t i = 0; i < items.size(); ++i) inputs[carried + i] = items[i].at(t);
+      stack = inputs;
+      run(node.graphs[0], stack);
+      std::copy_n(stack.begin(), carried, inputs.begin());
+      for (size_t i = 0; i < made.size(); ++i) made[i].push_back(stack[carried + i].toTensor());
+    }
+    for (size_t i = 0; i < made.size(); ++i) stack[carried + i] = at::stack(made[i]);
+  }
+
+  static std::vector<at::Tensor> tensors_in(std::span<const c10::IValue> values) {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(values.size());
+    for (const c10::IValue& value : values) tensors.push_back(value.toTensor());
+    return tensors;
+  }
+
+  void attach_backward(const Node& node, Stack& stack) const {
+    const auto given = std::span(stack).subspan(3);
+    const auto results = tensors_in(given.first(node.count(0)));
+    const auto inputs = tensors_in(given.subspan(results.size(), node.count(1)));
+    const auto run_graph = [setting = setting_, graph = node.graphs.data()](Stack values) {
+      Frame(setting).run(*graph, values);
+      return values;
+    };
+    const auto attached =
+        node.graphs.empty()
+            ? with_refused_backward(results, inputs, stack[2].toStringRef())
+            : with_backward(results, inputs, given.subspan(results.size() + inputs.size()),
+                            run_graph);
+    stack.assign(attached.begin(), attached.end());
+  }
+
   void run_autocast(const Graph& graph, Stack& stack) {
     const c10::DeviceType device = take_first(stack).toDevice().type();
     const c10::IValue dtype = take_first(stack);
@@ -209,8 +265,7 @@ class Frame {
 
   // A buffer may change before backward, so only the activations are saved as inputs.
   void run_recomputed(const Node& node, Stack& stack) const {
-    std::vector<at::Tensor> activations;
-    for (size_t i = node.kept; i < stack.size(); ++i) activations.push_back(stack[i].toTensor());
+    const auto activations = tensors_in(std::span(stack).subspan(node.kept));
     stack.resize(node.kept);
     stack = recompute(
         [setting = setting_, graph = &node.graphs[0],
@@ -225,6 +280,7 @@ class Frame {
 
   std::shared_ptr<const CallSetting> setting_;
   std::vector<c10::IValue> values_;
+  Transforms transforms_;
 };
 
 }  // namespace

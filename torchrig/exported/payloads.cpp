@@ -1,5 +1,7 @@
 #include "torchrig/exported/payloads.h"
 
+#include <deque>
+
 #include <ATen/ATen.h>
 
 #include "torchrig/core/intercept.h"
@@ -79,6 +81,46 @@ at::Tensor new_record(const std::vector<const Payload*>& payloads, const NamedTe
   return record;
 }
 
+// The programs are all in one file.
+void write_archive(std::span<const NamedProgram> programs, const NamedTensors& values,
+                   const ValuesOf& values_of, AtomicFile& file) {
+  const Pt2Archive& archive = programs[0].archive;
+  archive.zip().file()->wake();
+  const ZipArchive& zip = archive.zip();
+  const auto require_unchanged = [&] {
+    if (!zip.is_unchanged())
+      fail_on(archive.path(),
+              "it was rewritten after the program was loaded from it. Write the weights with "
+              "save() instead.");
+  };
+  require_unchanged();
+  std::vector<Payload> payloads;
+  for (const NamedProgram& program : programs)
+    std::ranges::move(program.archive.payloads(), std::back_inserter(payloads));
+  std::map<std::string, std::vector<const Payload*>> by_record;
+  for (const Payload& payload : payloads) {
+    if (!payload.stored.blob)
+      fail_on(archive.path(),
+              "it was exported from the meta device, and has no room for weights. Write them with "
+              "save() instead.");
+    if (values.contains(payload.stored.name) && payload.stored.numel() > 0)
+      by_record[payload.record].push_back(&payload);
+  }
+  write_zip(file, [&](const AddRecord& add) {
+    for (const std::string& name : zip.names()) {
+      // Native code has the old weights in it.
+      if (name == ".data/serialization_id" || name.starts_with("data/aotinductor/")) continue;
+      if (by_record.contains(name)) {
+        add(name, bytes_of(new_record(by_record[name], values, values_of, archive)));
+      } else {
+        const std::string bytes = zip.read(name);
+        add(name, std::as_bytes(std::span(bytes)));
+      }
+    }
+  });
+  require_unchanged();
+}
+
 }  // namespace
 
 std::vector<at::Tensor> read_payloads(const std::vector<const Payload*>& payloads, bool with_values,
@@ -120,43 +162,21 @@ std::vector<at::Tensor> read_payloads(const std::vector<const Payload*>& payload
   return tensors;
 }
 
-void write_payloads(const Pt2Archive& archive, const NamedTensors& values,
-                    const ValuesOf& values_of, const std::filesystem::path& path) {
-  const ZipArchive& zip = archive.zip();
-  const auto require_unchanged = [&] {
-    if (!zip.is_unchanged())
-      fail_on(archive.path(),
-              "it was rewritten after the program was loaded from it. Write the weights with "
-              "save() instead.");
-  };
-  require_unchanged();
+void write_programs(const std::vector<NamedProgram>& programs, bool is_folder,
+                    const NamedTensors& values, const ValuesOf& values_of,
+                    const std::filesystem::path& path) {
   const NoInterception hidden;
   const at::NoGradGuard no_grad;
-  const std::vector<Payload> payloads = archive.payloads();
-  std::map<std::string, std::vector<const Payload*>> by_record;
-  for (const Payload& payload : payloads) {
-    if (!payload.stored.blob)
-      fail_on(archive.path(),
-              "it was exported from the meta device, and has no room for weights. Write them with "
-              "save() instead.");
-    if (values.contains(payload.stored.name) && payload.stored.numel() > 0)
-      by_record[payload.record].push_back(&payload);
+  // None replaces an old file until all are whole.
+  std::deque<AtomicFile> files;
+  if (!is_folder) write_archive(programs, values, values_of, files.emplace_back(path));
+  for (size_t i = 0; is_folder && i < programs.size(); ++i) {
+    std::error_code ignored;  // Opening a file in it gives the reason.
+    std::filesystem::create_directories(path, ignored);
+    write_archive(std::span(programs).subspan(i, 1), values, values_of,
+                  files.emplace_back(path / programs[i].archive.path().filename()));
   }
-  AtomicFile file(path);
-  write_zip(file, [&](const AddRecord& add) {
-    for (const std::string& name : zip.names()) {
-      // Native code has the old weights in it.
-      if (name == ".data/serialization_id" || name.starts_with("data/aotinductor/")) continue;
-      if (by_record.contains(name)) {
-        add(name, bytes_of(new_record(by_record[name], values, values_of, archive)));
-      } else {
-        const std::string bytes = zip.read(name);
-        add(name, std::as_bytes(std::span(bytes)));
-      }
-    }
-  });
-  require_unchanged();
-  file.commit();
+  for (AtomicFile& file : files) file.commit();
 }
 
 }  // namespace torchrig::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/io/pt2_archive.h"
+#include "torchrig/io/pt2_programs.h"
 #include "torchrig/io/tensor_file.h"
 
 namespace torchrig::detail {
@@ -10,8 +10,10 @@ namespace torchrig::detail {
 std::vector<at::Tensor> read_payloads(const std::vector<const Pt2Archive::Payload*>& payloads,
                                       bool with_values, const Pt2Archive& archive);
 
-/// Writes the archive again, with these values for the payloads that they name.
-void write_payloads(const Pt2Archive& archive, const NamedTensors& values,
-                    const ValuesOf& values_of, const std::filesystem::path& path);
+/// Writes the programs' file again, or with `is_folder` their files into that folder, with these
+/// values for the payloads that they name.
+void write_programs(const std::vector<NamedProgram>& programs, bool is_folder,
+                    const NamedTensors& values, const ValuesOf& values_of,
+                    const std::filesystem::path& path);
 
 }  // namespace torchrig::detail

@@ -1,69 +1,75 @@
 #pragma once
 
-#include <atomic>
-#include <mutex>
-
-#include "torchrig/core/scope.h"
-#include "torchrig/exported/interpreter.h"
-#include "torchrig/exported/modes.h"
-#include "torchrig/io/pt2_archive.h"
+#include "torchrig/exported/draft.h"
+#include "torchrig/exported/folded_constants.h"
+#include "torchrig/exported/input_layout.h"
 
 namespace torchrig::detail {
 
-/// An exported graph, ready to run. It has its constants, and is given the weights at each call.
-/// Any threads may call run() at once, but not during recompute().
-class Program : Immovable {
+/// The names of the passes, in their order.
+inline constexpr auto kPassNames = std::to_array<std::string_view>(
+    {"remove_identities", "relax_views", "eliminate_dead_code", "fold_constants"});
+
+/// What a program does with its layers in given modes. Weights are named by their places in the
+/// model.
+struct ProgramFacts {
+  std::vector<size_t> written;
+  /// Empty if requests may be joined along the first dimension of all inputs.
+  std::string why_rows_may_mix;
+};
+
+/// A graph that is ready to run. It never changes, and is given the weights and the state at each
+/// call, so any threads may use it at once.
+class Program {
  public:
-  /// A parameter or a buffer.
-  struct Weight {
-    Pt2Archive::Payload payload;
-    uint32_t layer;
-    std::string key;
-    bool is_parameter;
-  };
+  /// `weights` has for each of the draft's payloads its place in the model, or nothing for a
+  /// constant that the program is to keep.
+  Program(Draft draft, const std::vector<std::optional<size_t>>& weights,
+          std::shared_ptr<const Layers> layers, const std::vector<std::string>& disabled_passes);
 
-  Program(const Json& program, const Pt2Archive& archive);
+  const CallForm& form() const { return interface_->form; }
+  const Signature& signature() const { return interface_->signature; }
+  const FoldedConstants& constants() const { return *constants_; }
+  /// The places of the weights that run() takes.
+  const std::vector<size_t>& weights() const { return weights_; }
 
-  const Layers& layers() const { return *layers_; }
-  const std::vector<Weight>& weights() const { return weights_; }
+  /// Those that it reads in any mode, by their first use.
+  std::vector<size_t> weight_order() const;
 
-  /// Adds to the layers that are recomputed in backward. False if the graph runs none of these.
-  bool recompute(const std::vector<bool>& chosen);
+  ProgramFacts facts(const std::vector<bool>& is_training) const;
+  std::string text() const;
 
-  /// What its calls on that device compute with, under this thread's autocast.
-  const std::vector<c10::IValue>& constants_for(c10::Device device) const;
+  bool runs_any(const std::vector<bool>& layers) const;
+  /// The same program, with just these layers recomputed in backward.
+  Program recomputing(const std::vector<bool>& layers) const;
+
+  /// Gives the caller's flat inputs the strides of the examples, where that matters. Throws for one
+  /// that has others, and is written to.
+  void arrange(std::vector<c10::IValue>& inputs) const;
 
   /// `inputs` are the weights, and then the caller's flat inputs. Returns the flat outputs.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs, c10::Device device,
                                std::vector<bool> is_training) const;
 
  private:
-  using Payloads = std::map<std::string, Pt2Archive::Payload>;
-  /// Where constants are, and the dtype of autocast as they were folded.
-  using ConstantsKey = std::tuple<c10::DeviceType, c10::DeviceIndex, at::ScalarType>;
+  struct StridedInput {
+    size_t place;
+    InputLayout layout;
+    bool is_written;
+  };
 
-  std::vector<ValueId> bind_inputs(const Json& specs, const Pt2Archive& archive);
-  void add_weight(Pt2Archive::Payload payload, bool is_parameter, const Pt2Archive& archive);
-  void bind_outputs(const Json& specs, const std::map<std::string, ValueId>& inputs,
-                    const Pt2Archive& archive);
-  void describe_layers();
-  void find_ties_without_values();
-  void warn_of_fixed_modes(const std::vector<bool>& is_training) const;
+  void find_strided_inputs();
 
-  std::shared_ptr<Layers> layers_;
-  std::vector<Weight> weights_;
-  Values values_;
-  std::vector<at::Tensor> constants_;
-  std::shared_ptr<const Graph> folded_;
-  /// As it was loaded, and as it is run.
-  Graph plain_;
+  std::shared_ptr<const ProgramInterface> interface_;
+  std::shared_ptr<const Layers> layers_;
+  std::vector<size_t> weights_;
+  std::shared_ptr<const Values> values_;
+  std::shared_ptr<const FoldedConstants> constants_;
+  /// After the passes, and as it is run. Both take the weights, the inputs and the folded
+  /// constants.
+  std::shared_ptr<const Graph> plain_;
   std::shared_ptr<const Graph> graph_;
-  std::vector<bool> recomputed_;
-  std::vector<FixedMode> fixed_modes_;
-  /// For eval mode, and for training mode.
-  mutable std::array<std::atomic<bool>, 2> has_warned_{};
-  mutable std::mutex mutex_;
-  mutable std::map<ConstantsKey, std::vector<c10::IValue>> placed_;
+  std::vector<StridedInput> strided_inputs_;
 };
 
 }  // namespace torchrig::detail

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
-#include "torchrig/exported/operands.h"
 
 namespace torchrig {
 
@@ -27,13 +27,21 @@ std::string ExportedValue::describe() const {
 namespace detail {
 namespace {
 
-// The arguments of the graph that are the user's, and not weights or mutations.
-std::vector<const Json*> users_arguments(const Json& arguments, const Json& specs) {
-  std::vector<const Json*> chosen;
-  for (size_t i = 0; i < specs.size(); ++i) {
-    if (is_users(specs[i])) chosen.push_back(&arguments.at(i));
+ExportedValue described(const DeclaredValues::Value& value, const DeclaredValues& declared) {
+  ExportedValue result{value.name, value.type.is_tensor, value.type.dtype, {}, value.fixed};
+  if (!value.type.is_tensor && value.type.dtype != at::kLong) return result;
+  for (const Size& size : value.type.sizes) {
+    ExportedSize& entry = result.shape.emplace_back(size.text());
+    if (const auto number = size.number()) {
+      entry.min = entry.max = *number;
+    } else if (const auto range = declared.ranges.find(entry.text);
+               range != declared.ranges.end()) {
+      // The exporter assumes that a size is at least 2, and Python lets 0 and 1 pass even so.
+      if (range->second.first > 2) entry.min = range->second.first;
+      entry.max = range->second.second;
+    }
   }
-  return chosen;
+  return result;
 }
 
 bool equals_constant(const c10::IValue& given, const c10::IValue& fixed) {
@@ -62,89 +70,31 @@ c10::IValue Signature::Measure::of(const std::vector<c10::IValue>& inputs) const
   return kind == Kind::Size ? tensor.size(dimension) : tensor.stride(dimension);
 }
 
-Signature::Signature(const Json& program, const std::vector<std::string>& input_names,
-                     const std::vector<std::string>& output_names, const Pt2Archive& archive) {
-  const Json& graph = program.at("graph_module").at("graph");
-  const Json& specs = program.at("graph_module").at("signature");
-  const auto inputs = users_arguments(graph.at("inputs"), specs.at("input_specs"));
-  const auto outputs = users_arguments(graph.at("outputs"), specs.at("output_specs"));
-  if (inputs.size() != input_names.size() || outputs.size() != output_names.size())
-    archive.damaged("its graph has other inputs or outputs than its signature");
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    std::vector<Expression> sizes;
-    const ExportedValue& input =
-        inputs_.emplace_back(read_value(input_names[i], *inputs[i], program, sizes, archive));
-    input_by_name_.emplace(input.name, i);
-    for (size_t d = 0; d < sizes.size(); ++d) {
-      rules_.push_back({{i, input.is_tensor ? Measure::Kind::Size : Measure::Kind::Number,
-                         static_cast<int64_t>(d)},
-                        sizes[d],
-                        input.shape[d]});
-    }
+Signature::Signature(const DeclaredValues& declared) {
+  for (const auto& input : declared.inputs) {
+    input_by_name_.emplace(input.name, inputs_.size());
+    inputs_.push_back(described(input, declared));
+    if (!inputs_.back().shape.empty()) add_rules(inputs_.size() - 1, input.type.sizes);
   }
   order_rules();
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    std::vector<Expression> sizes;
-    outputs_.push_back(read_value(output_names[i], *outputs[i], program, sizes, archive));
-  }
-  for (const Json& guard : program.value("guards_code", Json::array())) read_guard(guard);
+  for (const auto& output : declared.outputs) outputs_.push_back(described(output, declared));
+  for (const std::string& guard : declared.guards) read_guard(guard);
 }
 
-ExportedValue Signature::read_value(const std::string& name, const Json& argument,
-                                    const Json& program, std::vector<Expression>& sizes,
-                                    const Pt2Archive& archive) {
-  ExportedValue value{.name = name, .is_tensor = argument.contains("as_tensor")};
-  const Json& graph = program.at("graph_module").at("graph");
-  const auto add_size = [&](const Json& size) {
-    auto [expression, described] = read_size(size, program);
-    sizes.push_back(std::move(expression));
-    value.shape.push_back(std::move(described));
+// A size that is unknown has the expression None, and may be anything.
+void Signature::add_rules(size_t input, const Shape& sizes) {
+  const auto symbol_at = [&](const auto& path) {
+    const auto [symbol, is_new] = symbol_by_name_.emplace(path.back(), symbols_.size());
+    if (is_new) symbols_.push_back(path.back());
+    return symbol->second;
   };
-  const std::string* in_graph = value_name(argument);
-  if (in_graph == nullptr) {
-    value.fixed = read_constant(argument, archive);
-  } else if (value.is_tensor) {
-    const Json& meta = graph.at("tensor_values").at(*in_graph);
-    value.dtype = archive.dtype(meta.at("dtype"));
-    for (const Json& size : meta.at("sizes")) add_size(size);
-  } else if (argument.contains("as_sym_int")) {
-    value.dtype = at::kLong;
-    add_size(graph.at("sym_int_values").at(*in_graph));
-  } else {
-    value.dtype = argument.contains("as_sym_bool") ? at::kBool : at::kDouble;
+  const auto kind = inputs_[input].is_tensor ? Measure::Kind::Size : Measure::Kind::Number;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    rules_.push_back(
+        {{input, kind, static_cast<int64_t>(d)},
+         sizes[d].is_unknown() ? Expression({}) : Expression::parse(sizes[d].text(), symbol_at),
+         inputs_[input].shape[d]});
   }
-  return value;
-}
-
-// A size that cannot be read has the expression None, and may be anything.
-std::pair<Expression, ExportedSize> Signature::read_size(const Json& size, const Json& program) {
-  if (size.contains("as_int")) {
-    const auto fixed = size.at("as_int").get<int64_t>();
-    return {Expression(fixed), {std::to_string(fixed), fixed, fixed}};
-  }
-  Expression expression({});
-  try {
-    expression = Expression::parse(
-        size.at("as_expr").at("expr_str").get<std::string>(), [&](const auto& path) {
-          const auto [symbol, is_new] = symbol_by_name_.emplace(path.back(), symbols_.size());
-          if (is_new) symbols_.push_back(path.back());
-          return symbol->second;
-        });
-  } catch (const Error&) {
-    return {expression, {"?"}};
-  }
-  ExportedSize described{expression.text(symbols_)};
-  // SymPy writes a product without spaces.
-  std::string key = described.text;
-  for (size_t at = 0; (at = key.find(" * ")) != std::string::npos;) key.replace(at, 3, "*");
-  std::erase_if(key, [](char c) { return c == '(' || c == ')'; });
-  const Json& ranges = program.at("range_constraints");
-  if (const auto range = ranges.find(key); range != ranges.end()) {
-    // The exporter assumes that a size is at least 2, and Python lets 0 and 1 pass even so.
-    if (const Json& min = range->at("min_val"); min.is_number() && min > 2) described.min = min;
-    if (const Json& max = range->at("max_val"); max.is_number()) described.max = max;
-  }
-  return {expression, described};
 }
 
 void Signature::order_rules() {

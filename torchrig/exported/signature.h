@@ -2,18 +2,33 @@
 
 #include <map>
 
-#include "torchrig/graph/expression.h"
 #include "torchrig/exported/values.h"
-#include "torchrig/io/pt2_archive.h"
+#include "torchrig/graph/expression.h"
+#include "torchrig/graph/graph.h"
 
 namespace torchrig::detail {
+
+/// What a file says of a program's flat inputs and outputs.
+struct DeclaredValues {
+  struct Value {
+    std::string name;
+    ValueInfo type;
+    std::optional<c10::IValue> fixed = {};
+  };
+
+  std::vector<Value> inputs;
+  std::vector<Value> outputs;
+  /// The least and the most that a size may be, by its text.
+  std::map<std::string, std::pair<int64_t, int64_t>> ranges;
+  /// Conditions on the inputs, in Python.
+  std::vector<std::string> guards;
+};
 
 /// What a program's flat inputs and outputs were at export, and the conditions that its graph rests
 /// on. A graph that is run outside them may give wrong numbers without an error.
 class Signature {
  public:
-  Signature(const Json& program, const std::vector<std::string>& input_names,
-            const std::vector<std::string>& output_names, const Pt2Archive& archive);
+  explicit Signature(const DeclaredValues& declared);
 
   const std::vector<ExportedValue>& inputs() const { return inputs_; }
   const std::vector<ExportedValue>& outputs() const { return outputs_; }
@@ -41,9 +56,7 @@ class Signature {
     std::optional<size_t> finds = {};
   };
 
-  ExportedValue read_value(const std::string& name, const Json& argument, const Json& program,
-                           std::vector<Expression>& sizes, const Pt2Archive& archive);
-  std::pair<Expression, ExportedSize> read_size(const Json& size, const Json& program);
+  void add_rules(size_t input, const Shape& sizes);
   void order_rules();
   void read_guard(const std::string& code);
   size_t find_measure(const std::vector<std::string>& path);

@@ -5,8 +5,10 @@
 namespace torchrig::detail {
 namespace {
 
-// Between floating dtypes it may not be one, once the module has been cast.
-bool is_certain_conversion(const Node& node, const Values& values) {
+// For the operators that only sometimes give a view. A conversion between floating dtypes may be
+// none, once the module has been cast.
+bool is_sure_to_copy(const Node& node, const Values& values) {
+  if (node.calls("aten::einsum")) return node.operands[1].items.size() > 1;
   if (!node.calls("aten::to") && !node.calls("aten::type_as")) return false;
   if (const Operand* copy = node.argument("copy"); copy != nullptr && copy->constant == true)
     return true;
@@ -24,7 +26,7 @@ std::vector<ValueId> bases_of(const Node& node, const Values& values) {
   if (memory == OperatorTraits::Memory::Anywhere) return reads_of(node);
   std::vector<Operand> bases;
   if (node.in_eval) bases.push_back(*node.in_eval);
-  for (size_t i = 0; i < node.operands.size() && !is_certain_conversion(node, values); ++i) {
+  for (size_t i = 0; i < node.operands.size() && !is_sure_to_copy(node, values); ++i) {
     const bool returns_alias =
         std::ranges::any_of(node.op().schema().returns(), &c10::Argument::alias_info);
     if ((i == 0 && memory == OperatorTraits::Memory::InFirst) ||
@@ -58,7 +60,7 @@ Aliases::Aliases(const Graph& graph, const Values& values)
     for (const Node& node : each->nodes) {
       const std::vector<ValueId> targets = written_by(node);
       written.insert(written.end(), targets.begin(), targets.end());
-      if (!node.graphs.empty()) {
+      if (!node.graphs.empty() || node.kind == Node::Kind::Backward) {
         follow_inner_graphs(node, values);
         continue;
       }
@@ -75,12 +77,14 @@ Aliases::Aliases(const Graph& graph, const Values& values)
 void Aliases::follow_inner_graphs(const Node& node, const Values& values) {
   const bool runs_once = node.kind == Node::Kind::Cond || node.kind == Node::Kind::GradMode ||
                          node.kind == Node::Kind::Autocast || node.kind == Node::Kind::Recompute;
+  for (size_t i = 0; node.kind == Node::Kind::Backward && i < node.results.size(); ++i)
+    add(node.results[i].values, reads_of(node.operands[3 + i]), values);
   for (const Graph& inner : node.graphs) {
     if (!runs_once) {
       std::vector<ValueId> bases = reads_of(node);
       std::ranges::copy(reads_of(inner.outputs), std::back_inserter(bases));
       add(inner.inputs, bases, values);
-      add(results_of(node), bases, values);
+      if (node.kind != Node::Kind::Backward) add(results_of(node), bases, values);
       continue;
     }
     const auto given = std::span(node.operands).last(inner.inputs.size());

@@ -14,8 +14,8 @@ class Aliases {
   bool may_be_written(ValueId value) const { return written_[value]; }
   /// Whether it may be in the memory of an output.
   bool may_escape(ValueId value) const { return escaping_[value]; }
-  /// Takes time in proportion to the program.
-  bool may_alias(ValueId a, ValueId b) const { return aliases_of({a})[b]; }
+  /// For each value, whether it may share memory with one of these.
+  std::vector<bool> aliases_of(std::vector<ValueId> some) const;
 
  private:
   using Edges = std::vector<std::vector<ValueId>>;
@@ -23,8 +23,6 @@ class Aliases {
   void follow_inner_graphs(const Node& node, const Values& values);
   void add(const std::vector<ValueId>& views, const std::vector<ValueId>& bases,
            const Values& values);
-  /// For each value, whether it may share memory with one of these.
-  std::vector<bool> aliases_of(std::vector<ValueId> some) const;
 
   /// For each value those that it may be a view of, and the reverse. Past the values come hubs,
   /// through which many views have many bases.

@@ -23,7 +23,7 @@ std::vector<size_t> order_of_use(const Graph& graph) {
     }
   };
   for (const Node& node : graph.nodes) {
-    if (node.graphs.size() == 1 && node.graphs[0].inputs.size() <= node.operands.size()) {
+    if (node.graphs.size() == 1 && node.kind != Node::Kind::Backward) {
       const auto given = std::span(node.operands).last(node.graphs[0].inputs.size());
       for (const size_t i : order_of_use(node.graphs[0])) use(reads_of(given[i]));
     }

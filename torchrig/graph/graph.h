@@ -50,6 +50,23 @@ struct Result {
   bool is_list = false;
 };
 
+/// What Python's stack trace shows of a node.
+struct Origin {
+  /// Where a flag such as dropout's `train` came from.
+  enum class Mode : uint8_t { Unknown, Layer, Literal, Default };
+  /// Whether it is in the forward() of a torch.autograd.Function. Where export traces that under
+  /// no_grad, it is certain.
+  enum class Function : uint8_t { No, Likely, Certain };
+
+  Mode mode = Mode::Unknown;
+  Function function = Function::No;
+  /// These may have been decomposed into other operators.
+  bool is_of_instance_norm = false;
+  bool is_of_dropout = false;
+  /// Whether its line uses `.data`, which hides a write from autograd.
+  bool uses_data = false;
+};
+
 struct Node;
 
 struct Graph {
@@ -68,15 +85,23 @@ struct Node {
     WriteInput,  ///< (input, new value)
     Cond,        ///< (condition, inputs...), with a graph for true and one for false.
     While,       ///< (carried..., others...), with a graph for the condition and one for the body.
-    GradMode,    ///< (enabled, inputs...)
+    GradMode,    ///< (enabled, inputs...). With None, it leaves the mode as it is.
     Autocast,    ///< (device, dtype, enabled, cache, inputs...)
     Recompute,   ///< (inputs...), of which the first `kept` are weights and constants.
+    /// (C, S, C carried, S stepped through, others...). Its graph gives the carried, and what is
+    /// stacked.
+    Scan,
+    /// (R, I, error, R results, I inputs, saved...). It gives the results, with a gradient for the
+    /// inputs from its graph, which takes that of the results and the saved. With no graph,
+    /// backward throws the error.
+    Backward,
+    Transform,  ///< (name, arguments...): a step into or out of vmap or jvp.
   };
 
   /// What the text form calls the kinds.
-  static constexpr auto kKindNames =
-      std::to_array<std::string_view>({"", "", "write_state", "write_input", "cond", "while_loop",
-                                       "grad_mode", "autocast", "recompute"});
+  static constexpr auto kKindNames = std::to_array<std::string_view>(
+      {"", "", "write_state", "write_input", "cond", "while_loop", "grad_mode", "autocast",
+       "recompute", "scan", "backward", "transform"});
 
   const c10::OperatorHandle& op() const { return *handle; }  // NOLINT(*-unchecked-optional-access)
   /// Whether it calls this operator, in any overload.
@@ -89,6 +114,8 @@ struct Node {
     return const_cast<Node*>(this)->argument(name);
   }
   uint32_t layer() const { return layers.back(); }
+  /// One of the numbers that the operands of a Scan or a Backward start with.
+  size_t count(size_t index) const { return operands[index].constant.toInt(); }
 
   Kind kind = Kind::Operator;
   std::optional<c10::OperatorHandle> handle = {};
@@ -101,8 +128,7 @@ struct Node {
   std::vector<uint32_t> layers = {0};
   /// If not 0, the number of the block that Python checkpointed it in.
   uint32_t checkpoint = 0;
-  /// Whether it is a piece of an InstanceNorm that was decomposed.
-  bool is_of_instance_norm = false;
+  Origin origin = {};
   /// Whether it is a BatchNorm, whose Python function refuses one value for each channel.
   bool checks_rows = false;
   /// If set, the node does not run while its layer is in eval mode, and this is its first result.

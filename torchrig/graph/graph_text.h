@@ -40,5 +40,8 @@ void verify(const Graph& graph, const Values& values);
 
 /// An operator's name with its overload, a function's, or the kind's.
 std::string name_of(const Node& node);
+std::string constant_text(const c10::IValue& value);
+/// The reverse of dtype_name().
+std::optional<at::ScalarType> dtype_by_name(std::string_view name);
 
 }  // namespace torchrig::detail

@@ -32,7 +32,8 @@ class Layers {
   std::optional<uint32_t> find(const std::string& name) const;
 
   /// The layers in a node's nn_module_stack, whose classes it takes note of. Empty if it has none.
-  std::vector<uint32_t> enter(std::string_view stack);
+  /// `prefix` comes before each name, and ends with a dot.
+  std::vector<uint32_t> enter(std::string_view stack, const std::string& prefix);
 
   size_t size() const { return all_.size(); }
   Layer& operator[](size_t index) { return all_[index]; }

@@ -18,24 +18,28 @@ struct OperatorFamily {
   bool does_io = false;
 };
 
-// ATen's operators. Those that LibTorch tags as pointwise need an entry only if they are composite.
+// ATen's operators and our own. Those that LibTorch tags as pointwise need an entry only if they
+// are composite.
 constexpr auto kOperatorTable = std::to_array<OperatorFamily>({
     {"_assert_scalar empty empty_like full full_like new_empty new_full new_ones new_zeros ones "
      "ones_like rand rand_like randn randn_like sym_numel sym_size zeros zeros_like",
      Dims::Blind},
     {"sym_storage_offset sym_stride", Dims::Blind, Memory::Declared, true},
     {"__and__ __or__ __xor__ _to_copy alias clip clone contiguous copy detach elu expand expand_as "
-     "fill floor_divide gelu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid masked_fill "
+     "divide fill floor_divide multiply negative subtract true_divide gelu hardsigmoid hardswish "
+     "hardtanh leaky_relu log_sigmoid masked_fill "
      "mish "
      "native_dropout relu6 repeat rsub selu silu softplus square to where",
      Dims::Pointwise},
-    {"alpha_dropout dropout feature_alpha_dropout feature_dropout type_as", Dims::Pointwise,
-     Memory::InFirst},
+    {"alpha_dropout dequantize_per_tensor quantize_per_tensor dropout feature_alpha_dropout "
+     "feature_dropout type_as",
+     Dims::Pointwise, Memory::InFirst},
     {"flatten reshape reshape_as squeeze unflatten unsqueeze", Dims::Reshape},
     {"view view_as", Dims::Reshape, Memory::Declared, true},
     {"_unsafe_view", Dims::Reshape, Memory::InFirst, true},
     {"mT numpy_T permute swapaxes t transpose", Dims::Permute},
-    {"_log_softmax _softmax all amax amin any argmax argmin argsort cat chunk concat cumprod "
+    {"_log_softmax _softmax all amax amin any argmax argmin argsort cat chunk concat concatenate "
+     "diff cumprod "
      "cumsum "
      "flip glu linalg_vector_norm log_softmax logsumexp max mean min norm prod repeat_interleave "
      "roll select softmax sort split split_with_sizes std sum tensor_split topk unbind var "
@@ -63,7 +67,10 @@ constexpr auto kOperatorTable = std::to_array<OperatorFamily>({
     {"embedding", Dims::Embedding},
     {"index", Dims::Index},
     {"arange", Dims::Range},
-    {"cross_entropy_loss nll_loss_nd outer"},
+    {"_weight_norm affine_grid_generator bilinear cdist column_stack cosine_similarity cross "
+     "cross_entropy_loss diag dstack embedding_bag frobenius_norm grid_sampler hstack inner "
+     "linalg_matmul linalg_matrix_norm linalg_norm linalg_vecdot nll_loss_nd nms outer "
+     "pairwise_distance roi_align take_along_dim tensordot tile vstack"},
     {"_reshape_alias as_strided as_strided_copy as_strided_scatter view_as_complex", Dims::Unknown,
      Memory::Declared, true},
     {"resize resize_as set", Dims::Unknown, Memory::Anywhere, true},
@@ -84,9 +91,8 @@ const OperatorFamily* family_of(std::string_view name) {
 }
 
 std::string_view aten_name(std::string_view name) {
-  constexpr std::string_view kAten = "aten::";
-  if (!name.starts_with(kAten)) return {};
-  name.remove_prefix(kAten.size());
+  if (!name.starts_with("aten::") && !name.starts_with("torchrig::")) return {};
+  name.remove_prefix(name.find(':') + 2);
   if (name.ends_with('_') && !name.ends_with("__")) name.remove_suffix(1);
   return name;
 }
@@ -140,7 +146,8 @@ OperatorTraits traits_of(const c10::OperatorHandle& op) {
   // A composite may return an argument without saying so.
   if (!op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
     traits.memory = Memory::Declared;
-  if (is_tagged_pointwise(traits.name)) traits.dims = Dims::Pointwise;
+  if (op.hasTag(at::Tag::pointwise) || is_tagged_pointwise(traits.name))
+    traits.dims = Dims::Pointwise;
   traits.reads_strides = false;
   return traits;
 }

@@ -34,7 +34,8 @@ struct OperatorTraits {
     Range,
   };
 
-  /// ATen's, without the overload, and the same for the in-place form. Empty for other operators.
+  /// ATen's or ours, without the overload, and the same for the in-place form. Empty for other
+  /// operators.
   std::string_view name = {};
   Memory memory = Memory::Anywhere;
   Dims dims = Dims::Unknown;

@@ -8,15 +8,6 @@
 namespace torchrig::detail {
 namespace {
 
-std::optional<at::ScalarType> dtype_named(std::string_view name) {
-#define TORCHRIG_DTYPE(_, name) at::ScalarType::name,
-  for (const at::ScalarType dtype : {AT_FORALL_SCALAR_TYPES_WITH_COMPLEX(TORCHRIG_DTYPE)}) {
-    if (dtype_name(dtype) == name) return dtype;
-  }
-#undef TORCHRIG_DTYPE
-  return std::nullopt;
-}
-
 // Recursive descent. A line break is a token, since it ends a node.
 class GraphParser {
  public:
@@ -106,7 +97,7 @@ class GraphParser {
     expect(":");
     const std::string type = word();
     value.is_tensor = type == "tensor" || take("[");
-    if (const auto dtype = dtype_named(type); dtype && value.is_tensor) {
+    if (const auto dtype = dtype_by_name(type); dtype && value.is_tensor) {
       value.dtype = *dtype;
       value.sizes = shape("]");
       value.strides =
@@ -136,7 +127,7 @@ class GraphParser {
     const char* end = text.data() + text.size();
     if (int64_t whole = 0; std::from_chars(text.data(), end, whole).ptr == end) return whole;
     if (double real = 0; std::from_chars(text.data(), end, real).ptr == end) return real;
-    if (const auto dtype = dtype_named(text)) return *dtype;
+    if (const auto dtype = dtype_by_name(text)) return *dtype;
     reject("a constant");
   }
 
@@ -220,6 +211,15 @@ class GraphParser {
 };
 
 }  // namespace
+
+std::optional<at::ScalarType> dtype_by_name(std::string_view name) {
+#define TORCHRIG_DTYPE(_, name) at::ScalarType::name,
+  for (const at::ScalarType dtype : {AT_FORALL_SCALAR_TYPES_WITH_COMPLEX(TORCHRIG_DTYPE)}) {
+    if (dtype_name(dtype) == name) return dtype;
+  }
+#undef TORCHRIG_DTYPE
+  return std::nullopt;
+}
 
 ParsedGraph parse_graph(std::string_view text) {
   ParsedGraph parsed = GraphParser(text).parse();

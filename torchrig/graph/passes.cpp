@@ -116,9 +116,15 @@ void fix_modes(Graph& graph, const std::vector<bool>& is_training) {
     }
     return nullptr;
   });
+  // After run_decompositions(), a buffer that has not changed is still written back.
+  std::erase_if(graph.nodes, [](const Node& node) {
+    return node.kind == Node::Kind::WriteState &&
+           reads_of(node.operands[0]) == reads_of(node.operands[1]);
+  });
 }
 
-Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants, Values& values) {
+Graph split_off_constants(Graph& graph, const std::vector<ValueId>& constants, Values& values,
+                          bool fold) {
   const Aliases aliases(graph, values);
   std::vector<bool> is_constant(values.size());
   for (const ValueId value : constants) is_constant[value] = !aliases.may_be_written(value);
@@ -131,7 +137,7 @@ Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants, Values
   std::vector<Node> rest;
   for (Node& node : graph.nodes) {
     const bool folds =
-        is_pure(node) &&
+        fold && is_pure(node) &&
         std::ranges::all_of(reads_of(node), [&](ValueId value) { return is_constant[value]; }) &&
         std::ranges::all_of(results_of(node), can_keep) &&
         std::ranges::count(node.operands, Operand::Kind::ByMode, &Operand::kind) == 0;

@@ -18,9 +18,11 @@ void eliminate_dead_code(Graph& graph);
 /// Leaves only what runs with the layers in these modes.
 void fix_modes(Graph& graph, const std::vector<bool>& is_training);
 
-/// Moves the nodes that depend on `constants` alone into a graph of their own. That takes the
-/// constants, and gives the values that `graph` needs beside its inputs.
-Graph fold_constants(Graph& graph, const std::vector<ValueId>& constants, Values& values);
+/// Moves `constants` from the graph's inputs into a graph of their own, and with `fold` the nodes
+/// that depend on them alone too. That gives the values that `graph` now takes after its other
+/// inputs.
+Graph split_off_constants(Graph& graph, const std::vector<ValueId>& constants, Values& values,
+                          bool fold);
 
 /// Fills in Node::last_uses and Graph::unread. This comes after all other changes.
 void mark_last_uses(Graph& graph);

@@ -15,22 +15,6 @@ std::string float_text(double number) {
   return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
 }
 
-std::string constant_text(const c10::IValue& value) {
-  if (value.isTensor())
-    return value.toTensor().defined() ? constant_text(value.toTensor().item()) : "None";
-  if (value.isDouble()) return float_text(value.toDouble());
-  if (value.isString()) return '"' + escape(value.toStringRef()) + '"';
-  if (value.isDevice()) return concat("device(\"", value.toDevice(), "\")");
-  if (value.isComplexDouble()) {
-    return concat("complex(", float_text(value.toComplexDouble().real()), ", ",
-                  float_text(value.toComplexDouble().imag()), ')');
-  }
-  if (!value.isList()) return concat(value);
-  std::vector<std::string> items;
-  std::ranges::transform(value.toListRef(), std::back_inserter(items), constant_text);
-  return '[' + comma_list(items) + ']';
-}
-
 std::string shape_text(const Shape& shape) {
   std::vector<std::string> sizes;
   std::ranges::transform(shape, std::back_inserter(sizes), &Size::text);
@@ -142,6 +126,22 @@ class GraphPrinter {
 };
 
 }  // namespace
+
+std::string constant_text(const c10::IValue& value) {
+  if (value.isTensor())
+    return value.toTensor().defined() ? constant_text(value.toTensor().item()) : "None";
+  if (value.isDouble()) return float_text(value.toDouble());
+  if (value.isString()) return '"' + escape(value.toStringRef()) + '"';
+  if (value.isDevice()) return concat("device(\"", value.toDevice(), "\")");
+  if (value.isComplexDouble()) {
+    return concat("complex(", float_text(value.toComplexDouble().real()), ", ",
+                  float_text(value.toComplexDouble().imag()), ')');
+  }
+  if (!value.isList()) return concat(value);
+  std::vector<std::string> items;
+  std::ranges::transform(value.toListRef(), std::back_inserter(items), constant_text);
+  return '[' + comma_list(items) + ']';
+}
 
 std::string name_of(const Node& node) {
   if (node.kind == Node::Kind::Operator) return c10::toString(node.op().operator_name());

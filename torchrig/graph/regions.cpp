@@ -3,6 +3,8 @@
 #include <map>
 #include <set>
 
+#include "torchrig/graph/operators.h"
+
 namespace torchrig::detail {
 namespace {
 
@@ -38,7 +40,9 @@ void add_regions(Graph& graph, const std::vector<bool>& chosen, const std::vecto
   for (auto first = graph.nodes.begin(); first != graph.nodes.end();) {
     const int64_t region = region_of(*first);
     if (region == 0) {
-      for (Graph& inner : first->graphs) add_regions(inner, chosen, reads, values);
+      for (Graph& inner : first->graphs) {
+        if (first->kind != Node::Kind::Backward) add_regions(inner, chosen, reads, values);
+      }
       nodes.push_back(std::move(*first++));
       continue;
     }
@@ -69,6 +73,38 @@ RunBorder::RunBorder(std::span<const Node> nodes, const std::vector<uint32_t>& r
   for (const auto& [value, count] : reads_inside) {
     if (reads[value] > count) outputs.push_back(value);
   }
+}
+
+Graph take_tail(Graph& graph, size_t first, const std::vector<ValueId>& inputs,
+                std::vector<Operand> outputs, const Values& values) {
+  Graph tail{.inputs = inputs, .nodes = {}, .outputs = std::move(outputs)};
+  std::set<ValueId> inside(inputs.begin(), inputs.end());
+  std::set<ValueId> taken;
+  const auto take = [&](const std::vector<ValueId>& reads) {
+    for (const ValueId value : reads) {
+      if (!inside.contains(value)) taken.insert(value);
+    }
+  };
+  std::vector<Node> staying;
+  for (Node& node : std::span(graph.nodes).subspan(first)) {
+    const std::vector<ValueId> results = results_of(node);
+    if (is_pure(node) &&
+        std::ranges::none_of(results, [&](ValueId value) { return values[value].is_tensor; }) &&
+        std::ranges::none_of(reads_of(node),
+                             [&](ValueId value) { return inside.contains(value); })) {
+      staying.push_back(std::move(node));
+      continue;
+    }
+    take(reads_of(node));
+    inside.insert(results.begin(), results.end());
+    node.checkpoint = 0;
+    tail.nodes.push_back(std::move(node));
+  }
+  take(reads_of(tail.outputs));
+  tail.inputs.insert(tail.inputs.end(), taken.begin(), taken.end());
+  graph.nodes.resize(first);
+  std::ranges::move(staying, std::back_inserter(graph.nodes));
+  return tail;
 }
 
 void add_recomputation(Graph& graph, const std::vector<bool>& chosen, const Values& values) {

@@ -33,7 +33,7 @@ MaybeDim beside_dimensions(const Node& node, const RowOperand& in, int64_t resul
   const auto dims = dimensions_in(node, node.argument("dims") != nullptr ? "dims" : "dim", in.rank);
   const auto before = std::ranges::count_if(dims, [&](int64_t dim) { return dim < in.dim; });
   return dim_if(!dims.empty() && std::ranges::count(dims, in.dim) == 0 &&
-                    has_word("self tensors", in.argument),
+                    has_word("self tensors prepend append", in.argument),
                 result_rank == in.rank ? in.dim : in.dim - before);
 }
 

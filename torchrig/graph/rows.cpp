@@ -98,6 +98,9 @@ class RowProof {
       if (node.kind == Node::Kind::GradMode || node.kind == Node::Kind::Autocast ||
           node.kind == Node::Kind::Recompute) {
         if (const Node* inner = follow_region(node)) return inner;
+      } else if (node.kind == Node::Kind::Backward) {
+        if (!hand_on(std::span(node.operands).subspan(3, node.count(0)), results_of(node)))
+          return &node;
       } else if (!passes(node)) {
         return &node;
       }
@@ -107,14 +110,21 @@ class RowProof {
 
   const Node* follow_region(const Node& node) {
     const Graph& inner = node.graphs[0];
-    const auto given = std::span(node.operands).last(inner.inputs.size());
-    for (size_t i = 0; i < given.size(); ++i) layouts_[inner.inputs[i]] = layout_of(given[i]);
-    const Node* failing = first_that_fails(inner);
+    if (!hand_on(std::span(node.operands).last(inner.inputs.size()), inner.inputs)) return &node;
+    if (const Node* failing = first_that_fails(inner)) return failing;
     for (size_t i = 0; i < node.results.size(); ++i) {
-      for (const ValueId result : node.results[i].values)
-        layouts_[result] = layout_of(inner.outputs[i]);
+      const std::vector<ValueId>& made = node.results[i].values;
+      if (!made.empty() && !hand_on({&inner.outputs[i], 1}, made)) return &node;
     }
-    return failing;
+    return nullptr;
+  }
+
+  // For values that are others under a new name. A damaged file may give them other sizes.
+  bool hand_on(std::span<const Operand> from, const std::vector<ValueId>& to) {
+    return std::ranges::equal(from, to, [&](const Operand& old, ValueId value) {
+      layouts_[value] = layout_of(old);
+      return !layouts_[value] || values_[old.value].sizes == values_[value].sizes;
+    });
   }
 
   bool passes(const Node& node) {

@@ -19,6 +19,22 @@ bool fits_its_graphs(const Node& node, size_t graphs, size_t settings) {
          });
 }
 
+// Whether it starts with two counts, of operands that follow the first `settings`.
+bool has_counts(const Node& node, size_t settings) {
+  const auto is_count = [&](size_t i) {
+    return node.operands[i].constant.isInt() && node.count(i) < node.operands.size();
+  };
+  return node.operands.size() >= settings && is_count(0) && is_count(1) &&
+         settings + node.count(0) + node.count(1) <= node.operands.size();
+}
+
+bool is_backward(const Node& node) {
+  if (!has_counts(node, 3) || node.results.size() != node.count(0)) return false;
+  if (node.graphs.empty()) return node.operands[2].constant.isString();
+  return node.graphs.size() == 1 && node.graphs[0].outputs.size() == node.count(1) &&
+         node.graphs[0].inputs.size() + node.count(1) + 3 == node.operands.size();
+}
+
 bool has_its_kinds_form(const Node& node) {
   switch (node.kind) {
     case Node::Kind::Operator:
@@ -41,6 +57,13 @@ bool has_its_kinds_form(const Node& node) {
       return fits_its_graphs(node, 1, 4);
     case Node::Kind::Recompute:
       return fits_its_graphs(node, 1, 0) && node.kept <= node.operands.size();
+    case Node::Kind::Scan:
+      return fits_its_graphs(node, 1, 2) && has_counts(node, 2) && node.count(1) > 0 &&
+             node.count(0) <= node.results.size();
+    case Node::Kind::Backward:
+      return is_backward(node);
+    case Node::Kind::Transform:
+      return node.graphs.empty() && !node.operands.empty() && node.operands[0].constant.isString();
   }
   return false;
 }

@@ -5,7 +5,7 @@
 #include "torchrig/io/distributed_checkpoint.h"
 #include "torchrig/io/json.h"
 #include "torchrig/io/pack_format.h"
-#include "torchrig/io/pt2_archive.h"
+#include "torchrig/io/pt2_programs.h"
 #include "torchrig/io/safetensors.h"
 #include "torchrig/io/shards.h"
 #include "torchrig/io/share_list.h"
@@ -66,6 +66,7 @@ std::string_view foreign_format(std::string_view head) {
   return {};
 }
 
+// The folder itself, if it has the programs of one model.
 fs::path weights_in(const fs::path& folder) {
   // What transformers' Trainer puts beside the weights.
   const Patterns trainer_files{"training_args.bin", "optimizer.pt", "optimizer.bin",
@@ -93,6 +94,7 @@ fs::path weights_in(const fs::path& folder) {
       const std::string whole = found[0].substr(0, found[0].rfind(".index."));
       return folder / (std::ranges::binary_search(names, whole) ? whole : found[0]);
     }
+    if (found.size() > 1 && found[0].ends_with(".pt2")) return folder;
     if (found.size() > 1) {
       fail_on(folder, "the folder has several files of weights: ", escape(comma_list(found, 10)),
               ". Name one of them.");
@@ -123,7 +125,7 @@ Contents read_one(const fs::path& path, bool may_be_index) {
     return list_tensors(archive);
   }
   const ZipArchive zip(file);
-  if (Pt2Archive::is_in(zip)) return Pt2Archive(zip).contents();
+  if (Pt2Archive::is_in(zip)) return contents_of(open_programs(zip));
   TorchArchive archive(zip);
   return list_tensors(archive);
 }
@@ -192,7 +194,8 @@ Contents read_contents(const fs::path& path) {
   std::error_code ignored;  // Opening the path gives the reason.
   if (fs::is_directory(path, ignored)) {
     if (fs::exists(path / kDistributedMetadata, ignored)) return read_distributed_checkpoint(path);
-    return read_file(weights_in(path));
+    const fs::path weights = weights_in(path);
+    return weights == path ? contents_of(open_programs(path)) : read_file(weights);
   }
   if (path.filename() == kDistributedMetadata)
     return read_distributed_checkpoint(path.parent_path());

@@ -49,26 +49,32 @@ bool Pt2Archive::is_in(const ZipArchive& zip) {
   return zip.has("archive_format") || zip.has("serialized_exported_program.json");
 }
 
-Pt2Archive::Pt2Archive(ZipArchive zip, std::string program)
-    : zip_(std::move(zip)), name_(std::move(program)) {
-  if (!zip_.has("archive_format")) reject_old_archive(path());
-  if (zip_.has("byteorder") && zip_.read("byteorder") == "big")
-    fail_on(path(), "it was written on a big-endian machine. Export it on a little-endian one.");
-  if (const std::string version = zip_.read("archive_version"); version != "0") {
-    fail_on(path(), "a .pt2 archive of version ", quote(version),
+std::vector<std::string> Pt2Archive::programs_in(const ZipArchive& zip) {
+  const std::filesystem::path& path = zip.file()->path();
+  if (!zip.has("archive_format")) reject_old_archive(path);
+  if (zip.has("byteorder") && zip.read("byteorder") == "big")
+    fail_on(path, "it was written on a big-endian machine. Export it on a little-endian one.");
+  if (const std::string version = zip.read("archive_version"); version != "0") {
+    fail_on(path, "a .pt2 archive of version ", quote(version),
             ", but this torchrig reads version 0. Update torchrig.");
   }
-  const std::vector<std::string> records = zip_.names();
-  const std::set<std::string> graphs = names_between(records, "models/", ".json");
-  std::set<std::string> all = names_between(records, "data/aotinductor/", "/");
-  all.insert(graphs.begin(), graphs.end());
-  if (all.empty()) damaged("it has no program");
-  if (name_.empty() && all.size() == 1) name_ = *all.begin();
-  if (!all.contains(name_)) {
-    fail_on(path(), "its programs are ", escape(comma_list({all.begin(), all.end()}, 20)),
+  const std::vector<std::string> records = zip.names();
+  std::set<std::string> all = names_between(records, "models/", ".json");
+  all.merge(names_between(records, "data/aotinductor/", "/"));
+  if (all.empty())
+    fail_on(path, "the exported program is damaged: it has no program. Export it again.");
+  return {all.begin(), all.end()};
+}
+
+Pt2Archive::Pt2Archive(ZipArchive zip, std::string program)
+    : zip_(std::move(zip)), name_(std::move(program)) {
+  const std::vector<std::string> all = programs_in(zip_);
+  if (name_.empty() && all.size() == 1) name_ = all[0];
+  if (!std::ranges::binary_search(all, name_)) {
+    fail_on(path(), "its programs are ", escape(comma_list(all, 20)),
             ". Choose one with ExportedOptions::program.");
   }
-  is_native_ = !graphs.contains(name_);
+  is_native_ = !zip_.has("models/" + name_ + ".json");
 }
 
 void Pt2Archive::damaged(const std::string& how) const {
@@ -81,8 +87,8 @@ Json Pt2Archive::read_json_record(const std::string& record) const {
   return parse_json(zip_.read(record), path());
 }
 
-Json Pt2Archive::read_program() const {
-  Json program = read_json_record("models/" + name_ + ".json");
+Json Pt2Archive::read_program(const std::string& record) const {
+  Json program = read_json_record(record.empty() ? "models/" + name_ + ".json" : record);
   const auto major =
       expecting_schema([&] { return program.at("schema_version").at("major").get<int64_t>(); });
   if (major < kSchemaMajor) reject_old_archive(path());
@@ -139,7 +145,7 @@ void Pt2Archive::add_payloads(const std::string& kind, std::vector<Payload>& all
     const Json& entry = config.at(name);
     // Field by field: if one of them threw, g++ 15 would destroy a nested initialiser twice.
     Payload& payload = all.emplace_back();
-    payload.stored.name = name;
+    payload.stored.name = prefix_ + name;
     payload.record = folder + entry.at("path_name").get<std::string>();
     payload.is_state = kind == "weights";
     payload.is_parameter = entry.at("is_param");
@@ -173,27 +179,6 @@ std::vector<Pt2Archive::Payload> Pt2Archive::payloads() const {
     add_payloads("constants", all);
   });
   return all;
-}
-
-Contents Pt2Archive::contents() const {
-  if (is_native_) {
-    fail_on(path(),
-            "an AOTInductor package, whose weights are inside its native code. Use the .pt2 from "
-            "torch.export.save that it was compiled from.");
-  }
-  Contents contents{.format = std::string(kPt2Format)};
-  for (Payload& payload : payloads()) {
-    if (!payload.is_state) payload.stored.name.insert(0, "CONSTANTS.");
-    payload.stored.incidental = !payload.is_state;
-    if (payload.stored.blob) {
-      contents.tensors.push_back(std::move(payload.stored));
-    } else {
-      contents.unreadable.push_back(payload.obstacle());
-    }
-  }
-  if (const std::string* twice = NameIndex(contents.tensors).repeated())
-    damaged(quote(*twice) + " comes twice");
-  return contents;
 }
 
 }  // namespace torchrig::detail

@@ -29,6 +29,9 @@ class Pt2Archive {
 
   static bool is_in(const ZipArchive& zip);
 
+  /// Sorted. Throws for an archive of a version that we do not read.
+  static std::vector<std::string> programs_in(const ZipArchive& zip);
+
   /// An empty name means the only program.
   explicit Pt2Archive(ZipArchive zip, std::string program = "");
 
@@ -38,11 +41,15 @@ class Pt2Archive {
   /// Whether the program is compiled code, with no graph beside it.
   bool is_native() const { return is_native_; }
 
-  /// Throws if its schema is not the one that we read.
-  Json read_program() const;
+  /// Where the program's module is in that of a larger one: "model.encoder.", or nothing. The names
+  /// of its payloads start with this.
+  const std::string& prefix() const { return prefix_; }
+  void set_prefix(std::string prefix) { prefix_ = std::move(prefix); }
+
+  /// Its own, or the one in that record. Throws if its schema is not the one that we read.
+  Json read_program(const std::string& record = "") const;
+  Json read_json_record(const std::string& record) const;
   std::vector<Payload> payloads() const;
-  /// What is not in the state dict is incidental, and named "CONSTANTS.NAME".
-  Contents contents() const;
 
   /// The archive has its own numbers for dtypes.
   at::ScalarType dtype(const Json& number) const;
@@ -59,11 +66,11 @@ class Pt2Archive {
   [[noreturn]] void damaged(const std::string& how) const;
 
  private:
-  Json read_json_record(const std::string& record) const;
   void add_payloads(const std::string& kind, std::vector<Payload>& all) const;
 
   ZipArchive zip_;
   std::string name_;
+  std::string prefix_;
   bool is_native_ = false;
 };
 

@@ -14,9 +14,4 @@ bool can_join(const TensorsByName& a, const TensorsByName& b);
 std::vector<TensorsByName> run_joined(ServedModel& model, const std::vector<Tensors>& requests,
                                       int runner);
 
-/// Decides on the batching of a model that is Untried. It reads the model's code, and then runs
-/// these inputs and others made from them, alone and together in both orders. If that shows
-/// nothing, the model stays Untried for a while.
-void try_batching(ServedModel& model, const Tensors& inputs, int runner);
-
 }  // namespace torchrig::detail

@@ -6,11 +6,8 @@
 
 #include "torchrig/core/environment.h"
 #include "torchrig/core/warnings.h"
-#include "torchrig/io/pt2_archive.h"
 #include "torchrig/pool/pipeline.h"
 #include "torchrig/server/description.h"
-#include "torchrig/server/row_flow.h"
-#include "torchrig/server/script_writes.h"
 #include "torchrig/server/worker.h"
 
 namespace torchrig::detail {
@@ -52,17 +49,17 @@ class FileModel : public ServedModel {
               "would a library's, add --trust-native-code.");
     if (is_native && !(description.inputs && description.outputs))
       fail_on(file.path,
-              "native code does not check its inputs. Give its inputs and outputs in a .json file "
+              "native code does not name its inputs and outputs. Give them in a .json file "
               "of the same name.");
     platform = file.is_script() ? "pytorch_torchscript"
                : is_native      ? "pytorch_aoti"
                                 : "pytorch_export";
     if (!is_native || files.worker_pool() == nullptr)
-      program_.emplace(file, files.options().device);
+      program_.emplace(file, files.options().device, description.has_shared_state);
     if (program_ && !is_native) pool(*program_);
     has_graph_ = !is_native && !file.is_script();
     if (!description.has_shared_state &&
-        (description.is_stateful || (program_ && changes_attributes(program_->module()))))
+        (description.is_stateful || (program_ && program_->changes_itself())))
       fail_on(file.path, kStateIsNotShared);
     needs_affinity = description.has_shared_state;
     describe(description);
@@ -83,14 +80,6 @@ class FileModel : public ServedModel {
       remote_->file.require_unchanged();
       throw status_error_for(error);
     }
-  }
-
-  bool looks_row_wise() const override {
-    const Json program =
-        Pt2Archive(ZipArchive(std::make_shared<const InputFile>(remote_->file.path)))
-            .read_program();
-    remote_->file.require_unchanged();
-    return keeps_rows_apart(program);
   }
 
   std::string obstacle() const override {
@@ -140,8 +129,8 @@ class FileModel : public ServedModel {
     if (has_graph_ && program_)
       signature.max_batch =
           std::min(description.max_batch.value_or(kUsualBatch), program_->most_rows());
-    if (signature.max_batch > 1 && !needs_affinity)
-      batching = description.max_batch ? Batching::On : Batching::Untried;
+    is_batched = signature.max_batch > 1 && !needs_affinity &&
+                 (description.max_batch || (program_ && program_->keeps_rows_apart()));
   }
 
   void check(const Tensors& inputs) const override {
@@ -156,12 +145,11 @@ class FileModel : public ServedModel {
     const auto call = [&](Pipeline* pipeline) {
       std::optional<InterceptScope> scope;
       if (pipeline != nullptr) scope.emplace(*pipeline);
-      if (program_)
-        outputs = program_->call(copies, affinity == runner ? LoadedProgram::BeforeWrite(
-                                                                  [this](const at::Tensor& tensor) {
-                                                                    mark_written(tensor);
-                                                                  })
-                                                            : nullptr);
+      // A pipeline sees the writes itself.
+      const LoadedProgram::BeforeWrite before_write = [&](const at::Tensor& tensor) {
+        if (pipeline == nullptr) mark_written(tensor);
+      };
+      if (program_) outputs = program_->call(copies, affinity == runner ? before_write : nullptr);
     };
     remote_->entry ? call_in_pool(*remote_->entry, call) : call(nullptr);
     return outputs;

@@ -7,6 +7,7 @@
 #include "torchrig/io/formats.h"
 #include "torchrig/io/pt2_archive.h"
 #include "torchrig/pool/script_state.h"
+#include "torchrig/server/script_writes.h"
 
 namespace torchrig::detail {
 namespace {
@@ -72,15 +73,17 @@ bool ProgramFile::is_native() const {
   const auto file = std::make_shared<const InputFile>(path);
   if (sniff(*file) != Format::Zip) return false;
   const ZipArchive zip(file);
-  return Pt2Archive::is_in(zip) && Pt2Archive(zip).is_native();
+  return Pt2Archive::is_in(zip) && Pt2Archive(zip, Pt2Archive::programs_in(zip)[0]).is_native();
 }
 
-LoadedProgram::LoadedProgram(const ProgramFile& file, at::Device device) : device_(device) {
+LoadedProgram::LoadedProgram(const ProgramFile& file, at::Device device, bool same_in_eval)
+    : device_(device), is_native_(file.is_native()) {
   if (file.is_script()) {
     script_ = load_script(file.path, device);
   } else {
-    exported_ = load_exported(
-        file.path, {.load_weights = false, .trust_native_code = file.trusts_native_code});
+    exported_ = load_exported(file.path, {.load_weights = false,
+                                          .trust_native_code = file.trusts_native_code,
+                                          .same_in_eval = same_in_eval});
   }
 }
 
@@ -90,8 +93,17 @@ ModuleView LoadedProgram::module() const {
 
 void LoadedProgram::find_own_tensors() {
   std::vector<at::Tensor> all = persistent_tensors(ModuleTree(module()));
-  if (!script_) std::ranges::move(constants_of(*exported_, device_), std::back_inserter(all));
+  if (!script_ && !is_native_) {
+    ExportedFacts facts = facts_of(*exported_, device_);
+    std::ranges::move(facts.constants, std::back_inserter(all));
+    written_ = std::move(facts.written);
+    keeps_rows_apart_ = facts.why_rows_may_mix.empty();
+  }
   watch_ = WriteWatch(all);
+}
+
+bool LoadedProgram::changes_itself() const {
+  return !written_.empty() || changes_attributes(module());
 }
 
 ServedSignature LoadedProgram::signature() const {
@@ -123,6 +135,10 @@ int64_t LoadedProgram::most_rows() const {
 
 FlatInputs LoadedProgram::flat_inputs(const Tensors& inputs, at::Device device) const {
   FlatInputs flat;
+  if (is_native_) {
+    for (const at::Tensor& input : inputs) flat.values.emplace_back(input.to(device));
+    return flat;
+  }
   auto next = inputs.begin();
   for (const ExportedValue& input : exported_->inputs()) {
     if (!input.fixed && next == inputs.end())
@@ -170,7 +186,10 @@ TensorsByName LoadedProgram::call_unwatched(const Tensors& inputs) const {
 TensorsByName LoadedProgram::call(const Tensors& inputs, const BeforeWrite& before_write) const {
   const c10::InferenceMode inference;
   const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
-  return watch_.run([&] { return call_unwatched(inputs); }, before_write);
+  if (script_) return watch_.run([&] { return call_unwatched(inputs); }, before_write);
+  if (!written_.empty() && !before_write) throw WritesToItself();
+  std::ranges::for_each(written_, std::cref(before_write));
+  return watch_.with_copies_of_own(call_unwatched(inputs));
 }
 
 }  // namespace torchrig::detail

@@ -26,11 +26,16 @@ class LoadedProgram {
  public:
   using BeforeWrite = WriteWatch::BeforeWrite;
 
-  LoadedProgram(const ProgramFile& file, at::Device device);
+  /// `same_in_eval` is as in ExportedOptions.
+  LoadedProgram(const ProgramFile& file, at::Device device, bool same_in_eval);
 
   ModuleView module() const;
-  /// Call this once a pool or a Weights has the module.
+  /// Call this once a pool or a Weights has the module, in eval mode, and before the next two.
   void find_own_tensors();
+  /// Whether its code shows that. TorchScript's writes to tensors show only in a call.
+  bool changes_itself() const;
+  /// Whether that is proved.
+  bool keeps_rows_apart() const { return keeps_rows_apart_; }
 
   /// For TorchScript, only the names in it are real.
   ServedSignature signature() const;
@@ -40,7 +45,7 @@ class LoadedProgram {
   /// Throws a StatusError for inputs that an exported program does not take.
   void check(const Tensors& inputs) const;
 
-  /// As WriteWatch::run().
+  /// As WriteWatch::run(). An exported program states its writes, and is not watched.
   TensorsByName call(const Tensors& inputs, const BeforeWrite& before_write) const;
 
  private:
@@ -50,7 +55,10 @@ class LoadedProgram {
   at::Device device_;
   Exported exported_ = nullptr;
   std::shared_ptr<torch::jit::Module> script_;
+  bool is_native_;
   WriteWatch watch_;
+  Tensors written_;
+  bool keeps_rows_apart_ = false;
 };
 
 }  // namespace torchrig::detail

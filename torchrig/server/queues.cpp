@@ -76,9 +76,4 @@ void Queues::take_more(const Inference::Key& key,
   drop_if_empty(found->second);
 }
 
-bool Queues::has_more(const Inference::Key& key) const {
-  const std::scoped_lock lock(mutex_);
-  return by_key_.contains(key);
-}
-
 }  // namespace torchrig::detail

@@ -41,7 +41,6 @@ class Queues : Immovable {
   /// Takes each request of that model that `wanted` chooses.
   void take_more(const Inference::Key& key, const std::function<bool(const Inference&)>& wanted,
                  std::vector<Inference>& taken);
-  bool has_more(const Inference::Key& key) const;
 
  private:
   struct Queue {

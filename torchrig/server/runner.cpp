@@ -23,7 +23,6 @@ class BatchRun {
       : runner_(runner), queues_(queues), found_(std::move(found)), model_(found_.ready()) {}
 
   void take(Inference first) {
-    const Inference::Key key = first.key;
     std::vector<Inference> batch;
     batch.push_back(std::move(first));
     if (int owner = -1; model_.needs_affinity &&
@@ -33,7 +32,7 @@ class BatchRun {
     const AtExit leave([&] {
       if (!model_.keeps_affinity) model_.affinity = -1;
     });
-    if (model_.batching == ServedModel::Batching::On) add_mates(batch);
+    if (model_.is_batched) add_mates(batch);
     std::vector<Tensors> inputs;
     std::erase_if(batch, [&](const Inference& each) {
       try {
@@ -49,11 +48,7 @@ class BatchRun {
         return true;
       }
     });
-    if (batch.empty()) return;
-    const bool has_rows = rows_of(batch[0].request.inputs) > 0;
-    if (run(batch, inputs) && has_rows && model_.batching == ServedModel::Batching::Untried &&
-        queues_.has_more(key))
-      try_batching(model_, inputs[0], runner_);
+    if (!batch.empty()) run(batch, inputs);
   }
 
  private:
@@ -93,14 +88,13 @@ class BatchRun {
     queues_.put_back(std::move(again), -1);
   }
 
-  // Whether they all ran well together.
-  bool run(std::span<Inference> batch, std::span<const Tensors> inputs) {
+  void run(std::span<Inference> batch, std::span<const Tensors> inputs) {
     const auto start = ServerClock::now();
     std::vector<TensorsByName> outputs;
     try {
       outputs = run_joined(model_, {inputs.begin(), inputs.end()}, runner_);
     } catch (const WritesToItself&) {
-      model_.batching = ServedModel::Batching::Off;
+      model_.is_batched = false;
       if (model_.signature.shared_state) {
         model_.needs_affinity = true;
         try_later(batch);
@@ -117,13 +111,11 @@ class BatchRun {
     } catch (const std::exception& error) {
       batch.size() == 1 ? fail_request(batch[0], error) : run_one_by_one(batch, inputs);
     }
-    if (outputs.empty()) return false;
+    if (outputs.empty()) return;
     found_.record->count([&](ModelStatistics& statistics) {
       int64_t rows = 0;
       for (const Inference& each : batch) {
-        rows += model_.batching == ServedModel::Batching::Off
-                    ? 1
-                    : std::max<int64_t>(1, rows_of(each.request.inputs));
+        rows += model_.is_batched ? std::max<int64_t>(1, rows_of(each.request.inputs)) : 1;
         statistics.queue.add(start - each.call->arrival);
       }
       statistics.add_execution(rows, std::ssize(batch), ServerClock::now() - start);
@@ -138,7 +130,6 @@ class BatchRun {
         fail_request(batch[i], error);
       }
     }
-    return true;
   }
 
   // So that a request that fails harms no other.

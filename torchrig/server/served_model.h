@@ -18,8 +18,6 @@ struct NoWorker : std::exception {};
 /// One version of a model, ready to be called. Runners are numbered from 0.
 class ServedModel : Immovable {
  public:
-  enum class Batching : uint8_t { Off, Untried, On };
-
   virtual ~ServedModel() = default;
 
   /// The request's inputs in the signature's order. Throws a StatusError unless they fit.
@@ -29,8 +27,6 @@ class ServedModel : Immovable {
   /// the above.
   virtual TensorsByName run(const Tensors& inputs, int runner, size_t requests) = 0;
 
-  /// Whether its code shows nothing that would mix the rows of a batch.
-  virtual bool looks_row_wise() const { return false; }
   /// Why it takes no requests now, if so.
   virtual std::string obstacle() const { return {}; }
   virtual PoolStats pool_stats() const { return {}; }
@@ -41,11 +37,8 @@ class ServedModel : Immovable {
   /// If not, only the names of the inputs are known.
   bool has_types = true;
 
-  std::atomic<Batching> batching = Batching::Off;
-  std::atomic<ServerClock::time_point> next_trial = ServerClock::time_point();
-  /// Only the runner that makes a trial of batching uses these.
-  int trials = 0;
-  bool is_row_wise = false;
+  /// Whether waiting requests are joined.
+  std::atomic<bool> is_batched = false;
   /// Whether only one runner may run it, and which, once that is settled.
   std::atomic<bool> needs_affinity = false;
   std::atomic<int> affinity = -1;

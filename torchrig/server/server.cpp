@@ -20,7 +20,7 @@ class FunctionModel : public detail::ServedModel {
     signature = own_signature;
     needs_affinity = true;
     keeps_affinity = false;
-    batching = signature.max_batch > 1 && !signature.shared_state ? Batching::On : Batching::Off;
+    is_batched = signature.max_batch > 1 && !signature.shared_state;
     if (!handle_ || signature.shared_state) return;
     const detail::ModuleTree& tree = entry_of(*handle_)->model.weights->tree();
     if (detail::changes_attributes(tree.nodes[0].module))

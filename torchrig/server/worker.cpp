@@ -32,7 +32,8 @@ class WorkerModel : Interceptor, Immovable {
       : exchange_(exchange),
         arena_(arena),
         device_(device),
-        program_(file, device),
+        // The front has refused what may not go on in eval mode.
+        program_(file, device, /*same_in_eval=*/true),
         weights_(ModuleTree(program_.module()),
                  file.is_native() ? std::filesystem::path() : file.path, {}, false, device,
                  INT64_MAX, file.path.filename()),
@@ -79,8 +80,11 @@ class WorkerModel : Interceptor, Immovable {
 
   // From now on it has a copy in this process.
   void take_over(const at::Tensor& tensor) {
-    const Region* region = weights_.find(tensor);
-    if (region == nullptr || std::exchange(places_[region->index], kOwn) == kOwn) return;
+    Region* region = weights_.find(tensor);
+    if (region == nullptr || places_[region->index] == kOwn) return;
+    if (places_[region->index] == kAbsent) ask(Message::Need, {region});
+    places_[region->index] = kOwn;
+    const NoInterception hidden;
     make_present(region->storage,
                  at::empty({0}, tensor.options().dtype(at::kByte)).set_(region->storage).clone());
   }

@@ -49,17 +49,20 @@ WriteWatch::WriteWatch(at::TensorList persistent) {
   }
 }
 
+TensorsByName WriteWatch::with_copies_of_own(TensorsByName outputs) const {
+  for (auto& [name, tensor] : outputs) {
+    if (storages_.contains(identity_of_memory(tensor))) tensor = tensor.clone();
+  }
+  return outputs;
+}
+
 TensorsByName WriteWatch::run(const std::function<TensorsByName()>& call,
                               const BeforeWrite& before_write) const {
   if (storages_.empty()) return call();
   WriteInterceptor interceptor(storages_, before_write);
   const InterceptScope scope(interceptor);
   try {
-    TensorsByName outputs = call();
-    for (auto& [name, tensor] : outputs) {
-      if (storages_.contains(tensor.storage().unsafeGetStorageImpl())) tensor = tensor.clone();
-    }
-    return outputs;
+    return with_copies_of_own(call());
   } catch (const std::exception&) {
     if (interceptor.has_stopped) throw WritesToItself();
     throw;

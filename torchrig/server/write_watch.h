@@ -20,6 +20,9 @@ class WriteWatch {
   TensorsByName run(const std::function<TensorsByName()>& call,
                     const BeforeWrite& before_write) const;
 
+  /// For a call that was not watched.
+  TensorsByName with_copies_of_own(TensorsByName outputs) const;
+
  private:
   std::unordered_set<const void*> storages_;
 };
