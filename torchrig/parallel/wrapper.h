@@ -38,6 +38,15 @@ class Wrapper {
     return Through{Scope(state_.get()), module_.get()};
   }
 
+  /// A method of an exported module, as a function that calls it through this wrapper.
+  auto method(const std::string& name) const
+    requires requires(Impl& module) { module.method(name); }
+  {
+    return [wrapper = *this, method = module_->method(name)](auto&&... args) {
+      return wrapper.run([&] { return method(std::forward<decltype(args)>(args)...); });
+    };
+  }
+
   /// Any code that uses the module.
   template <typename Function>
   decltype(auto) run(Function&& function) const {

@@ -110,6 +110,16 @@ class ModelHandle : public detail::HandleCore {
     return (*this)(torch::jit::Stack(inputs));
   }
 
+  /// A method of an exported module, as a function that calls it through this handle.
+  auto method(const std::string& name) const
+    requires requires(Impl& module) { module.method(name); }
+  {
+    return [handle = *this, method = module_->method(name)](auto&&... args) {
+      return handle.run(
+          [&](Impl& /*module*/) { return method(std::forward<decltype(args)>(args)...); });
+    };
+  }
+
   /// Any code that uses the module: `function(module)`. A weight, or a view of one, in the result
   /// is copied if it is a tensor, or in an IValue or a standard container. Anywhere else it stays
   /// a view, and using it while the model is out of memory is an error.

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/exported/exported.h"
 #include "torchrig/module/evaluation.h"
 #include "torchrig/pool/pool_entry.h"
 
@@ -18,6 +19,28 @@ PoolOptions with_device_index(PoolOptions options) {
                  ", which is not available: ", detail::reason(error));
   }
   return options;
+}
+
+// An exported program states the order of its weights, so no call has to learn it. Its times are
+// not known: the groups are those that suit a model whose compute just keeps up with its copies.
+bool follow_stated_order(const ModuleView& module, detail::Weights& weights) {
+  constexpr double kBytesPerSecond = 10e9;
+  constexpr double kSecondsPerGroup = 50e-6;
+  const auto* exported = dynamic_cast<const ExportedImpl*>(module.native());
+  if (exported == nullptr) return false;
+  std::unordered_map<std::string, detail::Region*> by_name;
+  for (const auto& slot : weights.tree().slots)
+    by_name.emplace(slot.name, weights.find(slot.tensor));
+  std::vector<detail::Region*> order;
+  std::vector<detail::StageCost> stages;
+  for (const std::string& name : detail::weight_order_of(*exported)) {
+    if (by_name[name] == nullptr) continue;
+    order.push_back(by_name[name]);
+    const double seconds = static_cast<double>(order.back()->bytes) / kBytesPerSecond;
+    stages.push_back({seconds, seconds});
+  }
+  weights.arrange(std::move(order), detail::best_group_starts(stages, kSecondsPerGroup));
+  return true;
 }
 
 }  // namespace
@@ -40,8 +63,9 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
   auto weights = std::make_unique<detail::Weights>(
       detail::ModuleTree(module), path, options.load, options.keep_in_host_memory,
       pool_->options.device, pool_->arena.capacity(), name);
-  if (options.plan) weights->follow(*options.plan);
   for (const auto& node : weights->tree().nodes) detail::set_training(node.module, false);
+  if (options.plan) weights->follow(*options.plan);
+  const bool has_plan = options.plan || follow_stated_order(module, *weights);
 
   auto entry = std::make_shared<detail::PoolEntry>();
   entry->pool = pool_;
@@ -50,7 +74,7 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
   entry->model.name = std::move(name);
   entry->model.pipelined = options.pipelined;
   entry->model.concurrent = options.concurrent;
-  entry->model.has_plan = options.plan.has_value();
+  entry->model.has_plan = has_plan;
   entry->model.weights = std::move(weights);
   pool_->residency.add(entry->model);
   return entry;
