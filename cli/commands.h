@@ -2,11 +2,18 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 // Each returns the exit status.
 namespace torchrig::cli {
 
-int inspect(const std::string& path, bool as_json);
+struct InspectOptions {
+  bool json = false;
+  bool graph = false;
+  std::vector<std::string> disabled_passes;
+};
+
+int inspect(const std::string& path, const InspectOptions& options);
 /// An empty `dtype` casts nothing, and a `max_shard_bytes` of 0 is no limit.
 int convert(const std::string& from, const std::string& to, const std::string& key,
             const std::string& dtype, int64_t max_shard_bytes);

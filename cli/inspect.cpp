@@ -4,8 +4,10 @@
 #include "torchrig/checkpoint/checkpoint_info.h"
 #include "torchrig/core/sparse.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/exported/exported.h"
 #include "torchrig/io/contents.h"
 #include "torchrig/io/json.h"
+#include "torchrig/io/pt2_archive.h"
 #include "torchrig/io/tensor_file.h"
 
 namespace torchrig::cli {
@@ -55,7 +57,7 @@ class TensorTable {
               << '\n';
   }
 
-  void print_json() const {
+  void print_json(const Json& methods) const {
     std::cout << "{\n \"format\": " << ascii_json(file_.format())
               << ",\n \"metadata\": " << ascii_json(file_.metadata())
               << ",\n \"notes\": " << ascii_json(file_.notes()) << ",\n \"tensors\": [";
@@ -69,7 +71,9 @@ class TensorTable {
       if (tensor.blob->sparse) entry["sparse"] = detail::sparse_layout_name(tensor.layout());
       std::cout << (i == 0 ? "\n  " : ",\n  ") << ascii_json(entry);
     }
-    std::cout << "\n ],\n \"total_bytes\": " << bytes_ << ",\n \"total_elements\": " << elements_
+    std::cout << "\n ],\n";
+    if (!methods.is_null()) std::cout << " \"methods\": " << ascii_json(methods) << ",\n";
+    std::cout << " \"total_bytes\": " << bytes_ << ",\n \"total_elements\": " << elements_
               << "\n}\n";
   }
 
@@ -85,6 +89,43 @@ class TensorTable {
   int64_t elements_ = 0;
   int64_t bytes_ = 0;
 };
+
+// For each method its signature, and what the server would make of it.
+Json describe_methods(const std::string& path, const InspectOptions& options) {
+  const Exported net =
+      load_exported(path, {.load_weights = false, .disabled_passes = options.disabled_passes});
+  Json methods = Json::array();
+  for (const std::string& name : net->method_names()) {
+    const ExportedMethod method = net->method(name);
+    Json& entry = methods.emplace_back(Json{{"name", name}, {"signature", method.signature()}});
+    std::vector<std::string> graphs;
+    for (const bool training : {true, false}) {
+      net.ptr()->train(training);
+      if (options.graph) graphs.push_back(method.graph());
+    }
+    graphs.erase(std::ranges::unique(graphs).begin(), graphs.end());
+    if (options.graph) entry["graphs"] = graphs;
+    try {
+      entry["why_rows_may_mix"] = detail::facts_of(*net, at::kMeta, name).why_rows_may_mix;
+    } catch (const Error& error) {
+      entry["why_rows_may_mix"] = error.what();
+    }
+  }
+  return methods;
+}
+
+void print_methods(const Json& methods) {
+  for (const Json& method : methods) {
+    const std::string reason = method["why_rows_may_mix"];
+    std::cout << "\nmethod " << detail::escape(method["name"].get<std::string>()) << '\n'
+              << method["signature"].get<std::string>()
+              << (reason.empty() ? "rows stay apart" : "rows may mix: " + reason) << '\n';
+    const auto graphs = method.value("graphs", std::vector<std::string>());
+    if (graphs.size() == 1) std::cout << graphs[0];
+    if (graphs.size() == 2)
+      std::cout << "in training mode: " << graphs[0] << "in eval mode: " << graphs[1];
+  }
+}
 
 void print_run_text(const std::vector<CheckpointInfo>& all) {
   for (const CheckpointInfo& info : all) {
@@ -121,7 +162,7 @@ void print_run_json(const std::vector<CheckpointInfo>& all) {
 
 }  // namespace
 
-int inspect(const std::string& path, bool as_json) {
+int inspect(const std::string& path, const InspectOptions& options) {
   std::error_code ignored;  // Opening the path gives the reason.
   const std::vector<CheckpointInfo> run = std::filesystem::is_directory(path, ignored)
                                               ? list_checkpoints(path)
@@ -133,11 +174,22 @@ int inspect(const std::string& path, bool as_json) {
     if (run.empty()) throw;
   }
   if (!file) {
-    (as_json ? print_run_json : print_run_text)(run);
-  } else if (as_json) {
-    TensorTable(*file).print_json();
+    (options.json ? print_run_json : print_run_text)(run);
+    return 0;
+  }
+  Json methods;
+  try {
+    if (options.graph || file->format() == detail::kPt2Format)
+      methods = describe_methods(path, options);
+  } catch (const Error& error) {
+    if (options.graph) throw;
+    std::cerr << "torchrig: its methods cannot be shown: " << error.what() << '\n';
+  }
+  if (options.json) {
+    TensorTable(*file).print_json(methods);
   } else {
     TensorTable(*file).print_text();
+    print_methods(methods);
   }
   return 0;
 }

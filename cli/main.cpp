@@ -23,7 +23,7 @@ struct Arguments {
   std::string plan;
   std::string dtype;
   int64_t max_shard_bytes = 0;
-  bool json = false;
+  cli::InspectOptions inspect;
   bool self_test = false;
   bool count_gpus = false;
   double tolerance = 0;
@@ -61,12 +61,16 @@ void add_file_commands(CLI::App& app, Arguments& args, std::function<int()>& act
     command->add_option("--key", args.key, "The entry of a nested checkpoint to use");
     return command;
   };
-  auto* inspect =
-      app.add_subcommand("inspect", "List the tensors in a file, or the checkpoints of a run");
+  auto* inspect = app.add_subcommand(
+      "inspect", "List a file's tensors and methods, or the checkpoints of a run");
   inspect->add_option("FILE", args.first, "A file of weights, a model's folder, or a run's")
       ->required();
-  inspect->add_flag("--json", args.json, "Print JSON");
-  inspect->callback([&] { action = [&] { return cli::inspect(args.first, args.json); }; });
+  inspect->add_flag("--json", args.inspect.json, "Print JSON");
+  inspect->add_flag("--graph", args.inspect.graph, "Print the graphs of an exported program too");
+  inspect
+      ->add_option("--disable-pass", args.inspect.disabled_passes, "Print them without this pass")
+      ->allow_extra_args(false);
+  inspect->callback([&] { action = [&] { return cli::inspect(args.first, args.inspect); }; });
 
   auto* convert = with_two_files(
       "convert", "Write weights in the format that OUT's extension names", "IN", "OUT");

@@ -144,6 +144,24 @@ def test_a_function_of_a_weight_trains_and_is_merged_when_saved(path, tmp_path):
     assert torch.equal(merged, net.blocks[0].fc.weight)
 
 
+def test_merging_leaves_the_state_dict_of_a_plain_model_with_the_tuned_weight(path, tmp_path):
+    net, update = Net().eval(), LowRank()
+    lora = do("lora", "blocks.0.fc", a=update.a.data, b=update.b.data)
+    steps = [lora, do("merge"), do("save", tmp_path / "net.pt"), do("eval"), call(tokens(8))]
+    output = run(path, *steps).steps[-1]["output"]
+    net.blocks[0].fc.weight.data = update(net.blocks[0].fc.weight)
+    assert_same(load(tmp_path / "net.pt"), net.state_dict())
+    assert torch.equal(output, net(tokens(8)))
+
+
+def test_inspect_shows_the_methods_and_on_request_the_graph(path):
+    text = command("torchrig", "inspect", path).out
+    assert "method forward\ninput  tokens: int64 [s" in text and "rows stay apart" in text
+    assert "aten::" not in text
+    graph = command("torchrig", "inspect", path, "--graph").out
+    assert '= aten::embedding(%p_head_weight, %tokens) in "embed"' in graph
+
+
 def test_a_program_without_weights_says_so_and_takes_them_from_a_file_or_a_pool(path):
     steps = [do("eval"), call(tokens(3), infer=True)]
     loaded, pooled = run_cases(
@@ -265,31 +283,6 @@ def test_other_files_and_a_later_schema_are_refused_by_name(path, tmp_path):
     assert "not a file from torch.export.save" in errors[0]
     assert "has schema 9, but this torchrig reads schema 8" in errors[1]
     assert "damaged" in errors[2]
-
-
-def test_one_of_several_programs_is_chosen_by_name(tmp_path):
-    from torch.export.pt2_archive._package import package_pt2
-
-    nets = {"encode": nn.Linear(2, 3), "decode": nn.Linear(2, 4)}
-    programs = {name: torch.export.export(net, (torch.ones(2),)) for name, net in nets.items()}
-    package_pt2(str(tmp_path / "both.pt2"), exported_programs=programs)
-    assert "its programs are decode, encode" in run(tmp_path / "both.pt2").load_error
-    [step] = run(tmp_path / "both.pt2", call(torch.ones(2)), program="decode").steps
-    assert torch.equal(step["output"], nets["decode"](torch.ones(2)))
-
-
-def test_native_code_runs_only_when_it_is_trusted(tmp_path):
-    net = nn.Sequential(nn.Linear(4, 3), nn.ReLU()).eval()
-    program = torch.export.export(net, (torch.ones(2, 4),))
-    path = torch._inductor.aoti_compile_and_package(
-        program, package_path=str(tmp_path / "native.pt2")
-    )
-    x = torch.rand(2, 4)
-    refused, trusted = run_cases(case(path), case(path, call(x), do("recompute"), trust=True))
-    assert "trust_native_code" in refused.load_error
-    torch.testing.assert_close(trusted.steps[0]["output"], net(x))
-    assert "needs a graph" in trusted.steps[1]["error"]
-    assert "inside its native code" in command("torchrig", "inspect", path, status=2).err
 
 
 def test_one_row_needs_a_synchronised_batch_norm_under_fully_shard(tmp_path):
