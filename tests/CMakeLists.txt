@@ -24,7 +24,7 @@ torchrig_unit(unit_tests pool
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
   io/page_cache_test.cpp io/replacing_test.cpp
   device/lone_team_test.cpp device/one_rank_test.cpp device/simulated_test.cpp
-  pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
+  graph/graph_test.cpp graph/rows_test.cpp pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
   pool/row_lookup_test.cpp pool/state_test.cpp)
 
 if(TORCHRIG_BUILD_SERVER)
