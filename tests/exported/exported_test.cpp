@@ -73,6 +73,27 @@ TEST(Exported, FromEachVersionOfPyTorchTrainsAndEvaluatesAsItsTwin) {
   }
 }
 
+TEST(Exported, FromOurExporterHasItsMethodsModesAndGradientsOfGradients) {
+  auto net =
+      here::placed(rig::load_exported(std::filesystem::path(STORED_PROGRAMS) / "ours-1.pt2"));
+  const Tensor positions = here::arange(6.0).view({3, 2}) / 4;
+  const Tensor measured = here::full(6, 0.5).view({3, 2});
+  const Tensor energy = net(positions.requires_grad_()).toTensor().sum();
+  const Tensor forces =
+      -torch::autograd::grad({energy}, {positions}, {}, true, /*create_graph=*/true)[0];
+  torch::mse_loss(forces, measured).backward();
+
+  const Tensor stiffness = (here::arange(2.0) + 1).requires_grad_();
+  const Tensor right = -6 * stiffness.pow(3) * positions.detach().square();
+  torch::mse_loss(right, measured).backward();
+  EXPECT_TRUE(close(forces, right));
+  EXPECT_TRUE(close(net->parameters()[0].grad(), stiffness.grad()));
+  const rig::ExportedMethod shifted = net->method("shifted");
+  EXPECT_TRUE(close(shifted(positions).toTensor(), positions + stiffness));
+  net->eval();
+  EXPECT_TRUE(close(shifted(positions).toTensor(), positions + (2 * stiffness) + 3));
+}
+
 TEST(Exported, FollowsAMoveAfterItHasRun) {
   auto net = rig::load_exported(stored_program());
   net->eval();
@@ -121,6 +142,16 @@ TEST(Exported, TrainsOnlyAnAdapter) {
   net(some_tokens(6)).toTensor().square().sum().backward();
   EXPECT_EQ(rig::count_parameters(net, rig::Only::Trainable), 32);
   EXPECT_GT(b.grad().norm().item<double>(), 0);
+
+  torch::optim::SGD(net->parameters(), 0.001).step();
+  net->eval();
+  const Tensor tuned = net(some_tokens(6)).toTensor();
+  const TempFolder folder;
+  net->merge_parametrizations();
+  rig::save(net, folder / "model.safetensors");
+  Twin twin(folder / "model.safetensors");
+  twin->eval();
+  EXPECT_TRUE(close(twin(some_tokens(6)), tuned));
 }
 
 TEST(Exported, IsPooledWithNoWeightsInMemory) {
