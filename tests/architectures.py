@@ -9,6 +9,8 @@ from published import import_without_torchvision
 from torch import nn
 from torch.export import Dim
 
+import torchrig
+
 timm = import_without_torchvision("timm")
 transformers = import_without_torchvision("transformers")
 
@@ -205,7 +207,7 @@ OTHERS = {
 }
 
 
-def export_architecture(architecture, path, training=True, decompose=False):
+def export_architecture(architecture, path, training=True, decompose=False, ours=False):
     torch.manual_seed(0)
     model = architecture.build().train(training)
     inputs = architecture.inputs(0)
@@ -213,17 +215,14 @@ def export_architecture(architecture, path, training=True, decompose=False):
         name: {d: Dim.AUTO for d in architecture.dynamic if d < value.dim()}
         for name, value in inputs.items()
     }
-    return model, export(model, path, kwargs=inputs, shapes=shapes, decompose=decompose)
+    if not ours:
+        return model, export(model, path, kwargs=inputs, shapes=shapes, decompose=decompose)
+    torchrig.export(model, path, (), shapes, kwargs=inputs)
+    return model, path
 
 
-def assert_matches(architecture, model, path, tolerance=1e-5):
+def assert_matches(architecture, model, path, tolerance=1e-5, **options):
     """Two steps of training if it was exported so, and then inference, on inputs of new sizes."""
     steps = [call(**architecture.inputs(1)), do("sgd"), call(**architecture.inputs(0))]
-    assert_like_python(
-        model,
-        path,
-        *steps,
-        do("eval"),
-        call(infer=True, **architecture.inputs(1)),
-        tolerance=tolerance,
-    )
+    steps += [do("eval"), call(infer=True, **architecture.inputs(1))]
+    assert_like_python(model, path, *steps, tolerance=tolerance, **options)

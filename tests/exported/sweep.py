@@ -1,4 +1,7 @@
-"""./dev sweep [NAME...]: exports each architecture, and compares the C++ module with Python's."""
+"""./dev sweep [NAME...]: exports models, and compares the C++ module with Python's.
+
+A name is an architecture, or one of PyTorch's suites. The default is all architectures.
+"""
 
 import sys
 import tempfile
@@ -6,42 +9,57 @@ import warnings
 from pathlib import Path
 
 from architectures import IN_CI, OTHERS, assert_matches, export_architecture
+from programs import do, run
+from suites import SUITES, sweep_suite
+
+# Their Function's backward() is the gradient of its forward().
+WITH_FUNCTIONS = ["BLOOM"]
 
 
 def summary_of(error):
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def try_one(architecture, path):
+def try_one(name, architecture, path, ours):
     """Whether it matches, and what there is to say."""
-    for training in (True, False):
-        try:
-            model, _ = export_architecture(architecture, path, training)
-            break
-        except Exception as error:
-            if not training:
-                return False, f"PyTorch cannot export it: {summary_of(error)}"
     try:
-        assert_matches(architecture, model, path)
+        model, _ = export_architecture(architecture, path, ours=ours)
+    except Exception as error:
+        return False, f"cannot be exported: {summary_of(error)}"
+    options = {"use_graph_gradients": True} if name in WITH_FUNCTIONS and not ours else {}
+    try:
+        assert_matches(architecture, model, path, **options)
     except AssertionError as error:
         return False, f"differs: {summary_of(error)}"
-    return True, "matches" if training else "matches; PyTorch exports it only in eval mode"
+    reason = run(path, do("eval"), do("rows")).steps[1]
+    return True, f"matches; {reason or 'rows stay apart'}"
+
+
+def sweep_architecture(name, architecture, folder):
+    matches = []
+    for exporter in ("torch", "torchrig"):
+        match, remark = try_one(name, architecture, folder / "model.pt2", exporter == "torchrig")
+        matches.append(match)
+        print(f"{name:20} {exporter:9} {remark}", flush=True)
+    return matches
 
 
 def main():
     warnings.simplefilter("ignore")
     architectures = IN_CI | OTHERS
-    names = sys.argv[1:] or list(architectures)
-    if unknown := [name for name in names if name not in architectures]:
-        sys.exit(f"sweep: there is no {unknown[0]}. Choose from: {', '.join(architectures)}")
-    matching = 0
+    names, known = sys.argv[1:] or list(architectures), [*architectures, *SUITES]
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"sweep: there is no {unknown[0]}. Choose from: {', '.join(known)}")
+    matches = []
     with tempfile.TemporaryDirectory() as folder:
         for name in names:
-            matches, remark = try_one(architectures[name], Path(folder, "model.pt2"))
-            matching += matches
-            print(f"{name:20} {remark}", flush=True)
-    print(f"{matching} of {len(names)} match")
-    return matching < len(names)
+            if name in SUITES:
+                for decompose in (False, True):
+                    matches += sweep_suite(name, Path(folder), decompose)
+            else:
+                matches += sweep_architecture(name, architectures[name], Path(folder))
+    print(f"{sum(matches)} of {len(matches)} match")
+    return not all(matches)
 
 
 if __name__ == "__main__":
