@@ -13,7 +13,7 @@ target_compile_definitions(digits PRIVATE DIGITS_CSV="${CMAKE_CURRENT_SOURCE_DIR
 
 # Each of the others is a whole program that compiles alone. Here they share one unit, each in a
 # namespace, and one executable, which runs the one that it is called as.
-set(names finetune finetune_exported lora pretrained serve)
+set(names actor_critic finetune finetune_exported lora pretrained serve translate vq_vae)
 if(TORCHRIG_BUILD_SERVER)
   list(APPEND names train_and_serve)
 endif()
