@@ -58,7 +58,7 @@ class _Context:
 
 
 def _is_differentiable(value: Any) -> bool:
-    return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
+    return bool(torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()))
 
 
 def _is_pytorchs_own(function: type) -> bool:

@@ -1,6 +1,7 @@
 """Puts a model back as it was, after tracing and checking have run it."""
 
 from collections import deque
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         attributes = [value for module in modules for value in vars(module).values()]
-        tables = [*map(vars, modules), *(v for v in attributes if isinstance(v, dict))]
+        tables: list[Any] = [*map(vars, modules), *(v for v in attributes if isinstance(v, dict))]
         self._tables = [(table, dict(table)) for table in tables]
         self._collections = [(v, list(v)) for v in attributes if isinstance(v, list | deque | set)]
         tensors = {id(v): v for table in tables for v in table.values() if torch.is_tensor(v)}

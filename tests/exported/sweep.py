@@ -1,6 +1,7 @@
 """./dev sweep [NAME...]: exports models, and compares the C++ module with Python's.
 
 A name is an architecture, or one of PyTorch's suites. The default is all architectures.
+With --decompose, a suite's programs go through run_decompositions().
 """
 
 import sys
@@ -47,15 +48,15 @@ def sweep_architecture(name, architecture, folder):
 def main():
     warnings.simplefilter("ignore")
     architectures = IN_CI | OTHERS
-    names, known = sys.argv[1:] or list(architectures), [*architectures, *SUITES]
+    names = [name for name in sys.argv[1:] if name != "--decompose"] or list(architectures)
+    known = [*architectures, *SUITES]
     if unknown := [name for name in names if name not in known]:
         sys.exit(f"sweep: there is no {unknown[0]}. Choose from: {', '.join(known)}")
     matches = []
     with tempfile.TemporaryDirectory() as folder:
         for name in names:
             if name in SUITES:
-                for decompose in (False, True):
-                    matches += sweep_suite(name, Path(folder), decompose)
+                matches += sweep_suite(name, Path(folder), "--decompose" in sys.argv)
             else:
                 matches += sweep_architecture(name, architectures[name], Path(folder))
     print(f"{sum(matches)} of {len(matches)} match")

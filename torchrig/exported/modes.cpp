@@ -94,9 +94,7 @@ class ModeSwitcher {
       if (is_set(argument) && node.argument("running_mean") != nullptr) unswitched.push_back(&node);
     } else if (argument != nullptr && !is_set(argument)) {
       evaluating.insert(node.layer());
-    } else if (argument != nullptr && !follows_(node)) {
-      unswitched.push_back(&node);
-    } else if (argument != nullptr) {
+    } else if (argument != nullptr && follows_(node)) {
       switched.insert(node.layer());
       if (name.find("dropout") != std::string::npos && has_one_used_result(node)) {
         node.in_eval = node.operands[0];
@@ -107,8 +105,9 @@ class ModeSwitcher {
     } else if (name == "add" && is_counter(node.operands[0]) && follows_(node)) {
       for (const ValueId result : results_of(node)) counters_[result] = true;
       node.in_eval = node.operands[0];
-    } else if (has_random_tag(node) && node.argument("dropout_p") == nullptr &&
-               node.argument("train") == nullptr) {
+    } else if (argument != nullptr ||
+               (has_random_tag(node) && node.argument("dropout_p") == nullptr &&
+                node.argument("train") == nullptr)) {
       unswitched.push_back(&node);
     }
   }

@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-
-
 namespace torchrig::detail {
 namespace {
 

@@ -166,7 +166,8 @@ std::unordered_map<std::string_view, NumberFunction> number_functions() {
       {{"rshift"}, {2, 2, [](Numbers x) { return floor_quotient(x[0], power(2, x[1])); }}}};
   std::unordered_map<std::string_view, NumberFunction> all;
   for (const auto& [names, function] : by_names) {
-    for (const std::string_view name : names) all.emplace(name, function).first->second.name = names[0];
+    for (const std::string_view name : names)
+      all.emplace(name, function).first->second.name = names[0];
   }
   return all;
 }

@@ -26,8 +26,9 @@ class GraphParser {
   using Names = std::unordered_map<std::string, ValueId>;
 
   [[noreturn]] void reject(std::string_view wanted) const {
-    fail("Line ", 1 + std::count(text_.data(), rest_.data(), '\n'), " of the graph needs ", wanted,
-         " at ", quote(rest_.substr(0, std::min<size_t>(rest_.find('\n'), 30))), '.');
+    fail("Line ", 1 + std::ranges::count(text_.substr(0, text_.size() - rest_.size()), '\n'),
+         " of the graph needs ", wanted, " at ",
+         quote(rest_.substr(0, std::min<size_t>(rest_.find('\n'), 30))), '.');
   }
 
   bool sees(std::string_view token) {

@@ -190,7 +190,8 @@ Size Size::with(const std::map<std::string, Size>& replacements) const {
     for (const Factor& factor : factors) {
       std::vector<Size> arguments;
       arguments.reserve(factor.arguments.size());
-      for (const Size& argument : factor.arguments) arguments.push_back(argument.with(replacements));
+      for (const Size& argument : factor.arguments)
+        arguments.push_back(argument.with(replacements));
       const auto found = replacements.find(factor.text);
       product = product * (found != replacements.end() ? found->second
                            : factor.function.empty()   ? symbol(factor.text)

@@ -11,8 +11,8 @@ namespace torchrig::detail {
 class Expression;
 
 /// A size, a stride or a number in a graph: a polynomial with whole coefficients. Its factors are
-/// symbols, or calls that it does not look into, such as `floordiv(s0, 2)`. Sizes that compare equal
-/// are equal for all inputs. Arithmetic that passes 64 bits or 64 terms gives unknown().
+/// symbols, or calls that it does not look into, such as `floordiv(s0, 2)`. Sizes that compare
+/// equal are equal for all inputs. Arithmetic that passes 64 bits or 64 terms gives unknown().
 class Size {
  public:
   Size(int64_t number = 1) : number_(number) {}
