@@ -11,6 +11,8 @@
 
 namespace torchrig::detail {
 
+constexpr const char* kShardPrefix = "shard.";
+
 at::Tensor OwnShards::placeholder(const at::Tensor& like, const at::Tensor& shard) {
   at::Tensor made =
       at::empty_strided(like.sizes(), like.strides(), at::dtype(shard.dtype()).device(at::kMeta));
@@ -25,7 +27,7 @@ at::Tensor OwnShards::placeholder(const at::Tensor& like, const at::Tensor& shar
 Json OwnShards::encode(const at::Tensor& tensor, const std::string& path) {
   const auto found = shards_.find(tensor.unsafeGetTensorImpl());
   if (found == shards_.end()) return nullptr;
-  const std::string name = "shard." + path;
+  const std::string name = kShardPrefix + path;
   const std::vector<int>& owners = found->second.owners;
   if (owners.empty() || std::ranges::count(owners, rank_) > 0)
     named_.insert(name, found->second.shard);
@@ -52,10 +54,27 @@ at::Tensor SavedShards::placeholder(const Json& json) {
   return made;
 }
 
-const NamedTensors& SavedShards::tensors_of(int rank) {
+const TensorFile& SavedShards::file_of(int rank) {
   if (!files_.contains(rank))
-    files_.emplace(rank, load_tensors(path_of_set(checkpoint_, stem_of_rank(rank))));
+    files_.emplace(rank, TensorFile(path_of_set(checkpoint_, stem_of_rank(rank))).select());
   return files_.at(rank);
+}
+
+// A mapping of the whole file would count against a limit on memory, beside the old state and the
+// new.
+const NamedTensors& SavedShards::tensors_of(int rank) {
+  const NamedTensors all = file_of(rank).read_all();
+  const auto is_shard = [](const auto& item) { return item.key().starts_with(kShardPrefix); };
+  if (std::ranges::none_of(all, is_shard)) return others_[rank] = all;
+  NamedTensors others;
+  std::unordered_map<const void*, at::Tensor> copies;
+  for (const auto& item : all) {
+    if (is_shard(item)) continue;
+    at::Tensor& copy = copies[item->unsafeGetTensorImpl()];
+    if (!copy.defined()) copy = item->clone();
+    others.insert(item.key(), copy);
+  }
+  return others_[rank] = std::move(others);
 }
 
 at::Tensor SavedShards::read(const at::Tensor& placeholder, int64_t begin, int64_t end) {
@@ -66,10 +85,10 @@ at::Tensor SavedShards::read(const at::Tensor& placeholder, int64_t begin, int64
     const int rank = saved.owners.empty() ? number : saved.owners.at(number);
     const int64_t offset = at % saved.shard_size;
     const int64_t count = std::min(end - at, saved.shard_size - offset);
-    const at::Tensor* shard = tensors_of(rank).find(saved.name);
-    if (shard == nullptr || shard->dim() != 1 || shard->numel() < offset + count)
+    const at::Tensor shard = file_of(rank).read(saved.name);
+    if (shard.dim() != 1 || shard.numel() < offset + count)
       fail_on(checkpoint_, "rank ", rank, " saved no whole ", quote(saved.name), '.');
-    values.narrow(0, at - begin, count).copy_(shard->narrow(0, offset, count));
+    values.narrow(0, at - begin, count).copy_(shard.narrow(0, offset, count));
     at += count;
   }
   return values;

@@ -48,6 +48,7 @@ class SavedShards {
   /// The values of a placeholder. Any other tensor stays as it is.
   at::Tensor whole(const at::Tensor& tensor);
 
+  /// Those of a rank's file that are no shards.
   const NamedTensors& tensors_of(int rank);
 
  private:
@@ -58,9 +59,12 @@ class SavedShards {
     std::vector<int> owners;
   };
 
+  const TensorFile& file_of(int rank);
+
   std::filesystem::path checkpoint_;
   std::unordered_map<const void*, Saved> saved_;
-  std::unordered_map<int, NamedTensors> files_;
+  std::unordered_map<int, TensorFile> files_;
+  std::unordered_map<int, NamedTensors> others_;
 };
 
 }  // namespace torchrig::detail
