@@ -120,6 +120,15 @@ std::vector<DraftVariant> read_ours(const Pt2Archive& archive, const ExportManif
   return all;
 }
 
+// Null if none refuses these modes.
+const ModeLimit* first_refusing(const std::vector<ModeLimit>& limits,
+                                const std::vector<bool>& is_training) {
+  const auto found = std::ranges::find_if(limits, [&](const ModeLimit& limit) {
+    return limit.is_refused && is_training[limit.layer] == limit.training;
+  });
+  return found != limits.end() ? &*found : nullptr;
+}
+
 // The names of the constants that any program writes to, or that share memory with one.
 std::set<std::string> written_constants(const std::vector<DraftVariant>& all) {
   std::set<std::string> names;
@@ -188,9 +197,7 @@ ExportedModel::ExportedModel(const std::vector<NamedProgram>& programs, bool is_
 const ExportedModel::Variant* ExportedModel::Method::find(
     const std::vector<bool>& is_training) const {
   const auto found = std::ranges::find_if(variants, [&](const Variant& variant) {
-    return std::ranges::none_of(variant.limits, [&](const ModeLimit& limit) {
-      return limit.is_refused && is_training[limit.layer] == limit.training;
-    });
+    return first_refusing(variant.limits, is_training) == nullptr;
   });
   return found != variants.end() ? &*found : nullptr;
 }
@@ -199,10 +206,8 @@ const ExportedModel::Variant& ExportedModel::Method::variant_for(
     const std::vector<bool>& is_training) const {
   if (const Variant* variant = find(is_training)) return *variant;
   // The training trace has the fewest limits.
-  const auto& limits = variants[std::min<size_t>(1, variants.size() - 1)].limits;
-  fail(std::ranges::find_if(limits, [&](const ModeLimit& limit) {
-         return limit.is_refused && is_training[limit.layer] == limit.training;
-       })->message);
+  const Variant& nearest = variants[std::min<size_t>(1, variants.size() - 1)];
+  fail(first_refusing(nearest.limits, is_training)->message);
 }
 
 }  // namespace torchrig::detail

@@ -65,18 +65,18 @@ std::vector<at::Tensor> NativePackage::checked(const std::vector<c10::IValue>& l
       taken.push_back(at::scalar_tensor(leaf.toScalar(), leaf.toScalar().type()));
     if (!leaf.isTensor()) continue;
     const at::Tensor& tensor = leaf.toTensor();
-    const std::string name = quote(signature_.inputs()[i].name);
+    const std::string& name = signature_.inputs()[i].name;
     const InputLayout& layout = layouts_[i++];
     if (tensor.requires_grad() && at::GradMode::is_enabled())
       fail(
           "An AOTInductor package gives no gradients. Call it in an Evaluation, or load the .pt2 "
           "from torch.export.save.");
     if (tensor.device().type() != taken_.device || tensor.layout() != at::kStrided)
-      fail("The input ", name, " is ", tensor.layout(), " and on ", tensor.device(),
+      fail("The input ", quote(name), " is ", tensor.layout(), " and on ", tensor.device(),
            ", but the AOTInductor package was compiled for strided tensors on ", taken_.device,
            '.');
     if (!layout.is_dense() && !layout.has_its_strides(tensor))
-      fail("The AOTInductor package needs the gaps that the example of ", name,
+      fail("The AOTInductor package needs the gaps that the example of ", quote(name),
            " had. Compile it with a contiguous() one.");
     taken.push_back((layout.has_its_strides(tensor) ? tensor : layout.arranged(tensor))
                         .resolve_conj()
