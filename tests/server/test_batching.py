@@ -32,6 +32,12 @@ def with_the_last_row_first(net, x):
     return y
 
 
+def with_each_row_one_later(net, x):
+    y = torch.zeros_like(x)
+    y[1:] = x[:-1]
+    return y
+
+
 def in_region(net, x):
     with torch.no_grad():
         return x.flip(0)
@@ -125,6 +131,7 @@ def server(tmp_path_factory):
     for name, model in (ROW_WISE | MIXING).items():
         put(model, folder / f"{name}.pt2")
     put(mlp(0), folder / "declined.pt2")
+    put(rarely(with_each_row_one_later), folder / "shifted.pt2")
     put(Lambda(remembering), folder / "remembering.pt2")
     for name, most in {"declined": 1, "remembering": 8, "faulty": 4}.items():
         description = {"max_batch": most, "shared_state": name == "remembering"}
@@ -149,6 +156,13 @@ def test_only_independent_rows_are_batched(server, name):
         torch.testing.assert_close(output_in(answer), model(x), rtol=1e-4, atol=1e-4)
     executions = server.statistics(name)["execution_count"]
     assert executions < 5 if name in ROW_WISE else executions == 9
+
+
+def test_a_slice_assignment_gives_no_client_anothers_row(server):
+    usual = [torch.rand(3, 4) for _ in range(4)]
+    all_waiting(server, "shifted", usual)
+    answer = all_waiting(server, "shifted", [usual[0], torch.full((3, 4), 2000.0)])[-1]
+    assert output_in(answer)[:, 0].tolist() == [0, 2000, 2000]
 
 
 def test_a_model_that_writes_to_itself_is_never_batched(server):
