@@ -146,6 +146,11 @@ void Watch::Wait::still_waiting() {
             "WorldOptions::timeout.")));
 }
 
+void Watch::Wait::look_for_cause() {
+  // The first answer may be to a question from before the failure.
+  for (int i = 0; i < 2 && !watch_.store_is_gone_; ++i) look(500ms);
+}
+
 void Watch::Wait::connection_lost(const std::string& symptom) {
   // The living ranks post within a second. Whoever has not by then is the one that is gone.
   const auto until = Clock::now() + 2s;

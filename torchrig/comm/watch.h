@@ -42,6 +42,7 @@ class Watch : Immovable {
     /// For a caller that keeps the count, since it waits for only some of its calls.
     Wait(Watch& watch, const Call& call, int64_t number);
     void still_waiting() override;
+    void look_for_cause() override;
     [[noreturn]] void give_up(const std::string& message) override;
     [[noreturn]] void connection_lost(const std::string& symptom) override;
 

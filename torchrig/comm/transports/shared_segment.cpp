@@ -142,6 +142,7 @@ void SharedSegment::check_members(Waiter& waiter) const {
         has_arrived(member)) {
       continue;
     }
+    if (slot(member).left) waiter.look_for_cause();
     // A launcher blames whoever exits first, so that rank gets a head start.
     std::this_thread::sleep_for(std::chrono::seconds(1));
     waiter.give_up(concat(

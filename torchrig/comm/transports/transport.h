@@ -48,6 +48,8 @@ class Waiter {
 
   /// Called a few times a second. Throws to end the wait.
   virtual void still_waiting() = 0;
+  /// Throws if another rank has said why the job has failed.
+  virtual void look_for_cause() {}
   /// Ends the job with a cause that is known.
   [[noreturn]] virtual void give_up(const std::string& message) = 0;
   /// Ends the job after a broken connection, to whom we do not know.
