@@ -115,8 +115,8 @@ torchrig_unit(torchrig_reading reading
 
 # Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type. With sanitizers, -O2 takes minutes to compile.
-target_sources(torchrig_steps PRIVATE cpu/product_kernel.cpp)
-set_property(SOURCE cpu/product_kernel.cpp PROPERTY COMPILE_OPTIONS $<IF:$<BOOL:${TORCHRIG_SANITIZE}>,-O1,-O2>)
+target_sources(torchrig_steps PRIVATE cpu/kernels/product_kernel.cpp)
+set_property(SOURCE cpu/kernels/product_kernel.cpp PROPERTY COMPILE_OPTIONS $<IF:$<BOOL:${TORCHRIG_SANITIZE}>,-O1,-O2>)
 
 target_sources(torchrig_runs PRIVATE comm/transports/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)

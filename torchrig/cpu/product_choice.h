@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "torchrig/cpu/product_kernel.h"
+#include "torchrig/cpu/kernels/product_kernel.h"
 
 // Which work our kernels take: that on which `./dev bench products` shows a gain. The choice is by
 // shape, strides and processor alone, never by timing, so that a resumed run rounds as an unbroken

@@ -7,19 +7,12 @@
 #include <vector>
 
 #include "torchrig/core/posix.h"
+#include "torchrig/core/range.h"
 
 // Note [Shards and chunks]
 // A tensor's elements, in memory order, are cut into one shard for each rank. A transport may work
 // through the shards in chunks that fit in cache, and show each to its caller when it is ready.
 namespace torchrig::detail {
-
-/// Elements of a flat tensor.
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-};
 
 /// The index of a tensor in a call's list, and a range of it that starts at a multiple of 16.
 using Chunk = std::pair<size_t, Range>;

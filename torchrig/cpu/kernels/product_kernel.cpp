@@ -1,7 +1,7 @@
 // Cuts a product into blocks that fit the caches. Highway includes this file once for each
 // instruction set.
 
-#include "torchrig/cpu/product_kernel.h"
+#include "torchrig/cpu/kernels/product_kernel.h"
 
 #include <algorithm>
 #include <array>
@@ -9,30 +9,24 @@
 #include <memory>
 #include <utility>
 
+#include "torchrig/cpu/kernels/work.h"
+
 // Tiles are arrays of registers, which vectors of no fixed size cannot be.
 #define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_AVX3 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
-#define HWY_TARGET_INCLUDE "torchrig/cpu/product_kernel.cpp"
+#define HWY_TARGET_INCLUDE "torchrig/cpu/kernels/product_kernel.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
 #if HWY_TARGET != HWY_EMU128 && HWY_TARGET != HWY_SCALAR
 HWY_BEFORE_NAMESPACE();
-#include "torchrig/cpu/product_tiles.h"
-// The order matters.
-#include "torchrig/cpu/product_packing.h"
+// clang-format off
+#include "torchrig/cpu/kernels/vectors.h"
+#include "torchrig/cpu/kernels/product_tiles.h"
+#include "torchrig/cpu/kernels/product_packing.h"
+// clang-format on
 
 namespace torchrig::detail::HWY_NAMESPACE {
 namespace {
-
-// A packed operand of 384 KiB leaves room for what streams past it in a second-level cache of 512.
-constexpr int64_t kPackedFloats = 96 << 10;
-// The results that are gathered before they go out, and the rows of `left` that are packed at once.
-constexpr int64_t kBatchRows = 16 * kTileRows;
-
-// The length of equal pieces of about `most` at most, as a multiple of `step`.
-int64_t even_piece(int64_t length, int64_t most, int64_t step) {
-  return pieces(pieces(length, pieces(length, most)), step) * step;
-}
 
 // Enough for each of the three ways below, with their lengths rounded up.
 float* scratch() {

@@ -1,5 +1,4 @@
-// Copies matrices into the layouts that tiles read, and results back. This has no include guard, as
-// product_kernel.cpp includes it once for each instruction set, after product_tiles.h.
+// Copies matrices into the layouts that tiles read, and results back.
 
 namespace torchrig::detail::HWY_NAMESPACE {
 
@@ -33,43 +32,70 @@ HWY_INLINE void transpose_block(Tag tag, const float* from, int64_t stride, cons
   put(3, hn::InterleaveUpper(tag, high_ac, high_bd));
 }
 
-// to = from + beta * to, where the columns of `to` are adjacent. With a beta of 0, it is not read.
-inline void copy_matrix(MatrixView from, int64_t rows, int64_t columns, float* to, int64_t stride,
-                        float beta = 0) {
-  const auto put = [&](auto tag, auto values, int64_t row, int64_t column) HWY_ATTR {
-    float* const place = to + (row * stride) + column;
-    if (beta != 0) values = hn::MulAdd(hn::Set(tag, beta), hn::LoadU(tag, place), values);
-    hn::StoreU(values, tag, place);
-  };
+// The transpose of `from`, whose rows are `from_stride` apart, a vector's worth of them at a time.
+// Returns the columns of `to` that are done. The arguments are values, which no store can change.
+template <bool Adds, typename Tag>
+HWY_INLINE int64_t transpose_columns(Tag tag, const float* from, int64_t from_stride, int64_t rows,
+                                     Range columns, float* to, int64_t stride, float beta) {
+  constexpr int64_t kWidth = hn::MaxLanes(Tag());
+  int64_t c = columns.begin;
+  for (; c + kWidth <= columns.end; c += kWidth) {
+    for (int64_t r = 0; r < rows; r += 4) {
+      float* const first = to + (r * stride) + c;
+      transpose_block(tag, from + (c * from_stride) + r, from_stride,
+                      [=](int i, auto row) HWY_ATTR {
+                        float* const place = first + (i * stride);
+                        if constexpr (Adds)
+                          row = hn::MulAdd(hn::Set(tag, beta), hn::LoadU(tag, place), row);
+                        hn::StoreU(row, tag, place);
+                      });
+    }
+  }
+  return c;
+}
+
+template <bool Adds>
+HWY_NOINLINE void copy_or_add(const MatrixView from, int64_t rows, int64_t columns, float* to,
+                              int64_t stride, float beta) {
   int64_t done_rows = 0;
   int64_t done_columns = 0;
   if (from.column_stride == 1) {
     done_rows = rows;
     done_columns = columns / kLanes * kLanes;
     for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t c = 0; c < done_columns; c += kLanes)
-        put(Floats(), hn::LoadU(Floats(), from.from(r, 0).data + c), r, c);
+      for (int64_t c = 0; c < done_columns; c += kLanes) {
+        float* const place = to + (r * stride) + c;
+        const Vector values = Whole::load(from.from(r, 0).data + c);
+        Whole::store(Adds ? hn::MulAdd(splat(beta), Whole::load(place), values) : values, place);
+      }
     }
   } else if (from.row_stride == 1) {
     done_rows = rows / 4 * 4;
-    const auto transpose_columns = [&](auto tag) HWY_ATTR {
-      constexpr int64_t kWidth = hn::MaxLanes(decltype(tag)());
-      for (; done_columns + kWidth <= columns; done_columns += kWidth) {
-        for (int64_t r = 0; r < done_rows; r += 4) {
-          transpose_block(tag, from.from(r, done_columns).data, from.column_stride,
-                          [&](int i, auto row) HWY_ATTR { put(tag, row, r + i, done_columns); });
-        }
-      }
+    const auto take = [=](auto tag, int64_t first) HWY_ATTR __attribute__((always_inline)) {
+      return transpose_columns<Adds>(tag, from.data, from.column_stride, done_rows,
+                                     {first, columns}, to, stride, beta);
     };
-    transpose_columns(Floats());
-    transpose_columns(hn::CappedTag<float, 8>());
-    transpose_columns(hn::FixedTag<float, 4>());
+    done_columns = take(Quad(), take(hn::CappedTag<float, 8>(), take(Floats(), 0)));
   }
-  const hn::FixedTag<float, 1> one;
-  for (int64_t r = done_columns == columns ? done_rows : 0; r < rows; ++r) {
-    for (int64_t c = r < done_rows ? done_columns : 0; c < columns; ++c)
-      put(one, hn::LoadU(one, from.from(r, c).data), r, c);
+  const auto put = [=](int64_t r, int64_t c) HWY_ATTR {
+    const hn::FixedTag<float, 1> one;
+    float* const place = to + (r * stride) + c;
+    auto value = hn::LoadU(one, from.from(r, c).data);
+    if constexpr (Adds) value = hn::MulAdd(hn::Set(one, beta), hn::LoadU(one, place), value);
+    hn::StoreU(value, one, place);
+  };
+  for (int64_t c = done_columns; c < columns; ++c) {
+    for (int64_t r = 0; r < done_rows; ++r) put(r, c);
   }
+  for (int64_t r = done_rows; r < rows; ++r) {
+    for (int64_t c = 0; c < columns; ++c) put(r, c);
+  }
+}
+
+// to = from + beta * to, where the columns of `to` are adjacent. With a beta of 0, it is not read.
+HWY_INLINE void copy_matrix(MatrixView from, int64_t rows, int64_t columns, float* to,
+                            int64_t stride, float beta = 0) {
+  (beta != 0 ? copy_or_add<true> : copy_or_add<false>)(from, rows, columns, to, stride, beta);
 }
 
 // Lays a matrix out as panels of kTileColumns, one after the other. Zeros fill the last vector up.

@@ -1,33 +1,18 @@
-// The products of tiles, whose sums stay in registers. This has no include guard, as
-// product_kernel.cpp includes it once for each instruction set.
+// The products of tiles, whose sums stay in registers.
 
 namespace torchrig::detail::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
-
 // A tile takes 12 of AVX2's 16 registers, or 24 of the others' 32.
-constexpr int kLanes = hn::MaxLanes(Floats());
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 constexpr int64_t kTileColumns = int64_t{kTileVectors} * kLanes;
 // The floats that a column of a packed strip of kTileRows rows takes.
 constexpr int64_t kStripFloats = 8;
 constexpr int64_t kLineFloats = 16;
-
-inline int64_t pieces(int64_t length, int64_t piece) {
-  return (length + piece - 1) / piece;
-}
-
-// A number, since what is prefetched may lie past the matrix, where no pointer may point.
-HWY_INLINE uintptr_t address(const float* base, int64_t offset) {
-  return reinterpret_cast<uintptr_t>(base) + (offset * sizeof(float));
-}
-
-HWY_INLINE void prefetch(uintptr_t place) {
-  __builtin_prefetch(reinterpret_cast<const void*>(place));  // NOLINT(*-int-to-ptr)
-}
+// A packed operand of 384 KiB leaves room for what streams past it in a second-level cache of 512.
+constexpr int64_t kPackedFloats = 96 << 10;
+// The results that are gathered before they go out, and the rows of `left` that are packed at once.
+constexpr int64_t kBatchRows = 16 * kTileRows;
 
 // Spreads the prefetch of a block over tiles. Each takes a stretch of one row, a little at each of
 // its steps: in bursts, prefetches stall the processor.
@@ -86,6 +71,9 @@ struct Tile {
   // For kFetchLeft: the column to start at, and how far to go on for each line that is read.
   int64_t fetch_from = 0;
   int64_t fetch_step = 0;
+  // Also for kFetchLeft: a run of memory that is needed later, and how far to go on in it likewise.
+  uintptr_t later = 0;
+  int64_t later_step = 0;
   // For kFetchBlock and kPackRight.
   BlockPrefetch* block = nullptr;
   int64_t right_stride = kTileColumns;
@@ -167,10 +155,12 @@ HWY_INLINE void multiply_tile(const Tile& tile) {
   }
   if constexpr (Also == Duty::kFetchLeft) {
     int64_t column = tile.fetch_from;
+    uintptr_t later = tile.later_step != 0 ? tile.later : address(tile.left, 0);
     for (int64_t lines = tile.depth / kLineFloats; lines > 0; --lines, column += tile.fetch_step) {
 #pragma GCC unroll 6
       for (int r = 0; r < Rows; ++r)
         prefetch(address(tile.left, ((kTileRows + r) * left_stride) + column));
+      prefetch(std::exchange(later, later + tile.later_step));
       take_steps(kLineFloats);
     }
   }
@@ -182,6 +172,7 @@ HWY_INLINE void multiply_tile(const Tile& tile) {
 HWY_INLINE void move_right(Tile& tile, int64_t panels) {
   tile.right += panels * tile.depth * kTileColumns;
   tile.out += panels * kTileColumns;
+  tile.later += panels * (tile.depth / kLineFloats) * tile.later_step;
   tile.fetch_from += panels * (tile.depth / kLineFloats) * tile.fetch_step;
 }
 
@@ -227,13 +218,18 @@ void multiply_panels(Tile tile, int64_t rows, int64_t columns) {
   move_right(tile, columns / kTileColumns);
   if (rest % kLanes == 0) return multiply_narrow_tile<Also>(tile, rows, rest / kLanes);
   // The last vector would reach past the end of `out`'s rows.
-  std::array<float, kTileRows * kTileColumns> edge{};
+  std::array<float, kTileRows * kTileColumns> edge;
   float* const out = std::exchange(tile.out, edge.data());
   const int64_t stride = std::exchange(tile.out_stride, kTileColumns);
-  for (int64_t r = 0; r < rows && tile.beta != 0; ++r)
-    std::copy_n(out + (r * stride), rest, &edge[r * kTileColumns]);
+  for_vectors(tile.beta != 0 ? rest : 0, [&](int64_t c, auto lanes) HWY_ATTR {
+    for (int64_t r = 0; r < rows; ++r)
+      Whole::store(lanes.load(out + (r * stride) + c), &edge[(r * kTileColumns) + c]);
+  });
   multiply_narrow_tile<Also>(tile, rows, pieces(rest, kLanes));
-  for (int64_t r = 0; r < rows; ++r) std::copy_n(&edge[r * kTileColumns], rest, out + (r * stride));
+  for_vectors(rest, [&](int64_t c, auto lanes) HWY_ATTR {
+    for (int64_t r = 0; r < rows; ++r)
+      lanes.store(Whole::load(&edge[(r * kTileColumns) + c]), out + (r * stride) + c);
+  });
 }
 
 }  // namespace torchrig::detail::HWY_NAMESPACE
