@@ -27,15 +27,25 @@ class CachingAllocator : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
+    return is_on_ ? from_cache(bytes, &free_cached) : stock_.allocate(bytes);
+  }
+
+  c10::DataPtr from_cache(size_t bytes, c10::DeleterFnPtr deleter) {
     void* block = nullptr;
-    if (bytes >= kLeastCachedBytes && is_on_) {
+    if (bytes >= kLeastCachedBytes) {
       const std::scoped_lock lock(mutex_);
       block = cache_.allocate(bytes);
     }
     // The stock allocator also has the message for a lack of memory.
     if (block == nullptr) return stock_.allocate(bytes);
     c10::profiledCPUMemoryReporter().New(block, bytes);
-    return {block, block, &free_cached, at::kCPU};
+    return {block, block, deleter, at::kCPU};
+  }
+
+  static void keep(void* block) {
+    c10::profiledCPUMemoryReporter().Delete(block);
+    const std::scoped_lock lock(instance().mutex_);
+    instance().cache_.free(block);
   }
 
   // oneDNN hands back bare pointers, which may be from either allocator.
@@ -82,11 +92,8 @@ class CachingAllocator : public c10::Allocator {
   }
 
   static void free_cached(void* block) {
-    c10::profiledCPUMemoryReporter().Delete(block);
-    CachingAllocator& self = instance();
-    const std::scoped_lock lock(self.mutex_);
-    self.cache_.free(block);
-    if (!self.is_on_) self.cache_.release();
+    keep(block);
+    if (!instance().is_on_) instance().release();
   }
 
   c10::Allocator& stock_ = *c10::GetDefaultCPUAllocator();
@@ -95,7 +102,21 @@ class CachingAllocator : public c10::Allocator {
   detail::BlockCache cache_{[] { return detail::spare_memory(); }};
 };
 
+struct ReusingAllocator : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    return CachingAllocator::instance().from_cache(bytes, &CachingAllocator::keep);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
 }  // namespace
+
+c10::Allocator& detail::reusing_allocator() {
+  static auto& allocator = *new ReusingAllocator;
+  return allocator;
+}
 
 void detail::use_block_cache(bool on) {
   CachingAllocator::instance().enable(on);

@@ -30,6 +30,11 @@ bool has_instructions_for(c10::ScalarType half) {
                                  : __builtin_cpu_supports("avx512fp16")) != 0;
 }
 
+bool has_int8_dot_product() {
+  return __builtin_cpu_supports("avx512vnni") != 0 && __builtin_cpu_supports("avx512vbmi2") != 0 &&
+         __builtin_cpu_supports("avx512bitalg") != 0 && __builtin_cpu_supports("gfni") != 0;
+}
+
 #elif defined(__aarch64__)
 
 std::optional<InstructionSet> instruction_set() {
@@ -45,6 +50,10 @@ bool has_instructions_for(c10::ScalarType half) {
                                  : ::getauxval(AT_HWCAP) & HWCAP_ASIMDHP) != 0;
 }
 
+bool has_int8_dot_product() {
+  return (::getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+}
+
 #else
 
 std::optional<InstructionSet> instruction_set() {
@@ -56,6 +65,10 @@ std::optional<Bounds> measured_bounds() {
 }
 
 bool has_instructions_for(c10::ScalarType /*half*/) {
+  return false;
+}
+
+bool has_int8_dot_product() {
   return false;
 }
 

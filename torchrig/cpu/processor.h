@@ -17,4 +17,8 @@ std::optional<Bounds> measured_bounds();
 /// Whether the processor multiplies bfloat16, or float16, without converting it first.
 bool has_instructions_for(c10::ScalarType half);
 
+/// Whether it sums the products of four bytes in one instruction, and has what Highway takes for
+/// granted beside that.
+bool has_int8_dot_product();
+
 }  // namespace torchrig::detail

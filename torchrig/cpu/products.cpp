@@ -47,7 +47,7 @@ bool has_plain_shape(const at::Tensor& tensor) {
   return keys.has(c10::DispatchKey::CPU) && !keys.has(c10::DispatchKey::Python);
 }
 
-bool wants_full_precision(at::Float32Op op = at::Float32Op::MATMUL) {
+bool has_full_precision(at::Float32Op op) {
   const auto precision = at::globalContext().float32Precision(at::Float32Backend::MKLDNN, op);
   return precision != at::Float32Precision::BF16 && precision != at::Float32Precision::TF32;
 }
@@ -66,10 +66,10 @@ class Call {
        const at::Scalar& beta, const at::Scalar& alpha)
       : Call(left, right) {
     if (!streamed_) return;
-    const auto is_plain = [](const at::Scalar& s) { return !s.isComplex() && !s.isSymbolic(); };
+    const auto is_real = [](const at::Scalar& s) { return !s.isComplex() && !s.isSymbolic(); };
     // With an alpha of 0, BLAS does not look at the matrices, and so passes over their NaNs.
     if (!is_plain_float(addend) || !at::is_expandable_to(addend.sizes(), sizes()) ||
-        !is_plain(beta) || !is_plain(alpha) || alpha.toFloat() == 0) {
+        !is_real(beta) || !is_real(alpha) || alpha.toFloat() == 0) {
       streamed_.reset();
       return;
     }
@@ -193,7 +193,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> fast_convolution_backward(
       !is_plain_float(weight) || transposed || groups != 1 || !are_ones(stride) ||
       !are_ones(padding) || !are_ones(dilation) ||
       !convolution_gradients_gain(gradient, input, weight, active_bounds) ||
-      !wants_full_precision(at::Float32Op::CONV)) {
+      !has_full_precision(at::Float32Op::CONV)) {
     return at::_ops::convolution_backward::redispatch(
         to_backend(keys), gradient, input, weight, bias_sizes, stride, padding, dilation,
         transposed, output_padding, std::move(groups), wanted);
@@ -227,8 +227,12 @@ void use_product_kernel(ProductKernel kernel, Bounds bounds) {
   active_kernel = kernel;
 }
 
-bool is_plain_float(const at::Tensor& tensor) {
-  return has_plain_shape(tensor) && tensor.scalar_type() == at::kFloat && !tensor.is_neg() &&
+bool wants_full_precision() {
+  return has_full_precision(at::Float32Op::MATMUL);
+}
+
+bool is_plain(const at::Tensor& tensor, at::ScalarType dtype) {
+  return has_plain_shape(tensor) && tensor.scalar_type() == dtype && !tensor.is_neg() &&
          !tensor._is_zerotensor() && !at::isTensorSubclassLike(tensor) && !has_names(tensor);
 }
 

@@ -10,7 +10,14 @@ namespace torchrig::detail {
 /// the shapes and strides within `bounds`. Null gives them all back to LibTorch.
 void use_product_kernel(ProductKernel kernel, Bounds bounds = Bounds::kZen3);
 
-/// Whether the tensor is float32 in CPU memory, with strides and nothing special about it.
-bool is_plain_float(const at::Tensor& tensor);
+/// Whether the tensor has that dtype, and is in CPU memory, with strides and nothing special about
+/// it.
+bool is_plain(const at::Tensor& tensor, at::ScalarType dtype);
+inline bool is_plain_float(const at::Tensor& tensor) {
+  return is_plain(tensor, at::kFloat);
+}
+
+/// Whether the program has left the precision of float32 products as it is.
+bool wants_full_precision();
 
 }  // namespace torchrig::detail

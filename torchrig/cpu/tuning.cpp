@@ -1,5 +1,6 @@
 #include "torchrig/cpu/tuning.h"
 
+#include <atomic>
 #include <mutex>
 
 #include "torchrig/core/environment.h"
@@ -33,7 +34,8 @@ detail::ProductKernel kernel_for(KernelChoice choice) {
 // How many scopes want each option.
 constinit std::mutex tuning_mutex;
 int memory_users = 0;
-int kernel_users = 0;
+std::atomic<int> kernel_users = 0;
+std::atomic<int> tuning_scopes = 0;
 
 }  // namespace
 
@@ -47,15 +49,21 @@ CpuTuning::CpuTuning(const CpuOptions& options) : options_(options) {
                                detail::measured_bounds().value_or(detail::Bounds::kZen3));
     detail::use_direct_gradients(true);
   }
+  ++tuning_scopes;
 }
 
 CpuTuning::~CpuTuning() {
   const std::scoped_lock lock(tuning_mutex);
+  --tuning_scopes;
   if (options_.keep_freed_memory && --memory_users == 0) detail::use_block_cache(false);
   if (options_.fast_kernels && --kernel_users == 0) {
     detail::use_product_kernel(nullptr);
     detail::use_direct_gradients(false);
   }
+}
+
+bool detail::wants_stock_kernels() {
+  return kernel_choice() == KernelChoice::kStock || (tuning_scopes > 0 && kernel_users == 0);
 }
 
 std::string detail::describe_kernels() {

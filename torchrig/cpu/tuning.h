@@ -15,8 +15,9 @@ struct CpuOptions {
   bool keep_freed_memory = true;
   /// Whether float32 matrix products with few rows, and the gradients of 3 by 3 convolutions, run
   /// on torchrig's kernels, on processors where those are known to be faster; and whether gradients
-  /// are accumulated, and their norms taken, in fewer passes. All this rounds differently from
-  /// LibTorch. TORCHRIG_KERNELS=stock also turns it off.
+  /// are accumulated, and their norms taken, in fewer passes; and whether exported programs infer
+  /// with fused operators, as they do outside any scope. All this rounds differently from LibTorch.
+  /// TORCHRIG_KERNELS=stock also turns it off.
   bool fast_kernels = true;
 };
 
@@ -43,6 +44,8 @@ void release_cached_memory();
 namespace detail {
 /// What a CpuTuning with the default options would use here, for `torchrig doctor`.
 std::string describe_kernels();
+/// Whether TORCHRIG_KERNELS says so, or there are scopes and none of them wants fast kernels.
+bool wants_stock_kernels();
 }  // namespace detail
 
 }  // namespace torchrig
