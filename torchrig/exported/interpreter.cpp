@@ -84,8 +84,12 @@ class Frame {
       for (const Operand& operand : node.operands) stack.push_back(make(operand, training));
       call(node, stack);
     }
-    for (size_t i = 0; i < std::min(stack.size(), node.results.size()); ++i)
-      store(node, node.results[i], stack[i]);
+    if (!node.replaced.empty() && stack[0].isNone()) {
+      for (const Node& replaced : node.replaced) step(replaced, stack);
+    } else {
+      for (size_t i = 0; i < std::min(stack.size(), node.results.size()); ++i)
+        store(node, node.results[i], stack[i]);
+    }
     for (const ValueId value : node.last_uses) values_[value] = {};
   }
 

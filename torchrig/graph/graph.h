@@ -133,6 +133,9 @@ struct Node {
   bool checks_rows = false;
   /// If set, the node does not run while its layer is in eval mode, and this is its first result.
   std::optional<Operand> in_eval = {};
+  /// For a fused operator, the nodes that run in its place if it returns None. Beside their own
+  /// results they read only its operands.
+  std::vector<Node> replaced = {};
   /// The values that nothing needs after it.
   std::vector<ValueId> last_uses = {};
 };

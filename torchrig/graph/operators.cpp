@@ -71,6 +71,9 @@ constexpr auto kOperatorTable = std::to_array<OperatorFamily>({
      "cross_entropy_loss diag dstack embedding_bag frobenius_norm grid_sampler hstack inner "
      "linalg_matmul linalg_matrix_norm linalg_norm linalg_vecdot nll_loss_nd nms outer "
      "pairwise_distance roi_align take_along_dim tensordot tile vstack"},
+    {"fused_attention fused_batch_norm fused_chain fused_convolution fused_linear fused_max_pool "
+     "fused_mean_pool fused_norm joined_linear"},
+    {"dequantize_blocks", Dims::Unknown, Memory::InFirst},
     {"_reshape_alias as_strided as_strided_copy as_strided_scatter view_as_complex", Dims::Unknown,
      Memory::Declared, true},
     {"resize resize_as set", Dims::Unknown, Memory::Anywhere, true},

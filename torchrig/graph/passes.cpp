@@ -81,6 +81,14 @@ void bypass_nodes(Graph& graph, const StandIn& stand_in) {
   }
 }
 
+// `needed` has what later nodes use, and gets what this one uses.
+void mark_last_uses_in(Node& node, std::unordered_set<ValueId>& needed) {
+  node.last_uses = reads_of(node);
+  std::ranges::copy(results_of(node), std::back_inserter(node.last_uses));
+  std::erase_if(node.last_uses, [&](ValueId value) { return !needed.insert(value).second; });
+  for (Node& replaced : std::views::reverse(node.replaced)) mark_last_uses_in(replaced, needed);
+}
+
 }  // namespace
 
 void remove_identities(Graph& graph, const Values& values) {
@@ -164,9 +172,7 @@ void mark_last_uses(Graph& graph) {
     const std::vector<ValueId> outputs = reads_of(each->outputs);
     std::unordered_set<ValueId> needed(outputs.begin(), outputs.end());
     for (Node& node : std::views::reverse(each->nodes)) {
-      node.last_uses = reads_of(node);
-      std::ranges::copy(results_of(node), std::back_inserter(node.last_uses));
-      std::erase_if(node.last_uses, [&](ValueId value) { return !needed.insert(value).second; });
+      mark_last_uses_in(node, needed);
     }
     for (size_t i = 0; i < each->inputs.size(); ++i) {
       if (!needed.contains(each->inputs[i])) each->unread.push_back(i);
