@@ -14,7 +14,18 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # A room includes only itself and those before it.
 TRAINING = ["comm", "parallel", "sharding", "optim", "data", "report", "checkpoint"]
-ROOMS = ["core", "cpu", "io", "module", "graph", "exported", *TRAINING, "pool", "server"]
+ROOMS = [
+    "core",
+    "cpu",
+    "io",
+    "module",
+    "graph",
+    "inference",
+    "exported",
+    *TRAINING,
+    "pool",
+    "server",
+]
 # Serving needs nothing of training.
 SHUNNED = {"pool": TRAINING, "server": TRAINING}
 EXPORTS = "#pragma GCC visibility push(default)"

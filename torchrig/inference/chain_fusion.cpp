@@ -1,0 +1,88 @@
+#include <ranges>
+
+#include "torchrig/inference/fused_operators.h"
+#include "torchrig/inference/fusion.h"
+#include "torchrig/inference/patterns.h"
+
+namespace torchrig::detail {
+namespace {
+
+// How far before a chain's last node its others are looked for.
+constexpr size_t kChainReach = 64;
+
+// How often a node multiplies its first operand by itself. 0 unless it is a square or a cube.
+int self_products(const Node& node, const Rewriter& graph) {
+  if (node.operands.empty() || !graph.is_float(node.operands[0])) return 0;
+  if (node.calls("aten::square") && node.operands.size() == 1) return 1;
+  if (!node.calls("aten::pow") || node.operands.size() != 2) return 0;
+  const std::optional<double> power = constant_number(node.operands[1]);
+  return power == 2 ? 1 : power == 3 ? 2 : 0;
+}
+
+bool is_chain_link(const Node& node, const Rewriter& graph) {
+  return graph.is_free(node) && (activation_of(node, graph) || arithmetic_of(node, graph) ||
+                                 self_products(node, graph) > 0);
+}
+
+// Empty if it would be past the kernel's limits. The group is from its last node to its first.
+std::optional<Node> chain_node(const Rewriter::Group& group, const Rewriter& graph) {
+  std::unordered_map<ValueId, int64_t> places;
+  std::vector<Operand> inputs;
+  for (const Node* node : group) places[result_of(*node)];
+  for (const Node* node : std::views::reverse(group)) {
+    for (const ValueId value : reads_of(*node)) {
+      if (places.emplace(value, inputs.size()).second) inputs.push_back(Operand::reading(value));
+    }
+  }
+  std::vector<int64_t> steps;
+  std::vector<double> constants;
+  const auto add_step = [&](Activation activation, int64_t first, int64_t second) {
+    steps.insert(steps.end(), {static_cast<int64_t>(activation.function), first, second});
+    constants.insert(constants.end(), {activation.a, activation.b});
+    return std::ssize(inputs) + (std::ssize(steps) / 3) - 1;
+  };
+  for (const Node* node : std::views::reverse(group)) {
+    const int64_t x = places[node->operands[0].value];
+    int64_t result = x;
+    if (const auto activation = activation_of(*node, graph)) result = add_step(*activation, x, x);
+    if (const auto function = arithmetic_of(*node, graph))
+      result = add_step({*function}, x, places[node->operands[1].value]);
+    for (int i = self_products(*node, graph); i > 0; --i)
+      result = add_step({ElementFunction::kMultiply}, result, x);
+    places[result_of(*node)] = result;
+  }
+  if (inputs.size() > kMostChainInputs || steps.size() > 3 * kMostChainSteps) return std::nullopt;
+  Node fused = fused_node("fused_chain");
+  fused.operands = {list_operand(std::move(inputs), c10::TensorType::get()), Operand::of(steps),
+                    Operand::of(constants)};
+  return fused;
+}
+
+}  // namespace
+
+void fuse_chains(Graph& graph, const Values& values) {
+  Rewriter rewriter(graph, values);
+  const std::vector<Node>& nodes = rewriter.nodes();
+  for (size_t last = nodes.size(); last-- > 0;) {
+    if (!is_chain_link(nodes[last], rewriter)) continue;
+    Rewriter::Group group{&nodes[last]};
+    std::optional<Node> fused = chain_node(group, rewriter);
+    for (size_t i = last; i-- > last - std::min(last, kChainReach);) {
+      // A result that is broadcast would be computed many times.
+      if (!rewriter.is_free(nodes[i]) || !rewriter.is_read_only_by(nodes[i], group) ||
+          !is_chain_link(nodes[i], rewriter) ||
+          values[result_of(nodes[i])].sizes != values[result_of(nodes[last])].sizes)
+        continue;
+      group.push_back(&nodes[i]);
+      if (auto longer = chain_node(group, rewriter)) {
+        fused = std::move(longer);
+      } else {
+        group.pop_back();
+      }
+    }
+    if (fused) rewriter.replace(std::move(*fused), group);
+  }
+  rewriter.finish();
+}
+
+}  // namespace torchrig::detail
