@@ -54,7 +54,9 @@ std::vector<std::string> Pt2Archive::programs_in(const ZipArchive& zip) {
   if (!zip.has("archive_format")) reject_old_archive(path);
   if (zip.has("byteorder") && zip.read("byteorder") == "big")
     fail_on(path, "it was written on a big-endian machine. Export it on a little-endian one.");
-  if (const std::string version = zip.read("archive_version"); version != "0") {
+  if (const std::string version = zip.read("archive_version");
+      version != "0" && version != kQuantizedVersion) {
+    if (version.starts_with("torchrig-")) fail_as_newer(path, "program");
     fail_on(path, "a .pt2 archive of version ", quote(version),
             ", but this torchrig reads version 0. Update torchrig.");
   }
@@ -128,10 +130,14 @@ at::ScalarType Pt2Archive::dtype(const Json& number) const {
   return found->second;
 }
 
+std::string Pt2Archive::config_record(const std::string& kind) const {
+  return concat("data/", kind, '/', name_, '_', kind, "_config.json");
+}
+
 void Pt2Archive::add_payloads(const std::string& kind, std::vector<Payload>& all) const {
   const std::string folder = "data/" + kind + '/';
   if (zip_.has(folder + name_ + ".pt")) reject_old_archive(path());
-  const std::string record = concat(folder, name_, '_', kind, "_config.json");
+  const std::string record = config_record(kind);
   const Json config = read_json_record(record).at("config");
   // In the file's order, which is the state dict's but for ties, and which a Json does not keep.
   std::vector<std::string> names;
@@ -160,6 +166,7 @@ void Pt2Archive::add_payloads(const std::string& kind, std::vector<Payload>& all
     stored.dtype = dtype(meta.at("dtype"));
     stored.sizes = fixed_sizes(meta.at("sizes"));
     stored.strides = fixed_sizes(meta.at("strides"));
+    if (entry.contains("quantized_along")) payload.quantized_along = entry.at("quantized_along");
     if (__builtin_mul_overflow(meta.at("storage_offset").at("as_int").get<int64_t>(),
                                at::elementSize(stored.dtype), &stored.start))
       damaged(quote(name) + " is out of range");

@@ -7,6 +7,8 @@
 namespace torchrig::detail {
 
 constexpr std::string_view kPt2Format = "torch.export";
+/// The archive_version of a quantized program, which PyTorch and older releases therefore refuse.
+constexpr std::string_view kQuantizedVersion = "torchrig-quantized-1";
 
 /// One program's part of a file from torch.export.save, or of an AOTInductor package. Nothing in it
 /// is executed, and its pickles are never opened.
@@ -22,6 +24,8 @@ class Pt2Archive {
     bool is_parameter = false;
     bool requires_grad = false;
     bool is_pickled = false;
+    /// Set if `torchrig quantize` has stored it in int8 or bfloat16: the dimension of its blocks.
+    std::optional<int64_t> quantized_along = {};
 
     /// Why it cannot be read.
     Unreadable obstacle() const;
@@ -50,6 +54,8 @@ class Pt2Archive {
   Json read_program(const std::string& record = "") const;
   Json read_json_record(const std::string& record) const;
   std::vector<Payload> payloads() const;
+  /// The record that lists those of a kind, "weights" or "constants".
+  std::string config_record(const std::string& kind) const;
 
   /// The archive has its own numbers for dtypes.
   at::ScalarType dtype(const Json& number) const;

@@ -17,6 +17,9 @@ namespace torchrig::detail {
 /// A header may list millions of tensors, so the usual shapes take no allocation.
 using Dimensions = c10::SmallVector<int64_t, 2>;
 
+/// After an int8 weight's name, that of its scales.
+constexpr const char* kScalesSuffix = "_scales";
+
 /// A sparse tensor in a file.
 struct SparseValues {
   at::Layout layout;

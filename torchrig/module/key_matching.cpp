@@ -8,6 +8,7 @@
 
 #include "torchrig/core/text.h"
 #include "torchrig/core/unset.h"
+#include "torchrig/io/stored_tensor.h"
 
 namespace torchrig::detail {
 namespace {
@@ -158,6 +159,14 @@ class KeyMatcher {
     } else if (at::isComplexType(tensor.dtype) && !slot.tensor.is_complex()) {
       fail_as(Error::Kind::File, offer_.origin, ": ", quote(name),
               " is complex, but the module's is not.");
+    } else if ((tensor.dtype == at::kChar) != (slot.tensor.scalar_type() == at::kChar) &&
+               (std::ranges::count(names_, name + kScalesSuffix) > 0 ||
+                std::ranges::count(tree_.slots, slot.name + kScalesSuffix,
+                                   &ModuleTree::Slot::name) > 0)) {
+      fail_as(
+          Error::Kind::File, offer_.origin, ": ", quote(name),
+          " is quantized either there or in the module, and not in both. A quantized program takes "
+          "the weights of another from `torchrig quantize`.");
     } else if (!earlier) {
       earlier = source;
       match_.pairs.push_back({&tree_.slots[slot.first], source, transposed});
