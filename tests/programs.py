@@ -81,7 +81,10 @@ def do(action, text="", **more):
 
 
 def case(path, *steps, load_weights=True, program="", trust=False, **options):
-    """`options` are the other ExportedOptions that differ from their defaults."""
+    """`options` are the other ExportedOptions that differ from their defaults.
+
+    It runs on LibTorch's kernels alone, unless one of them is `compiled`.
+    """
     steps = [copy.deepcopy(step) for step in steps]
     return {
         "path": str(path),
@@ -212,10 +215,16 @@ def sorted_dicts(step):
 
 
 def assert_like_python(model, path, *steps, tolerance=0.0, warnings=(), **options):
-    """Bit for bit, or to a tolerance that is relative to each tensor's largest value."""
-    outcome = run(path, *steps, **options)
+    """Bit for bit, or to a tolerance that is relative to each tensor's largest value.
+
+    With fused operators, which round differently, the tolerance is at least 1e-4.
+    """
+    ways = options, options | {"compiled": True}
+    outcome, compiled = run_cases(*(case(path, *steps, **way) for way in ways))
     model = copy.deepcopy(model)
-    assert_steps(outcome.steps, [in_python(model, step) for step in steps], tolerance)
+    expected = [in_python(model, step) for step in steps]
+    assert_steps(outcome.steps, expected, tolerance)
+    assert_steps(compiled.steps, expected, max(tolerance, 1e-4))
     # Whether a precision is slow depends on the machine, not on the program.
     said = [text for text in outcome.warnings if not text.startswith("This processor has no")]
     assert len(said) == len(warnings), said

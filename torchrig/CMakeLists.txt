@@ -20,7 +20,7 @@ endfunction()
 torchrig_rooms(torchrig_steps)
 torchrig_unit(torchrig_steps core
   core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp
-  core/gradients.cpp core/intercept.cpp core/node_scopes.cpp core/ownership.cpp
+  core/frozen.cpp core/gradients.cpp core/intercept.cpp core/node_scopes.cpp core/ownership.cpp
   core/private_random.cpp core/random.cpp core/saved_tensors.cpp core/share.cpp core/sparse.cpp
   core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/unset.cpp
   core/unset_guard.cpp core/warnings.cpp cpu/allocator.cpp cpu/block_cache.cpp
@@ -79,9 +79,10 @@ torchrig_unit(torchrig_runs checkpoint
 torchrig_rooms(torchrig_serving)
 torchrig_unit(torchrig_serving exported
   graph/expression.cpp graph/numbers.cpp exported/call_form.cpp exported/custom_backward.cpp
-  exported/exported.cpp exported/folded_constants.cpp exported/input_layout.cpp
+  exported/compiled_program.cpp exported/exported.cpp exported/folded_constants.cpp exported/input_layout.cpp
   exported/interpreter.cpp exported/module_tree.cpp exported/program.cpp exported/signature.cpp
-  exported/structure.cpp pool/arena.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
+  cpu/kernels/work.cpp inference/activation_memory.cpp inference/fused_calls.cpp
+  inference/fused_operators.cpp exported/structure.cpp pool/arena.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
   pool/model_handle.cpp pool/model_pool.cpp pool/pack.cpp pool/pipeline.cpp pool/placement.cpp
   pool/plan.cpp pool/region.cpp pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp
   pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
@@ -105,18 +106,24 @@ torchrig_optimise_less(torchrig_reading)
 torchrig_unit(torchrig_reading graph
   graph/aliases.cpp graph/argument_types.cpp graph/effects.cpp graph/graph.cpp graph/layers.cpp
   graph/operators.cpp graph/parser.cpp graph/passes.cpp graph/printer.cpp graph/regions.cpp
-  graph/row_rules.cpp graph/rows.cpp graph/size.cpp graph/verifier.cpp)
+  graph/row_rules.cpp graph/rows.cpp graph/size.cpp graph/verifier.cpp
+  inference/chain_fusion.cpp inference/compilation.cpp inference/layer_fusion.cpp inference/patterns.cpp
+  inference/quantization.cpp inference/reduction_fusion.cpp inference/rewriter.cpp
+  inference/simplification.cpp)
 torchrig_unit(torchrig_reading reading
   exported/batch_norm_forms.cpp exported/builtin_operators.cpp exported/detection_operators.cpp
   exported/draft.cpp exported/functionalized.cpp exported/graph_reader.cpp exported/inferences.cpp
   exported/lost_gradients.cpp exported/manifest.cpp exported/mode_comparison.cpp exported/model.cpp
   exported/modes.cpp exported/native_inputs.cpp exported/native_package.cpp exported/operands.cpp
-  exported/origins.cpp exported/payloads.cpp exported/quantized_operators.cpp exported/transforms.cpp)
+  exported/origins.cpp exported/payloads.cpp exported/quantized_file.cpp
+  exported/quantized_operators.cpp exported/transforms.cpp)
 
-# Highway includes the kernel's source again for each instruction set. Its tiles stay in registers
+# Highway includes a kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type. With sanitizers, -O2 takes minutes to compile.
 target_sources(torchrig_steps PRIVATE cpu/kernels/product_kernel.cpp)
-set_property(SOURCE cpu/kernels/product_kernel.cpp PROPERTY COMPILE_OPTIONS $<IF:$<BOOL:${TORCHRIG_SANITIZE}>,-O1,-O2>)
+target_sources(torchrig_serving PRIVATE cpu/kernels/int8_kernel.cpp cpu/kernels/layer_kernels.cpp)
+set_property(SOURCE cpu/kernels/int8_kernel.cpp cpu/kernels/layer_kernels.cpp cpu/kernels/product_kernel.cpp
+  PROPERTY COMPILE_OPTIONS $<IF:$<BOOL:${TORCHRIG_SANITIZE}>,-O1,-O2>)
 
 target_sources(torchrig_runs PRIVATE comm/transports/gloo.cpp)
 find_path(TORCHRIG_GLOO_INCLUDE_DIR gloo/context.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH)

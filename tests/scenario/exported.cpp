@@ -67,6 +67,7 @@ class Subject {
     if (action == "recompute") net_->recompute(text);
     if (action == "double") rig::move_to(net_, torch::kDouble);
     if (action == "bfloat16") rig::move_to(net_, torch::kBFloat16);
+    if (action == "freeze") net_->freeze();
     if (action == "merge") net_->merge_parametrizations();
     if (action == "graph") return net_->method(text).graph();
     if (action == "rows") return rig::detail::facts_of(*net_, at::kCPU).why_rows_may_mix;
@@ -199,6 +200,9 @@ void run_exported(const Args& args) {
     c10::List<std::string> warnings;
     rig::set_warning_handler([warnings](const std::string& text) { warnings.push_back(text); });
     const c10::IValue steps = or_error([&] {
+      std::optional<rig::CpuTuning> stock;
+      if (!lookup(test, "compiled").isBool())
+        stock.emplace(rig::CpuOptions{.keep_freed_memory = false, .fast_kernels = false});
       Subject subject(test);
       const auto taken = rig::detail::make_list();
       for (const c10::IValue& step : lookup(test, "steps").toListRef())

@@ -1,8 +1,10 @@
 #include "torchrig/checkpoint/restoration.h"
 
 #include "torchrig/checkpoint/value_codec.h"
+#include "torchrig/core/frozen.h"
 #include "torchrig/core/share.h"
 #include "torchrig/core/storage.h"
+#include "torchrig/core/tensors.h"
 #include "torchrig/io/file.h"
 
 namespace torchrig::detail {
@@ -85,6 +87,14 @@ void Restoration::match_module(const std::string& part, const ModuleView& module
   }
   LoadReport report;
   load.match = match_file(load.tree, file, {}, report, apart);
+  // A run may have a frozen part, such as a teacher, if that has the values that were saved.
+  std::erase_if(load.match, [](const auto& entry) {
+    const at::Tensor& tensor = entry.first->tensor;
+    if (!is_frozen(tensor)) return false;
+    if (!std::ranges::equal(bytes_of(plain_cpu(tensor)), bytes_of(plain_cpu(entry.second.read()))))
+      require_unfrozen(tensor);
+    return true;
+  });
 }
 
 void Restoration::add_groups(const std::string& part, torch::optim::Optimizer& optimizer) {
@@ -203,11 +213,14 @@ void Restoration::set_tensors_and_values() {
   for (auto& way_back : ways_back_) undo_.add(std::move(way_back));
   if (may_fail) {
     const RunTensors all(run_.parts());
-    for (const auto& entry : all.entries()) undo_.add(back_up(entry->tensor));
+    for (const auto& entry : all.entries()) {
+      if (!is_frozen(entry->tensor)) undo_.add(back_up(entry->tensor));
+    }
   }
   for (const Load& load : loads_) read_into_module(load.tree, load.match);
   for (const auto& entry : tensors_.entries()) {
-    if (const at::Tensor saved = saved_.tensor_apart(entry.key()); saved.defined())
+    if (const at::Tensor saved = saved_.tensor_apart(entry.key());
+        saved.defined() && !is_frozen(entry->tensor))
       overwrite(entry->tensor, saved_.shards().whole(saved));
   }
   for (Ema& ema : new_emas_) ema.reset();

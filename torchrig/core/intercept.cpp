@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "torchrig/core/frozen.h"
 #include "torchrig/core/private_access.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/unset.h"
@@ -35,13 +36,14 @@ const Chain* current_chain() {
 
 void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                  torch::jit::Stack* stack) {
-  const bool is_in_scope = c10::impl::tls_is_dispatch_key_included(kInterceptKey);
+  const bool is_in_scope = is_in_intercept_scope();
   const NoInterception hidden;
   const Chain* chain = is_in_scope ? current_chain() : nullptr;
-  OperatorCall(op, keys, *stack,
-               chain != nullptr ? chain->interceptors : c10::ArrayRef<Interceptor*>(),
-               !is_in_scope || any_is_unset() ? &unset_guard() : nullptr)
-      .proceed();
+  OperatorCall call(op, keys, *stack,
+                    chain != nullptr ? chain->interceptors : c10::ArrayRef<Interceptor*>(),
+                    !is_in_scope || any_is_unset() ? &unset_guard() : nullptr);
+  require_unfrozen(call);
+  call.proceed();
 }
 
 void register_fallback() {
@@ -151,6 +153,10 @@ std::vector<std::shared_ptr<Interceptor>> interceptors_for_recomputation() {
     }
   }
   return kept;
+}
+
+bool is_in_intercept_scope() {
+  return c10::impl::tls_is_dispatch_key_included(kInterceptKey);
 }
 
 void intercept_always(const at::Tensor& tensor, bool enabled) {

@@ -75,8 +75,10 @@ class Interceptor {
 /// The for_recomputation() of each interceptor that this thread is in, outermost first.
 std::vector<std::shared_ptr<Interceptor>> interceptors_for_recomputation();
 
-/// Whether the operators of this tensor, and of views that are taken later, reach unset_guard()
-/// outside any scope too.
+bool is_in_intercept_scope();
+
+/// Whether the operators of this tensor, and of views that are taken later, are checked for unset
+/// and frozen weights outside any scope too.
 void intercept_always(const at::Tensor& tensor, bool enabled);
 
 /// Shows `interceptor` every operator of this thread, and of the autograd and TorchScript threads

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "torchrig/core/frozen.h"
 #include "torchrig/core/ownership.h"
 #include "torchrig/core/private_access.h"
 #include "torchrig/core/tensors.h"
@@ -43,6 +44,11 @@ void require_unpooled(const at::Tensor& tensor, const std::string& name) {
          " is already in a pool, which owns its memory. Use that model's handle, or drop the "
          "handle first.");
   }
+}
+
+void require_changeable(const at::Tensor& tensor, const std::string& name) {
+  require_unpooled(tensor, name);
+  require_unfrozen(tensor);
 }
 
 void make_absent(const c10::Storage& storage, const std::string& message,

@@ -35,5 +35,7 @@ struct PooledStorage {};
 
 /// Throws if the tensor is in such a storage: a change to it would not last.
 void require_unpooled(const at::Tensor& tensor, const std::string& name);
+/// The same, and if it is frozen.
+void require_changeable(const at::Tensor& tensor, const std::string& name);
 
 }  // namespace torchrig::detail

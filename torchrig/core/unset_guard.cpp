@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "torchrig/core/frozen.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/unset.h"
 
@@ -53,7 +54,7 @@ struct UnsetArguments {
     for (size_t i = 0; i < call.arguments().size(); ++i) {
       for (const at::Tensor& tensor : tensors_in(call.arguments()[i])) {
         if (!is_unset(tensor)) {
-          intercept_always(tensor, false);
+          if (!is_frozen(tensor)) intercept_always(tensor, false);
           continue;
         }
         all.push_back(tensor);

@@ -1,12 +1,12 @@
 #include "torchrig/exported/exported.h"
 
-#include <numeric>
 #include <unordered_set>
 
 #include <ATen/autocast_mode.h>
 
 #include "torchrig/core/intercept.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/core/warnings.h"
 #include "torchrig/exported/module_tree.h"
 #include "torchrig/exported/native_package.h"
@@ -101,15 +101,30 @@ struct ExportedImpl::State {
           !has_warned[limit.training ? 1 : 0].exchange(true))
         rank_zero_warn(limit.message);
     }
+    std::optional<detail::NoInterception> unguarded;
+    if (tree->is_frozen()) {
+      require_no_gradients(inputs);
+      // The guard against writes would look at each operator, and the program makes none.
+      if (!detail::is_in_intercept_scope() && !detail::any_is_unset()) unguarded.emplace();
+    }
     std::vector<c10::IValue> all = tree->values(program.weights(), device);
     std::ranges::move(inputs, std::back_inserter(all));
     try {
-      all = program.run(std::move(all), device, std::move(modes));
+      all = program.run(std::move(all), device, std::move(modes), !tree->cast_dtype());
     } catch (const c10::Error& error) {
       explain_cast(error);
       throw;
     }
     return arguments.flat ? c10::ivalue::Tuple::create(std::move(all)) : program.form().build(all);
+  }
+
+  static void require_no_gradients(const std::vector<c10::IValue>& inputs) {
+    for (const c10::IValue& input : inputs) {
+      if (input.isTensor() && input.toTensor().requires_grad() && at::GradMode::is_enabled())
+        fail(
+            "A frozen program gives no gradients, but an input needs one. detach() that, or leave "
+            "the program unfrozen, with requires_grad_(false) on its parameters.");
+    }
   }
 
   // An index that is out of range, or a lack of memory, has an exception of its own.
@@ -166,7 +181,9 @@ std::string ExportedMethod::signature() const {
 
 std::string ExportedMethod::graph() const {
   module_->state_->require_graph("graph");
-  return module_->state_->program_of(index_).text();
+  const auto& state = *module_->state_;
+  const detail::Program& program = state.program_of(index_);
+  return state.tree->is_frozen() ? program.compiled_text(state.tree->modes()) : program.text();
 }
 
 ExportedImpl::ExportedImpl(const std::filesystem::path& path, const ExportedOptions& options)
@@ -233,6 +250,23 @@ torch::nn::Module& ExportedImpl::submodule(const std::string& name) {
   return state_->tree->layer(*index);
 }
 
+Exported ExportedImpl::freeze() {
+  if (state_->tree && !state_->tree->is_frozen()) {
+    const std::vector<bool> in_eval(state_->model->layers->size());
+    std::vector<size_t> state;
+    for (const auto& method : state_->model->methods)
+      std::ranges::copy(method.variant_for(in_eval).program.written(in_eval),
+                        std::back_inserter(state));
+    state_->tree->freeze(state);
+  }
+  const auto owner = weak_from_this().lock();
+  return {std::shared_ptr<ExportedImpl>(owner, this)};
+}
+
+bool ExportedImpl::is_frozen() const {
+  return state_->native || state_->tree->is_frozen();
+}
+
 void ExportedImpl::recompute(const std::string& name) {
   state_->require_graph("recompute");
   const detail::Layers& layers = *state_->model->layers;
@@ -266,11 +300,7 @@ void ExportedImpl::merge_parametrizations() {
 void ExportedImpl::save_program(const std::filesystem::path& path) const {
   state_->require_graph("save_program");
   const at::NoGradGuard no_grad;
-  std::vector<size_t> all(state_->model->weights.size());
-  std::iota(all.begin(), all.end(), 0);
-  NamedTensors values;
-  for (const c10::IValue& weight : state_->tree->values(all, at::kMeta))
-    values.insert(state_->tree->name_of(values.size()), weight.toTensor());
+  const NamedTensors values = state_->tree->values_to_store();
   detail::write_with_shares(values, [&](const detail::ValuesOf& values_of) {
     write_programs(state_->programs, state_->is_folder, values, values_of, path);
   });

@@ -29,10 +29,11 @@ struct ExportedOptions {
   bool same_in_eval = false;
   /// Whether equal weights of several programs were one tensor, and so may be trained as one.
   bool equal_weights_are_one = false;
-  /// For finding a fault in one. The results are the same without them.
+  /// For finding a fault in one. The results are the same without them, but for rounding.
   std::vector<std::string> disabled_passes = {};
 };
 
+class Exported;
 class ExportedImpl;
 
 namespace detail {
@@ -73,7 +74,8 @@ class ExportedMethod {
   const std::vector<ExportedValue>& inputs() const;
   const std::vector<ExportedValue>& outputs() const;
   std::string signature() const;
-  /// As text for people, with each value's dtype and sizes.
+  /// As text for people, with each value's dtype and sizes. That of a frozen module is the compiled
+  /// one.
   std::string graph() const;
 
  private:
@@ -89,7 +91,7 @@ class ExportedMethod {
 
 /// A program from Python's torch.export, with the submodules, parameters and buffers that the model
 /// had there. Only its methods can be called. Any threads may call them at once, though not during
-/// recompute(), parametrize() or a merge.
+/// freeze(), recompute(), parametrize() or a merge.
 class ExportedImpl : public detail::DescribedLayer {
  public:
   explicit ExportedImpl(const std::filesystem::path& path, const ExportedOptions& options = {});
@@ -121,6 +123,11 @@ class ExportedImpl : public detail::DescribedLayer {
 
   /// By Python's dotted name. Its mode can be set, and parameters can be registered in it.
   torch::nn::Module& submodule(const std::string& name);
+
+  /// For good, puts it in eval mode, takes its gradients away, and makes a write to a weight an
+  /// error. Buffers that its methods write to stay as they are. Returns the same module.
+  Exported freeze();
+  bool is_frozen() const;
 
   /// From now on, the activations of these submodules are dropped, and made again in backward. A
   /// name may use `*`, and that of a ModuleList stands for each of its items.

@@ -10,9 +10,9 @@ namespace torchrig::detail {
 namespace {
 
 // With one value for all symbols, which keeps the order of a dense tensor's strides.
-double typical_value(const Size& size) {
+double value_at(const Size& size, double symbol) {
   if (size.is_unknown()) return 0;
-  const std::array<c10::IValue, 1> symbols{61.0};
+  const std::array<c10::IValue, 1> symbols{symbol};
   return Expression::parse(size.text(), [](const auto& /*path*/) { return size_t{0}; })
       .evaluate(symbols)
       .toScalar()
@@ -21,8 +21,9 @@ double typical_value(const Size& size) {
 
 }  // namespace
 
-InputLayout::InputLayout(const ValueInfo& example)
+InputLayout::InputLayout(const ValueInfo& example, double typical_symbol)
     : strides_(example.strides), order_(example.strides.size()) {
+  const auto typical_value = [&](const Size& size) { return value_at(size, typical_symbol); };
   std::vector<double> strides;
   std::ranges::transform(strides_, std::back_inserter(strides), typical_value);
   std::iota(order_.begin(), order_.end(), 0);
@@ -37,6 +38,16 @@ InputLayout::InputLayout(const ValueInfo& example)
 bool InputLayout::has_its_strides(const at::Tensor& tensor) const {
   if (is_dense_) return is_dense_in_its_order(tensor);
   return std::ranges::equal(strides_, tensor.strides(), {}, &Size::number);
+}
+
+bool InputLayout::has_its_order(const at::Tensor& tensor) const {
+  int64_t outer = INT64_MAX;
+  for (const int64_t d : order_) {
+    if (tensor.size(d) <= 1 || tensor.stride(d) == 0) continue;
+    if (tensor.stride(d) > outer) return false;
+    outer = tensor.stride(d);
+  }
+  return true;
 }
 
 bool InputLayout::is_dense_in_its_order(const at::Tensor& tensor) const {

@@ -7,6 +7,7 @@
 #include "torchrig/exported/manifest.h"
 #include "torchrig/exported/mode_comparison.h"
 #include "torchrig/graph/effects.h"
+#include "torchrig/inference/compilation.h"
 
 namespace torchrig::detail {
 namespace {
@@ -150,10 +151,11 @@ std::set<std::string> written_constants(const std::vector<DraftVariant>& all) {
 
 ExportedModel::ExportedModel(const std::vector<NamedProgram>& programs, bool is_folder,
                              const ExportedOptions& options) {
+  std::vector<std::string> passes(kPassNames.begin(), kPassNames.end());
+  passes.insert(passes.end(), kInferencePassNames.begin(), kInferencePassNames.end());
   for (const std::string& pass : options.disabled_passes) {
-    if (std::ranges::count(kPassNames, pass) == 0)
-      fail("There is no pass ", quote(pass), ". Choose from ",
-           comma_list({kPassNames.begin(), kPassNames.end()}), '.');
+    if (std::ranges::count(passes, pass) == 0)
+      fail("There is no pass ", quote(pass), ". Choose from ", comma_list(passes), '.');
   }
   const Pt2Archive& first = programs[0].archive;
   const auto tree = std::make_shared<Layers>(first.path());

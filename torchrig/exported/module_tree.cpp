@@ -1,12 +1,15 @@
 #include "torchrig/exported/module_tree.h"
 
+#include <numeric>
 #include <unordered_set>
 
 #include "torchrig/core/intercept.h"
 #include "torchrig/core/share.h"
 #include "torchrig/core/tensors.h"
+#include "torchrig/core/unset.h"
 #include "torchrig/exported/custom_backward.h"
 #include "torchrig/exported/payloads.h"
+#include "torchrig/inference/quantization.h"
 #include "torchrig/module/evaluation.h"
 
 namespace torchrig::detail {
@@ -76,7 +79,15 @@ void ExportedTree::add_weights(bool loads_weights, const Pt2Archive& archive) {
     } else {
       places_.push_back({0, tensor});
     }
+    if (weight.payload.quantized_along && tensor.scalar_type() == at::kChar)
+      places_.back().scales = index_of(weight.payload.stored.name + kScalesSuffix);
   }
+}
+
+size_t ExportedTree::index_of(const std::string& name) const {
+  return std::ranges::find_if(
+             weights_, [&](const auto& weight) { return weight.payload.stored.name == name; }) -
+         weights_.begin();
 }
 
 std::vector<bool> ExportedTree::modes() const {
@@ -88,8 +99,15 @@ std::vector<bool> ExportedTree::modes() const {
 
 const at::Tensor& ExportedTree::registered(size_t weight) const {
   const Place& place = places_[weight];
-  return place.other.defined() ? place.other
+  const at::Tensor& held = place.other.defined()
+                               ? place.other
                                : layers_[weights_[weight].layer]->parameter_at(place.parameter);
+  if (place.scales && held.scalar_type() != at::kChar) {
+    fail(quote(name_of(weight)),
+         " is int8, but was cast, as Module::to() does to all dtypes. Load the program again, and "
+         "use move_to().");
+  }
+  return held;
 }
 
 at::Tensor ExportedTree::tensor(size_t weight, c10::Device device) const {
@@ -104,8 +122,65 @@ at::Tensor ExportedTree::tensor(size_t weight, c10::Device device) const {
   return held;
 }
 
+at::Tensor ExportedTree::dequantized(size_t weight) const {
+  const at::Tensor& held = registered(weight);
+  const std::optional<int64_t> depth = weights_[weight].payload.quantized_along;
+  const std::optional<size_t> scales = places_[weight].scales;
+  if (!depth) return held;
+  if (!scales) return held.to(at::kFloat);
+  return dequantize_blocks(held.transpose(*depth, 1), registered(*scales)).transpose(*depth, 1);
+}
+
+std::vector<std::pair<size_t, at::Tensor>> ExportedTree::as_stored(size_t weight,
+                                                                   const at::Tensor& value) const {
+  const std::optional<size_t> scales = places_[weight].scales;
+  if (!scales || !value.is_floating_point()) return {{weight, value}};
+  const int64_t depth = weights_[weight].payload.quantized_along.value_or(1);
+  const QuantizedBlocks blocks = quantize_blocks(value.transpose(depth, 1), name_of(weight));
+  return {{weight, blocks.values.transpose(depth, 1)}, {*scales, blocks.scales}};
+}
+
+NamedTensors ExportedTree::values_to_store() const {
+  std::vector<size_t> places(weights_.size());
+  std::iota(places.begin(), places.end(), 0);
+  const std::vector<c10::IValue> present = values(places, at::kMeta);
+  NamedTensors all;
+  for (const size_t i : places) all.insert(name_of(i), present[i].toTensor());
+  for (const size_t i : places) {
+    if (!places_[i].scales) continue;
+    for (const auto& [place, value] : as_stored(i, present[i].toTensor()))
+      all[name_of(place)] = value;
+  }
+  return all;
+}
+
+void ExportedTree::freeze(const std::vector<size_t>& state) {
+  std::unordered_set<const void*> written;
+  for (const size_t weight : state)
+    written.insert(registered(weight).storage().unsafeGetStorageImpl());
+  std::vector<std::pair<std::string, at::Tensor>> named;
+  for (const auto& item : layers_[0]->named_parameters()) named.emplace_back(item.key(), *item);
+  for (const auto& item : layers_[0]->named_buffers()) named.emplace_back(item.key(), *item);
+  for (const auto& [name, tensor] : named) {
+    require_unsharded(tensor, name, "save_program() it, and freeze what that loads.");
+    require_values(tensor);
+  }
+  for (const auto& layer : layers_) layer->stays_in_eval = true;
+  layers_[0]->eval();
+  for (const auto& [name, tensor] : named) {
+    if (!tensor.requires_grad()) continue;
+    tensor.requires_grad_(false);
+    tensor.mutable_grad().reset();
+  }
+  std::erase_if(named, [&](const auto& entry) {
+    return entry.second.has_storage() &&
+           written.contains(entry.second.storage().unsafeGetStorageImpl());
+  });
+  frozen_.emplace(named);
+}
+
 at::Tensor ExportedTree::computed(size_t weight, const Function& function) const {
-  at::Tensor value = function(registered(weight));
+  at::Tensor value = function(dequantized(weight));
   if (!value.defined() || value.sizes() != registered(weight).sizes())
     fail("The function that parametrizes ", quote(name_of(weight)),
          " must return a tensor of shape ", registered(weight).sizes(), '.');
@@ -164,13 +239,11 @@ std::optional<at::ScalarType> ExportedTree::cast_dtype() const {
 }
 
 void ExportedTree::parametrize(const std::string& name, Function function) {
-  const size_t index =
-      std::ranges::find(weights_, name,
-                        [](const auto& weight) { return weight.payload.stored.name; }) -
-      weights_.begin();
+  const size_t index = index_of(name);
   if (index == weights_.size())
     fail("The exported program has no weight ", quote(name),
          ". named_parameters() lists those that it has.");
+  require_unfrozen(registered(index));
   std::erase_if(functions_, [&](const auto& entry) {
     return registered(entry.first).is_same(registered(index));
   });
@@ -181,16 +254,15 @@ void ExportedTree::merge_parametrizations() {
   const at::NoGradGuard no_grad;
   ArgumentCollector used;
   // All are computed before any is written, since a function may read other weights.
-  std::vector<at::Tensor> merged;
+  std::vector<std::pair<size_t, at::Tensor>> merged;
   for (const auto& [weight, function] : functions_) {
     require_unsharded(registered(weight), name_of(weight),
                       "Write the merged weights with save_program().");
     const InterceptScope scope(used);
-    merged.push_back(computed(weight, function));
-    if (merged.back().is_alias_of(registered(weight))) merged.back() = merged.back().clone();
+    for (const auto& [place, value] : as_stored(weight, computed(weight, function)))
+      merged.emplace_back(place, value.is_alias_of(registered(place)) ? value.clone() : value);
   }
-  auto next = merged.begin();
-  for (const auto& entry : functions_) registered(entry.first).copy_(*next++);
+  for (const auto& [place, value] : merged) registered(place).copy_(value);
   functions_.clear();
   for (size_t i = 0; i < places_.size(); ++i)
     used.tensors.erase(registered(i).unsafeGetTensorImpl());

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "torchrig/core/frozen.h"
 #include "torchrig/exported/model.h"
+#include "torchrig/io/tensor_file.h"
 
 namespace torchrig::detail {
 
@@ -29,17 +31,32 @@ class ExportedTree : Immovable {
 
   void parametrize(const std::string& name, Function function);
   void merge_parametrizations();
+  /// What a file is to hold: the values that programs compute with, quantized where those were.
+  NamedTensors values_to_store() const;
+
+  /// Keeps all layers in eval mode, and takes the gradients away. The weights but for `state`
+  /// refuse writes from now on.
+  void freeze(const std::vector<size_t>& state);
+  bool is_frozen() const { return frozen_.has_value(); }
 
  private:
   /// Where a weight is registered. tie() may give a parameter another tensor.
   struct Place {
     size_t parameter = 0;
     at::Tensor other = {};
+    /// For an int8 weight, the place of its scales.
+    std::optional<size_t> scales = {};
   };
 
   void add_weights(bool loads_weights, const Pt2Archive& archive);
   const at::Tensor& registered(size_t weight) const;
   at::Tensor computed(size_t weight, const Function& function) const;
+  /// The number of weights if there is none.
+  size_t index_of(const std::string& name) const;
+  at::Tensor dequantized(size_t weight) const;
+  /// The places and values that give a weight this value.
+  std::vector<std::pair<size_t, at::Tensor>> as_stored(size_t weight,
+                                                       const at::Tensor& value) const;
 
   const std::vector<ExportedModel::Weight>& weights_;
   bool trains_merged_;
@@ -48,6 +65,7 @@ class ExportedTree : Immovable {
   std::vector<Place> places_;
   /// By the places of their weights.
   std::map<size_t, Function> functions_;
+  std::optional<FrozenWeights> frozen_;
   /// For moving the constants, which no module has.
   mutable std::mutex mutex_;
 };

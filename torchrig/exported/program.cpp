@@ -1,18 +1,36 @@
 #include "torchrig/exported/program.h"
 
+#include "torchrig/core/intercept.h"
+#include "torchrig/cpu/products.h"
 #include "torchrig/exported/payloads.h"
+#include "torchrig/exported/quantized_file.h"
 #include "torchrig/graph/effects.h"
 #include "torchrig/graph/graph_text.h"
 #include "torchrig/graph/passes.h"
 #include "torchrig/graph/regions.h"
 #include "torchrig/graph/rows.h"
+#include "torchrig/inference/compilation.h"
+#include "torchrig/inference/quantization.h"
 
 namespace torchrig::detail {
+namespace {
+
+bool is_plain_and_needs_no_gradient(const c10::IValue& input) {
+  if (!input.isTensor()) return true;
+  const at::Tensor& tensor = input.toTensor();
+  return is_plain(tensor, tensor.scalar_type()) &&
+         !(tensor.requires_grad() && at::GradMode::is_enabled()) && !tensor._fw_grad(0).defined();
+}
+
+}  // namespace
 
 Program::Program(Draft draft, const std::vector<std::optional<size_t>>& weights,
                  std::shared_ptr<const Layers> layers,
                  const std::vector<std::string>& disabled_passes)
-    : interface_(draft.interface), layers_(std::move(layers)) {
+    : interface_(draft.interface),
+      layers_(std::move(layers)),
+      compilations_(new Compilations{disabled_passes}) {
+  const bool is_quantized = read_quantized_weights(draft);
   Graph& graph = draft.graph;
   Values& values = draft.values;
   std::vector<ValueId> constants;
@@ -35,8 +53,13 @@ Program::Program(Draft draft, const std::vector<std::optional<size_t>>& weights,
   mark_last_uses(folded);
   constants_ = std::make_shared<FoldedConstants>(
       std::move(folded), read_payloads(payloads, true, draft.archive), values.size(), layers_);
+  plain_ = analysed_ = std::make_shared<Graph>(std::move(graph));
+  if (is_quantized) {
+    const auto reordered = std::make_shared<Graph>(*analysed_);
+    look_up_before_dequantizing(*reordered, values);
+    plain_ = reordered;
+  }
   values_ = std::make_shared<Values>(std::move(values));
-  plain_ = std::make_shared<Graph>(std::move(graph));
   find_strided_inputs();
   graph_ = recomputing(std::vector<bool>(layers_->size())).graph_;
 }
@@ -60,15 +83,29 @@ std::vector<size_t> Program::weight_order() const {
   return order;
 }
 
-ProgramFacts Program::facts(const std::vector<bool>& is_training) const {
-  Graph graph = *plain_;
+Graph Program::in_modes(const std::vector<bool>& is_training) const {
+  Graph graph = *analysed_;
   fix_modes(graph, is_training);
   eliminate_dead_code(graph);
-  ProgramFacts facts;
-  const std::vector<bool> written = written_inputs(graph, *values_);
+  return graph;
+}
+
+std::vector<size_t> Program::written_in(const Graph& graph) const {
+  const std::vector<bool> is_written = written_inputs(graph, *values_);
+  std::vector<size_t> places;
   for (size_t i = 0; i < weights_.size(); ++i) {
-    if (written[i]) facts.written.push_back(weights_[i]);
+    if (is_written[i]) places.push_back(weights_[i]);
   }
+  return places;
+}
+
+std::vector<size_t> Program::written(const std::vector<bool>& is_training) const {
+  return written_in(in_modes(is_training));
+}
+
+ProgramFacts Program::facts(const std::vector<bool>& is_training) const {
+  const Graph graph = in_modes(is_training);
+  ProgramFacts facts{written_in(graph), {}};
   std::vector<ValueId> batch;
   for (size_t i = 0; i < signature().inputs().size(); ++i) {
     if (!signature().inputs()[i].fixed) batch.push_back(graph.inputs[weights_.size() + i]);
@@ -81,6 +118,28 @@ ProgramFacts Program::facts(const std::vector<bool>& is_training) const {
 
 std::string Program::text() const {
   return print_graph(*graph_, *values_, *layers_);
+}
+
+std::string Program::compiled_text(const std::vector<bool>& is_training) const {
+  return print_graph(compiled(is_training)->graph(), *values_, *layers_);
+}
+
+std::vector<std::optional<int64_t>> Program::depth_dimensions() const {
+  return detail::depth_dimensions(*analysed_, *values_);
+}
+
+std::shared_ptr<const CompiledProgram> Program::compiled(
+    const std::vector<bool>& is_training) const {
+  constexpr size_t kMostKept = 4;
+  auto& [disabled_passes, mutex, all] = *compilations_;
+  const std::scoped_lock lock(mutex);
+  for (const auto& each : all) {
+    if (each->modes() == is_training) return each;
+  }
+  const NoInterception hidden;
+  if (all.size() == kMostKept) all.erase(all.begin());
+  return all.emplace_back(
+      std::make_shared<CompiledProgram>(*plain_, *values_, layers_, is_training, disabled_passes));
 }
 
 bool Program::runs_any(const std::vector<bool>& layers) const {
@@ -121,9 +180,12 @@ void Program::arrange(std::vector<c10::IValue>& inputs) const {
 }
 
 std::vector<c10::IValue> Program::run(std::vector<c10::IValue> inputs, c10::Device device,
-                                      std::vector<bool> is_training) const {
+                                      std::vector<bool> is_training, bool may_compile) const {
+  const bool compiles = may_compile && device.is_cpu() && may_use_fused_operators() &&
+                        std::ranges::all_of(inputs, is_plain_and_needs_no_gradient);
   const std::vector<c10::IValue>& constants = constants_->on(device);
   inputs.insert(inputs.end(), constants.begin(), constants.end());
+  if (compiles) return compiled(is_training)->run(std::move(inputs));
   return interpret(std::make_shared<CallSetting>(CallSetting{graph_, layers_, values_->size(),
                                                              device, std::move(is_training)}),
                    std::move(inputs));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "torchrig/exported/compiled_program.h"
 #include "torchrig/exported/draft.h"
 #include "torchrig/exported/folded_constants.h"
 #include "torchrig/exported/input_layout.h"
@@ -36,8 +37,12 @@ class Program {
   /// Those that it reads in any mode, by their first use.
   std::vector<size_t> weight_order() const;
 
+  std::vector<size_t> written(const std::vector<bool>& is_training) const;
   ProgramFacts facts(const std::vector<bool>& is_training) const;
   std::string text() const;
+  std::string compiled_text(const std::vector<bool>& is_training) const;
+  /// For each of weights(), as in quantization.h.
+  std::vector<std::optional<int64_t>> depth_dimensions() const;
 
   bool runs_any(const std::vector<bool>& layers) const;
   /// The same program, with just these layers recomputed in backward.
@@ -47,9 +52,11 @@ class Program {
   /// that has others, and is written to.
   void arrange(std::vector<c10::IValue>& inputs) const;
 
-  /// `inputs` are the weights, and then the caller's flat inputs. Returns the flat outputs.
+  /// `inputs` are the weights, and then the caller's flat inputs. Returns the flat outputs. With
+  /// `may_compile`, which says that the weights have their exported dtypes, a call that needs no
+  /// gradients may run compiled.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs, c10::Device device,
-                               std::vector<bool> is_training) const;
+                               std::vector<bool> is_training, bool may_compile) const;
 
  private:
   struct StridedInput {
@@ -58,18 +65,30 @@ class Program {
     bool is_written;
   };
 
+  /// Those for the latest few sets of modes.
+  struct Compilations {
+    std::vector<std::string> disabled_passes;
+    std::mutex mutex = {};
+    std::vector<std::shared_ptr<const CompiledProgram>> all = {};
+  };
+
+  Graph in_modes(const std::vector<bool>& is_training) const;
+  std::vector<size_t> written_in(const Graph& graph) const;
   void find_strided_inputs();
+  std::shared_ptr<const CompiledProgram> compiled(const std::vector<bool>& is_training) const;
 
   std::shared_ptr<const ProgramInterface> interface_;
   std::shared_ptr<const Layers> layers_;
   std::vector<size_t> weights_;
   std::shared_ptr<const Values> values_;
   std::shared_ptr<const FoldedConstants> constants_;
-  /// After the passes, and as it is run. Both take the weights, the inputs and the folded
-  /// constants.
+  /// As the analyses see it, after all passes, and with its recomputation. Each takes the weights,
+  /// the inputs and the folded constants.
+  std::shared_ptr<const Graph> analysed_;
   std::shared_ptr<const Graph> plain_;
   std::shared_ptr<const Graph> graph_;
   std::vector<StridedInput> strided_inputs_;
+  std::shared_ptr<Compilations> compilations_;
 };
 
 }  // namespace torchrig::detail

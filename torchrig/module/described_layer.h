@@ -25,6 +25,9 @@ class DescribedLayer : public torch::nn::Module {
     }
   }
 
+  void train(bool on = true) override { Module::train(on && !stays_in_eval); }
+
+  bool stays_in_eval = false;
   bool is_batch_norm = false;
   bool has_sparse_gradient = false;
   /// The buffers that are no part of the state dict.

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "torchrig/core/private_access.h"
+#include "torchrig/module/described_layer.h"
 #include "torchrig/module/tree.h"
 
 namespace torchrig::detail {
@@ -70,7 +71,9 @@ void set_own_training_flag(const ModuleView& module, bool training) {
   if (const auto* script = module.script()) {
     script->_ivalue()->setAttr("training", training);
   } else {
-    module.native()->*member_of(MemberTag<TrainingFlag>()) = training;
+    const auto* described = dynamic_cast<const DescribedLayer*>(module.native());
+    module.native()->*member_of(MemberTag<TrainingFlag>()) =
+        training && (described == nullptr || !described->stays_in_eval);
   }
 }
 

@@ -49,7 +49,7 @@ void move_module(const ModuleView& module, const Conversion& convert,
   const detail::ModuleTree tree(module);
   std::vector<at::Tensor> tensors;
   for (const auto* slot : tree.handles()) {
-    detail::require_unpooled(slot->tensor, slot->name);
+    detail::require_changeable(slot->tensor, slot->name);
     detail::require_unsharded(slot->tensor, slot->name,
                               "Convert the module before fully_shard(), which moves it itself.");
     tensors.push_back(slot->tensor);

@@ -18,7 +18,7 @@ namespace {
 void materialize(const detail::ModuleTree& tree,
                  const std::vector<const detail::ModuleTree::Slot*>& targets) {
   const c10::InferenceMode trainable(false);
-  for (const auto* slot : targets) detail::require_unpooled(slot->tensor, slot->name);
+  for (const auto* slot : targets) detail::require_changeable(slot->tensor, slot->name);
   std::vector<at::Tensor> memory(tree.slots.size());
   for (const auto* slot : targets) {
     if (slot->tensor.has_storage() && detail::is_absent(slot->tensor.storage()) &&

@@ -5,6 +5,7 @@
 #include <torch/nn/modules/container/parameterdict.h>
 #include <torch/nn/modules/container/parameterlist.h>
 
+#include "torchrig/core/frozen.h"
 #include "torchrig/core/gradients.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
@@ -26,6 +27,7 @@ const std::shared_ptr<bool>& tie_hook_owner() {
 
 // Has `alias` share the memory of `source`, and hand its gradient over for as long as it does.
 void follow(const at::Tensor& alias, const at::Tensor& source) {
+  detail::require_unfrozen(alias);
   detail::replace_data(alias, source.detach());
   alias.set_requires_grad(source.requires_grad());
   alias.mutable_grad().reset();

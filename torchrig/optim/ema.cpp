@@ -95,7 +95,7 @@ struct Ema::State {
       const at::Tensor& average = entries[i].average;
       const at::Tensor& weight = tree.slots[i].tensor;
       if (entries[i].first != i || !average.defined()) continue;
-      detail::require_unpooled(weight, entries[i].name);
+      detail::require_changeable(weight, entries[i].name);
       if (!detail::Share::of(average))
         detail::require_unsharded(weight, entries[i].name, "Make its Ema after fully_shard().");
       const c10::InferenceMode persistent(false);

@@ -2,11 +2,14 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "torchrig/inference/fused_operators.h"
 #include "torchrig/pool/row_lookup.h"
 
 namespace torchrig::detail {
 
 void Pipeline::intercept(OperatorCall& call) {
+  // Each of its layers may fit where all at once do not.
+  if (streams_ && is_joined_linear(call.op())) return call.finish({});
   const std::vector<Region*> regions = model_.weights->among(call.arguments());
   if (regions.empty()) {
     call.proceed();

@@ -13,6 +13,7 @@
 #include "torchrig/core/intercept.h"
 #include "torchrig/core/storage.h"
 #include "torchrig/cpu/tuning.h"
+#include "torchrig/inference/fused_operators.h"
 #include "torchrig/module/evaluation.h"
 #include "torchrig/pool/row_lookup.h"
 #include "torchrig/pool/weights.h"
@@ -90,6 +91,8 @@ class WorkerModel : Interceptor, Immovable {
   }
 
   void intercept(OperatorCall& call) override {
+    // As in Pipeline.
+    if (streams_ && is_joined_linear(call.op())) return call.finish({});
     const std::vector<Region*> regions = weights_.among(call.arguments());
     // TorchScript may run operators on several threads.
     std::unique_lock lock(mutex_, std::defer_lock);

@@ -26,7 +26,7 @@ constexpr const char* kCutCall = "fully_shard";
 
 void require_cuttable(const Slot& slot) {
   const at::Tensor& tensor = slot.tensor;
-  require_unpooled(tensor, slot.name);
+  require_changeable(tensor, slot.name);
   require_unsharded(tensor, slot.name, "Call fully_shard() once, on the whole model.");
   require_not_rank_local(tensor, "fully_shard()");
   if (replica_of(tensor) || Claim::team_of(tensor) != nullptr) {
