@@ -10,9 +10,18 @@ namespace torchrig::cli {
 struct InspectOptions {
   bool json = false;
   bool graph = false;
+  bool frozen = false;
   std::vector<std::string> disabled_passes;
 };
 
+struct QuantizeOptions {
+  std::string dtype = "int8";
+  /// If not empty, a file of samples for `method`.
+  std::string inputs;
+  std::string method = "forward";
+};
+
+int quantize(const std::string& from, const std::string& to, const QuantizeOptions& options);
 int inspect(const std::string& path, const InspectOptions& options);
 /// An empty `dtype` casts nothing, and a `max_shard_bytes` of 0 is no limit.
 int convert(const std::string& from, const std::string& to, const std::string& key,

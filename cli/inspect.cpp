@@ -94,6 +94,7 @@ class TensorTable {
 Json describe_methods(const std::string& path, const InspectOptions& options) {
   const Exported net =
       load_exported(path, {.load_weights = false, .disabled_passes = options.disabled_passes});
+  if (options.frozen) net.ptr()->freeze();
   Json methods = Json::array();
   for (const std::string& name : net->method_names()) {
     const ExportedMethod method = net->method(name);

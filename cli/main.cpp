@@ -24,6 +24,7 @@ struct Arguments {
   std::string dtype;
   int64_t max_shard_bytes = 0;
   cli::InspectOptions inspect;
+  cli::QuantizeOptions quantize;
   bool self_test = false;
   bool count_gpus = false;
   double tolerance = 0;
@@ -68,6 +69,9 @@ void add_file_commands(CLI::App& app, Arguments& args, std::function<int()>& act
   inspect->add_flag("--json", args.inspect.json, "Print JSON");
   inspect->add_flag("--graph", args.inspect.graph, "Print the graphs of an exported program too");
   inspect
+      ->add_flag("--frozen", args.inspect.frozen, "Print them as they are compiled for inference")
+      ->needs("--graph");
+  inspect
       ->add_option("--disable-pass", args.inspect.disabled_passes, "Print them without this pass")
       ->allow_extra_args(false);
   inspect->callback([&] { action = [&] { return cli::inspect(args.first, args.inspect); }; });
@@ -100,6 +104,23 @@ void add_file_commands(CLI::App& app, Arguments& args, std::function<int()>& act
                    "A saved plan, which gives the order of use and the groups");
   pack->callback(
       [&] { action = [&] { return cli::pack(args.first, args.second, args.key, args.plan); }; });
+}
+
+void add_quantize(CLI::App& app, Arguments& args, std::function<int()>& action) {
+  auto* quantize = app.add_subcommand(
+      "quantize", "Store the weights of a program's linear layers and embeddings in fewer bits");
+  quantize->add_option("IN", args.first, "A .pt2, or a folder of one model's programs")->required();
+  quantize->add_option("OUT", args.second, "The file or folder to write")->required();
+  quantize->add_option("--dtype", args.quantize.dtype)
+      ->check(CLI::IsMember({"int8", "bfloat16"}))
+      ->capture_default_str();
+  quantize->add_option("--inputs", args.quantize.inputs,
+                       "A file of sample inputs by name, on which to print the error");
+  quantize->add_option("--method", args.quantize.method, "The method that takes them")
+      ->needs("--inputs")
+      ->capture_default_str();
+  quantize->callback(
+      [&] { action = [&] { return cli::quantize(args.first, args.second, args.quantize); }; });
 }
 
 #ifdef TORCHRIG_WITH_SERVER
@@ -172,6 +193,7 @@ int run_tool(int argc, char** argv) {
   add_serve(app, args.serve, action);
 #endif
   add_file_commands(app, args, action);
+  add_quantize(app, args, action);
   auto* doctor =
       app.add_subcommand("doctor", "Show what this installation can do, and test it on two ranks");
   doctor->add_flag("--self-test-rank", args.self_test)->group("");
