@@ -24,7 +24,9 @@ torchrig_unit(unit_tests pool
   cpu/allocator_test.cpp cpu/convolution_test.cpp cpu/direct_gradients_test.cpp cpu/products_test.cpp
   io/page_cache_test.cpp io/replacing_test.cpp
   device/lone_team_test.cpp device/one_rank_test.cpp device/simulated_test.cpp
-  graph/graph_test.cpp graph/rows_test.cpp pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
+  graph/graph_test.cpp graph/rows_test.cpp
+  inference/compilation_test.cpp inference/frozen_test.cpp inference/random_graphs_test.cpp
+  pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
   pool/row_lookup_test.cpp pool/state_test.cpp)
 
 if(TORCHRIG_BUILD_SERVER)
@@ -75,7 +77,7 @@ endforeach()
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   # A processor with AVX-512 would otherwise never run the narrower kernels.
-  add_test(NAME avx2_kernels COMMAND unit_tests --gtest_brief=1 --gtest_filter=Products*:Convolution*)
+  add_test(NAME avx2_kernels COMMAND unit_tests --gtest_brief=1 --gtest_filter=Products*:Convolution*:Compiled*:Int8*)
   set_tests_properties(avx2_kernels PROPERTIES ENVIRONMENT ATEN_CPU_CAPABILITY=avx2)
 endif()
 foreach(transport auto gloo)

@@ -323,6 +323,13 @@ TEST(Docs, APoolServesAModelFromItsFile) {
   EXPECT_EQ(rig::TensorFile(folder / "model.pack").format(), "pack");
 }
 
+TEST(Docs, AFrozenProgramNeedsNoScope) {
+  const TempFolder folder;
+  std::filesystem::copy(STORED_PROGRAMS "/net-2.14.pt2", folder / "model.pt2");
+  const auto net = rig::load_exported(folder / "model.pt2")->freeze();
+  EXPECT_FALSE(net(torch::arange(3)).toTensor().requires_grad());
+}
+
 TEST(Docs, AGroupLeavesItsBlockAndComesBack) {
   const nn::Linear first(8, 4);
   const nn::Linear second(4, 2);

@@ -335,3 +335,15 @@ def test_an_operators_error_names_its_layer(tmp_path):
     path = export(net, tmp_path / "net.pt2", (torch.ones(2, 4),))
     error = run(path, call(torch.full((2, 4), 9.0))).steps[0]["error"]
     assert "index out of range" in error and '"embed" (Embedding)' in error
+
+
+def test_joined_layers_stream_one_by_one_through_a_pool_that_is_too_small_for_all(tmp_path):
+    layers = {name: nn.Linear(4, 4096, bias=False) for name in "qkv"}
+    model = Net(lambda net, x: net.q(x) * net.k(x) * net.v(x), **layers)
+    path = export(model, tmp_path / "model.pt2", (rows(3),))
+    resident, streamed = (
+        run(path, do("pool", size), call(rows(3)), load_weights=False, compiled=True).steps[1]
+        for size in (1 << 20, 100_000)
+    )
+    assert torch.equal(streamed["output"], resident["output"])
+    assert "joined_linear" in run(path, do("freeze"), do("graph", "forward")).steps[1]
