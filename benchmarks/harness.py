@@ -121,7 +121,9 @@ class Rounds:
 
     def spread(self, side: str, figure: str = "ms") -> str:
         values = self.values(side, figure)
-        digits = 2 if max(values) < 10 else 1 if max(values) < 100 else 0
+        digits = (
+            4 if max(values) < 0.1 else 2 if max(values) < 10 else 1 if max(values) < 100 else 0
+        )
         low, middle, high = min(values), statistics.median(values), max(values)
         return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
