@@ -1,4 +1,4 @@
-// Our side of bench_exported.py: bench exported frozen|unfrozen FILE SECONDS, generate FILE,
+// Our side of bench_exported.py: bench exported frozen|unfrozen FILE SECONDS, generate|switch FILE,
 // cosine|divergence FOLDER, or roofline.
 
 #include <iostream>
@@ -69,6 +69,14 @@ nlohmann::json measure(const std::string& way, const std::filesystem::path& path
     total += times.emplace_back(milliseconds(call));
   if (!times.empty()) result["ms"] = median({times.begin() + std::ssize(times) / 5, times.end()});
   return result;
+}
+
+// The first call of a model in a pool, which runs while its weights arrive.
+nlohmann::json switch_to(const std::filesystem::path& path) {
+  const rig::NamedTensors given = rig::load_tensors(path.parent_path() / "inputs.safetensors");
+  rig::ModelPool pool({.capacity_bytes = 1 << 30});
+  const auto model = pool.add(rig::load_exported(path, {.load_weights = false}), path);
+  return {{"ms", milliseconds([&] { model(given["0"], given["1"]); })}};
 }
 
 // The least cosine of a sentence's mean embedding in int8 with that in float32.
@@ -147,6 +155,7 @@ int run(char** argv) {
   const nlohmann::json result = way == "roofline"     ? roofline()
                                 : way == "cosine"     ? least_cosine(argv[2])
                                 : way == "divergence" ? mean_divergence(argv[2])
+                                : way == "switch"     ? switch_to(argv[2])
                                 : way == "generate"   ? generate(argv[2])
                                                       : measure(way, argv[2], std::stod(argv[3]));
   std::cout << result << '\n' << std::flush;

@@ -137,6 +137,15 @@ def compare_starts(rounds: int) -> None:
     title = "From the start of the process to BERT's first output, with the file out of the cache"
     print_table(title, [["", "ms", "speed"], *rows])
 
+    def switch(path: Path) -> Result:
+        set_cached(path, False)
+        return run(["bench", "exported", "switch", path])
+
+    files = {"float32": "model.pt2", "int8": "int8.pt2"}
+    measured = Rounds({side: partial(switch, folder / f) for side, f in files.items()}, rounds)
+    rows = [[s, measured.spread(s), f"{measured.speedup(s, 'float32'):.2f}x"] for s in files]
+    print_table("Its first call in a pool, from the same state", [["", "ms", "speed"], *rows])
+
 
 def main() -> None:
     parts = {
