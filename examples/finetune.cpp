@@ -57,8 +57,7 @@ void train(const auto& model, const Settings& settings, const torch::Tensor& tra
   const rig::World world;
   Gpt2Impl& net = model.module();
   const auto next_token_loss = [&](const torch::Tensor& rows) {
-    return torch::cross_entropy_loss(model(rows.slice(1, 0, -1)).flatten(0, 1),
-                                     rows.slice(1, 1).flatten());
+    return model(rows.slice(1, 0, -1), rows.slice(1, 1));
   };
   torch::optim::AdamW adamw(
       rig::weight_decay_groups(net, torch::optim::AdamWOptions(settings.lr).weight_decay(0.1)));

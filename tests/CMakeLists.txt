@@ -15,7 +15,8 @@ torchrig_unit(simulated_device simulated
 torchrig_test_program(unit_tests "torchrig_objects;simulated_device")
 torchrig_unit(unit_tests modules
   checkpoint/checkpoints_test.cpp checkpoint/exactness_test.cpp core/core_test.cpp data/loader_test.cpp data/seeds_test.cpp docs/snippets.cpp
-  io/fuzz_test.cpp module/evaluation_test.cpp module/inspection_test.cpp module/recompute_test.cpp
+  io/fuzz_test.cpp module/evaluation_test.cpp module/inspection_test.cpp module/losses_test.cpp
+  module/recompute_test.cpp
   module/skip_init_test.cpp module/state_dict_test.cpp module/ties_and_moves_test.cpp optim/loss_scale_test.cpp optim/optimizer_test.cpp
   optim/schedules_test.cpp support/unit_main.cpp
   checkpoint/format_test.cpp checkpoint/history_test.cpp checkpoint/property_test.cpp data/sampler_test.cpp data/stream_test.cpp

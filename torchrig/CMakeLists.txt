@@ -56,7 +56,7 @@ torchrig_unit(torchrig_runs io
   io/tensor_file.cpp io/tensor_writer.cpp io/torch_archive.cpp io/torch_contents.cpp
   io/torch_objects.cpp io/torch_writer.cpp io/zip_archive.cpp)
 torchrig_unit(torchrig_runs module
-  module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
+  module/evaluation.cpp module/key_matching.cpp module/losses.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
   module/share_files.cpp module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp
   module/ties.cpp module/tree.cpp sharding/blocks.cpp sharding/comm_stream.cpp

@@ -14,6 +14,7 @@
 #include "torchrig/exported/exported.h"
 #include "torchrig/io/tensor_file.h"
 #include "torchrig/module/evaluation.h"
+#include "torchrig/module/losses.h"
 #include "torchrig/module/move.h"
 #include "torchrig/module/names.h"
 #include "torchrig/module/parameters.h"

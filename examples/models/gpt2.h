@@ -125,7 +125,11 @@ struct Gpt2Impl : torch::nn::Module {
     torchrig::tie(*this, "lm_head.weight", "transformer.wte.weight");
   }
 
-  torch::Tensor forward(const torch::Tensor& tokens) { return lm_head(transformer(tokens)); }
+  /// With `targets` it gives their mean loss, for which the logits are never whole.
+  torch::Tensor forward(const torch::Tensor& tokens, const torch::Tensor& targets = {}) {
+    if (!targets.defined()) return lm_head(transformer(tokens));
+    return torchrig::linear_cross_entropy(transformer(tokens), lm_head->weight, targets);
+  }
 
   /// The published files also hold causal masks.
   static torchrig::LoadOptions load_options() {

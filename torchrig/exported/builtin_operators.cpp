@@ -3,17 +3,23 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/graph/operators.h"
+#include "torchrig/module/losses.h"
 
 namespace torchrig::detail {
 namespace {
 
 using MaybeTensor = const std::optional<at::Tensor>&;
 
-// The original works in chunks to save memory. This has all the logits at once.
 at::Tensor linear_loss(const at::Tensor& input, const at::Tensor& linear_weight,
                        const at::Tensor& target, MaybeTensor bias, MaybeTensor weight,
                        at::Reduction::Reduction reduction, int64_t ignore_index,
                        double label_smoothing, at::ScalarType sums) {
+  if (!weight && reduction != at::Reduction::None && sums == at::kFloat) {
+    return linear_cross_entropy(
+               input, linear_weight, target,
+               {bias.value_or(at::Tensor()), reduction, ignore_index, label_smoothing})
+        .to(input.scalar_type());
+  }
   const at::Tensor logits = at::linear(input, linear_weight, bias).to(sums);
   return at::cross_entropy_loss(logits, target,
                                 weight ? std::optional(weight->to(sums)) : std::nullopt, reduction,
