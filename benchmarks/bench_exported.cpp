@@ -55,6 +55,7 @@ nlohmann::json roofline() {
 nlohmann::json measure(const std::string& way, const std::filesystem::path& path, double seconds) {
   const rig::NamedTensors given = rig::load_tensors(path.parent_path() / "inputs.safetensors");
   std::vector<c10::IValue> inputs;
+  inputs.reserve(given.size());
   for (size_t i = 0; i < given.size(); ++i) inputs.emplace_back(given[std::to_string(i)].clone());
   const at::Tensor expected =
       rig::load_tensors(path.parent_path() / "expected.safetensors")["output"];

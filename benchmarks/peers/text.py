@@ -88,4 +88,4 @@ def generate(folder: Path) -> dict[str, float]:
 
 if __name__ == "__main__":
     action = {"sentences": write_sentences, "decoder": write_decoder, "generate": generate}
-    print(json.dumps(action[sys.argv[1]](Path(sys.argv[2]))))  # type: ignore[operator]
+    print(json.dumps(action[sys.argv[1]](Path(sys.argv[2]))))

@@ -112,7 +112,7 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
     const auto targets = target.flatten().split(options.chunk_rows);
     for (size_t i = 0; i < inputs.size(); ++i) sums.add(inputs[i], factors, targets[i], options);
   }
-  const at::Tensor total = LinearCrossEntropy::apply(
+  at::Tensor total = LinearCrossEntropy::apply(
       input, weight, options.bias.defined() ? std::optional(options.bias) : std::nullopt, &sums);
   // With no row that counts, the loss is NaN and its gradients are zero, as in cross_entropy.
   const at::Tensor count = target.ne(options.ignore_index).sum();
