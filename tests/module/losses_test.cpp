@@ -32,17 +32,32 @@ TEST(LinearCrossEntropy, HasTheLossAndGradientsOfTheWholeLogits) {
 
 TEST(LinearCrossEntropy, RefusesWhatItCannotDo) {
   const Tensor input = torch::randn({4, 5}, torch::requires_grad());
-  const Tensor weight = torch::randn({6, 5});
-  const Tensor target = torch::arange(4);
-  EXPECT_THAT(error_of([&] { rig::linear_cross_entropy(input, weight, torch::arange(3)); }),
-              HasSubstr("for each row"));
-  EXPECT_THROW(rig::linear_cross_entropy(input, weight, target + 3), c10::IndexError);
-  const Tensor loss = rig::linear_cross_entropy(input, weight, target);
-  EXPECT_THAT(error_of([&] { torch::autograd::grad({loss}, {input}, {}, true, true); }),
+  const auto loss_on = [&](const Tensor& target) {
+    return rig::linear_cross_entropy(input, torch::randn({6, 5}), target, {.chunk_rows = 3});
+  };
+  EXPECT_THAT(error_of([&] { loss_on(torch::arange(3)); }), HasSubstr("for each row"));
+  EXPECT_THROW(loss_on(torch::arange(4) + 3), c10::IndexError);
+  EXPECT_THAT(error_of([&] {
+                torch::autograd::grad({loss_on(torch::arange(4))}, {input}, {}, true, true);
+              }),
               HasSubstr("gradients of gradients"));
-  const Tensor of_none = rig::linear_cross_entropy(input, weight, torch::full(4, -100));
+  const Tensor of_none = loss_on(torch::full(4, -100));
   EXPECT_TRUE(of_none.isnan().item<bool>());
   EXPECT_TRUE(same(torch::autograd::grad({of_none}, {input})[0], torch::zeros({4, 5})));
+}
+
+TEST(LinearCrossEntropy, UnderAutocastLeavesTheWeightsOtherUsesTheirGradients) {
+  const Warnings slow_precision;
+  const Tensor input = torch::randn({9, 5});
+  const Tensor weight = torch::randn({6, 5}, torch::requires_grad());
+  const Tensor target = torch::arange(9) % 6;
+  const auto gradient = [&](int64_t chunk_rows) {
+    const rig::Autocast autocast(rig::parse_precision("bf16"));
+    const Tensor loss =
+        rig::linear_cross_entropy(input, weight, target, {.chunk_rows = chunk_rows});
+    return torch::autograd::grad({loss + torch::linear(input, weight).mean()}, {weight})[0];
+  };
+  EXPECT_TRUE(close(gradient(4), gradient(9), 0.02));
 }
 
 }  // namespace

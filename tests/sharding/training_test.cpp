@@ -31,6 +31,13 @@ TEST(FullySharded, TakesLargeWeightsWhoseGradientsAreAddedInPlace) {
   expect_like_ddp([] { return make_mlp(0, 1499, 2); }, {}, {.block_bytes = 1 << 20}, 3e-4);
 }
 
+TEST(FullySharded, TakesAHeadWhoseLossComesInChunks) {
+  expect_like_ddp(layers_with([](Layers& net, const Tensor& x) {
+    return rig::linear_cross_entropy(net.through(0, x), net.all[1]->weight, x.argmax(1),
+                                     {.bias = net.all[1]->bias, .chunk_rows = 2});
+  }));
+}
+
 TEST(FullySharded, SynchronisesBatchNormAndKeepsLayouts) {
   expect_like_ddp(make_normed_cnn);
 }
