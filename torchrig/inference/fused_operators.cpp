@@ -24,7 +24,8 @@ void define_fused(torch::Library& library, const std::string& schema) {
 // A process may have two copies of this code: the command's, and that of a library which it loads.
 void define_fused_operators() {
   if (c10::Dispatcher::singleton().findSchema({"torchrig::fused_linear", ""})) return;
-  auto& library =
+  // Never freed, and static so that leak checkers still find it.
+  static auto& library =
       *new torch::Library(torch::Library::FRAGMENT, "torchrig", std::nullopt, __FILE__, __LINE__);
   // As Epilogue reads them.
   const std::string epilogue =

@@ -98,9 +98,10 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
         "and a reduction of Mean or Sum.");
   // One chunk needs no copy of the weight's gradient.
   if (target.numel() <= options.chunk_rows) {
-    return at::cross_entropy_loss(
-        at::linear(input, weight, options.bias).reshape({-1, weight.size(0)}), target.flatten(), {},
-        options.reduction, options.ignore_index, options.label_smoothing);
+    const at::Tensor logits = at::linear(input, weight, options.bias).reshape({-1, weight.size(0)});
+    return at::cross_entropy_loss(logits.to(at::promote_types(logits.scalar_type(), at::kFloat)),
+                                  target.flatten(), {}, options.reduction, options.ignore_index,
+                                  options.label_smoothing);
   }
   const auto is_wanted = [](const at::Tensor& tensor) {
     return at::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad();
