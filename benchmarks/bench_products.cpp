@@ -36,11 +36,15 @@ class ColdWeights {
   int64_t offset_ = 0;
 };
 
+using Floats4 [[gnu::vector_size(16)]] = float;
+using Floats8 [[gnu::vector_size(32)]] = float;
+using Floats16 [[gnu::vector_size(64)]] = float;
+
 // The processor's peak, as sums that stay in registers and wait for nothing.
-template <int Lanes>
+template <typename Vector>
 __attribute__((always_inline, optimize("O2", "fp-contract=fast"))) inline double
 multiply_in_registers(int64_t rounds) {
-  using Vector [[gnu::vector_size(4 * Lanes)]] = float;
+  constexpr int kLanes = sizeof(Vector) / sizeof(float);
   volatile float opaque = 0.5;
   const Vector factor = Vector{} + opaque;
   Vector sums[12];
@@ -51,20 +55,20 @@ multiply_in_registers(int64_t rounds) {
     for (Vector& sum : sums) sum = sum * factor + factor;
   }
 #pragma GCC unroll 12
-  for (const Vector& sum : sums) opaque = sum[0] + sum[Lanes - 1];
-  return 24.0 * Lanes * static_cast<double>(rounds);
+  for (const Vector& sum : sums) opaque = sum[0] + sum[kLanes - 1];
+  return 24.0 * kLanes * static_cast<double>(rounds);
 }
 
 #ifdef __x86_64__
 __attribute__((target("avx2,fma"), optimize("O2", "fp-contract=fast"))) double on_avx2(int64_t n) {
-  return multiply_in_registers<8>(n);
+  return multiply_in_registers<Floats8>(n);
 }
 __attribute__((target("avx512f"), optimize("O2", "fp-contract=fast"))) double on_avx512(int64_t n) {
-  return multiply_in_registers<16>(n);
+  return multiply_in_registers<Floats16>(n);
 }
 #endif
 __attribute__((optimize("O2", "fp-contract=fast"))) double on_any(int64_t n) {
-  return multiply_in_registers<4>(n);
+  return multiply_in_registers<Floats4>(n);
 }
 
 // Runs about `flops` at the peak, and returns the time that they took or would have taken.

@@ -34,7 +34,8 @@ function(torchrig_header_library target header repository tag folder)
   target_include_directories(${target} SYSTEM INTERFACE ${include_dir})
 endfunction()
 
-torchrig_header_library(torchrig_highway hwy/highway.h google/highway 1.3.0 .)
+# That header is new in 1.3, so a distribution's older Highway is passed over.
+torchrig_header_library(torchrig_highway hwy/auto_tune.h google/highway 1.3.0 .)
 torchrig_header_library(torchrig_json nlohmann/json.hpp nlohmann/json v3.12.0 include)
 torchrig_header_library(torchrig_rapidjson rapidjson/reader.h Tencent/rapidjson v1.1.0 include)
 torchrig_header_library(torchrig_xxhash xxhash.h Cyan4973/xxHash v0.8.3 .)
