@@ -98,9 +98,25 @@ HWY_INLINE void copy_matrix(MatrixView from, int64_t rows, int64_t columns, floa
   (beta != 0 ? copy_or_add<true> : copy_or_add<false>)(from, rows, columns, to, stride, beta);
 }
 
+// How far ahead of its copy a row is prefetched.
+constexpr int64_t kRowsAhead = 4;
+
 // Lays a matrix out as panels of kTileColumns, one after the other. Zeros fill the last vector up.
 inline void pack_panels(MatrixView from, int64_t depth, int64_t columns, float* to) {
-  for (int64_t c = 0; c < columns; c += kTileColumns, to += depth * kTileColumns) {
+  // Memory delivers long runs fastest, so whole panels are filled a row of `from` at a time.
+  const int64_t whole = from.column_stride == 1 ? columns / kTileColumns * kTileColumns : 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* const row = from.from(k, 0).data;
+    for (int64_t c = 0; c < whole; c += kTileColumns) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kTileColumns; v += kLanes) {
+        if (v % kLineFloats == 0) prefetch(address(row, (kRowsAhead * from.row_stride) + c + v));
+        Whole::store(Whole::load(row + c + v), to + (c * depth) + (k * kTileColumns) + v);
+      }
+    }
+  }
+  to += whole * depth;
+  for (int64_t c = whole; c < columns; c += kTileColumns, to += depth * kTileColumns) {
     const int64_t width = std::min(kTileColumns, columns - c);
     for (int64_t k = 0; k < depth && width % kLanes != 0; ++k)
       hn::Store(hn::Zero(Floats()), Floats(), to + (k * kTileColumns) + (width / kLanes * kLanes));
@@ -110,14 +126,19 @@ inline void pack_panels(MatrixView from, int64_t depth, int64_t columns, float* 
 
 // Lays `rows` rows out as strips of kTileRows, each by columns. It may read up to `readable` rows.
 inline void pack_strips(MatrixView from, int64_t rows, int64_t depth, int64_t readable, float* to) {
-  for (int64_t r = 0; r < rows; r += kTileRows, to += depth * kStripFloats) {
-    if (from.row_stride == 1 && r + kStripFloats <= readable) {
-      for (int64_t k = 0; k < depth; ++k)
-        std::memcpy(to + (k * kStripFloats), from.from(r, k).data, kStripFloats * sizeof(float));
-    } else {
-      copy_matrix(from.from(r, 0).transposed(), depth, std::min(kStripFloats, readable - r), to,
-                  kStripFloats);
-    }
+  // Likewise, where the columns are adjacent.
+  const int64_t whole = from.row_stride == 1 ? std::min(rows, readable - kStripFloats + 1) : 0;
+  for (int64_t k = 0; k < depth && whole > 0; ++k) {
+    const float* const column = from.from(0, k).data;
+    for (int64_t r = 0; r < whole; r += kLineFloats)
+      prefetch(address(column, (2 * kRowsAhead * from.column_stride) + r));
+    float* place = to + (k * kStripFloats);
+    for (int64_t r = 0; r < whole; r += kTileRows, place += depth * kStripFloats)
+      std::memcpy(place, column + r, kStripFloats * sizeof(float));
+  }
+  for (int64_t r = padded(std::max<int64_t>(whole, 0), kTileRows); r < rows; r += kTileRows) {
+    copy_matrix(from.from(r, 0).transposed(), depth, std::min(kStripFloats, readable - r),
+                to + (r / kTileRows * depth * kStripFloats), kStripFloats);
   }
 }
 
