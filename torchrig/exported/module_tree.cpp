@@ -63,6 +63,7 @@ void ExportedTree::add_weights(bool loads_weights, const Pt2Archive& archive) {
   const std::array tensors{read_payloads(payloads[0], false, archive),
                            read_payloads(payloads[1], true, archive)};
   std::array next{tensors[0].begin(), tensors[1].begin()};
+  for (size_t i = 0; i < weights_.size(); ++i) indices_.emplace(weights_[i].payload.stored.name, i);
   std::vector<size_t> parameter_counts(layers_.size());
   for (const auto& weight : weights_) {
     const at::Tensor& tensor = *next[is_read(weight) ? 1 : 0]++;
@@ -85,9 +86,8 @@ void ExportedTree::add_weights(bool loads_weights, const Pt2Archive& archive) {
 }
 
 size_t ExportedTree::index_of(const std::string& name) const {
-  return std::ranges::find_if(
-             weights_, [&](const auto& weight) { return weight.payload.stored.name == name; }) -
-         weights_.begin();
+  const auto found = indices_.find(name);
+  return found != indices_.end() ? found->second : weights_.size();
 }
 
 std::vector<bool> ExportedTree::modes() const {

@@ -59,6 +59,8 @@ class ExportedTree : Immovable {
                                                        const at::Tensor& value) const;
 
   const std::vector<ExportedModel::Weight>& weights_;
+  /// Into `weights_`, by name.
+  std::unordered_map<std::string, size_t> indices_;
   bool trains_merged_;
   /// The first is the root, which it does not own.
   std::vector<std::shared_ptr<DescribedLayer>> layers_;

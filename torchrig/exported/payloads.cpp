@@ -167,14 +167,20 @@ void write_programs(const std::vector<NamedProgram>& programs, bool is_folder,
                     const std::filesystem::path& path) {
   const NoInterception hidden;
   const at::NoGradGuard no_grad;
-  // None replaces an old file until all are whole.
+  write_files_like(programs, is_folder, path, [&](auto some, AtomicFile& file) {
+    write_archive(some, values, values_of, file);
+  });
+}
+
+void write_files_like(std::span<const NamedProgram> programs, bool is_folder,
+                      const std::filesystem::path& path,
+                      c10::function_ref<void(std::span<const NamedProgram>, AtomicFile&)> write) {
   std::deque<AtomicFile> files;
-  if (!is_folder) write_archive(programs, values, values_of, files.emplace_back(path));
+  if (!is_folder) write(programs, files.emplace_back(path));
   for (size_t i = 0; is_folder && i < programs.size(); ++i) {
     std::error_code ignored;  // Opening a file in it gives the reason.
     std::filesystem::create_directories(path, ignored);
-    write_archive(std::span(programs).subspan(i, 1), values, values_of,
-                  files.emplace_back(path / programs[i].archive.path().filename()));
+    write(programs.subspan(i, 1), files.emplace_back(path / programs[i].archive.path().filename()));
   }
   for (AtomicFile& file : files) file.commit();
 }

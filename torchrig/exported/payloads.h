@@ -1,5 +1,6 @@
 #pragma once
 
+#include "torchrig/io/file.h"
 #include "torchrig/io/pt2_programs.h"
 #include "torchrig/io/tensor_file.h"
 
@@ -15,5 +16,11 @@ std::vector<at::Tensor> read_payloads(const std::vector<const Pt2Archive::Payloa
 void write_programs(const std::vector<NamedProgram>& programs, bool is_folder,
                     const NamedTensors& values, const ValuesOf& values_of,
                     const std::filesystem::path& path);
+
+/// Has `write` fill one file, or a folder with a file for each program. None replaces an old file
+/// until all are whole.
+void write_files_like(std::span<const NamedProgram> programs, bool is_folder,
+                      const std::filesystem::path& path,
+                      c10::function_ref<void(std::span<const NamedProgram>, AtomicFile&)> write);
 
 }  // namespace torchrig::detail

@@ -1,12 +1,11 @@
 #include "torchrig/exported/quantized_file.h"
 
-#include <deque>
-
 #include <ATen/ATen.h>
 
 #include "torchrig/core/tensors.h"
 #include "torchrig/cpu/kernels/layer_kernels.h"
 #include "torchrig/exported/model.h"
+#include "torchrig/exported/payloads.h"
 #include "torchrig/inference/quantization.h"
 
 namespace torchrig::detail {
@@ -158,16 +157,9 @@ QuantizationReport quantize_programs(const std::filesystem::path& from,
             " would shrink. If it is quantized already, start from the original.");
   }
   QuantizationReport report;
-  // None replaces an old file until all are whole.
-  std::deque<AtomicFile> files;
-  if (!is_folder) QuantizedWriter(dtype, chosen, report).write(programs, files.emplace_back(to));
-  for (size_t i = 0; is_folder && i < programs.size(); ++i) {
-    std::filesystem::create_directories(to, ignored);
-    QuantizedWriter(dtype, chosen, report)
-        .write(std::span(programs).subspan(i, 1),
-               files.emplace_back(to / programs[i].archive.path().filename()));
-  }
-  for (AtomicFile& file : files) file.commit();
+  write_files_like(programs, is_folder, to, [&](auto some, AtomicFile& file) {
+    QuantizedWriter(dtype, chosen, report).write(some, file);
+  });
   return report;
 }
 

@@ -41,7 +41,6 @@ class LoadedProgram {
   ServedSignature signature() const;
   /// The most that the first size of its inputs may be.
   int64_t most_rows() const;
-  bool is_exported() const { return !script_; }
   /// Throws a StatusError for inputs that an exported program does not take.
   void check(const Tensors& inputs) const;
 
