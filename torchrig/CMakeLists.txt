@@ -56,7 +56,7 @@ torchrig_unit(torchrig_runs io
   io/tensor_file.cpp io/tensor_writer.cpp io/torch_archive.cpp io/torch_contents.cpp
   io/torch_objects.cpp io/torch_writer.cpp io/zip_archive.cpp)
 torchrig_unit(torchrig_runs module
-  module/evaluation.cpp module/key_matching.cpp module/losses.cpp module/module_view.cpp module/move.cpp
+  module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
   module/share_files.cpp module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp
   module/ties.cpp module/tree.cpp sharding/blocks.cpp sharding/comm_stream.cpp
@@ -81,7 +81,7 @@ torchrig_unit(torchrig_serving exported
   graph/expression.cpp graph/numbers.cpp exported/call_form.cpp exported/custom_backward.cpp
   exported/compiled_program.cpp exported/exported.cpp exported/folded_constants.cpp exported/input_layout.cpp
   exported/interpreter.cpp exported/module_tree.cpp exported/program.cpp exported/signature.cpp
-  cpu/kernels/work.cpp inference/activation_memory.cpp inference/fused_calls.cpp
+  cpu/kernels/work.cpp cpu/activation_memory.cpp cpu/smooth_chains.cpp module/losses.cpp inference/fused_calls.cpp
   inference/fused_operators.cpp exported/structure.cpp pool/arena.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
   pool/model_handle.cpp pool/model_pool.cpp pool/pack.cpp pool/pipeline.cpp pool/placement.cpp
   pool/plan.cpp pool/region.cpp pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp
@@ -90,7 +90,7 @@ torchrig_unit(torchrig_serving exported
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_serving server
     server/batching.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp
-    server/model_files.cpp server/program_file.cpp server/queues.cpp server/reply_encoder.cpp
+    server/index_check.cpp server/model_files.cpp server/program_file.cpp server/queues.cpp server/reply_encoder.cpp
     server/repository.cpp server/request_decoder.cpp server/routes.cpp server/runner.cpp
     server/script_writes.cpp server/served_model.cpp server/server.cpp server/service.cpp
     server/shared_arena.cpp server/statistics.cpp server/worker.cpp server/worker_pool.cpp

@@ -35,9 +35,10 @@ struct Gpt2LinearImpl : torch::nn::Module {
 };
 TORCH_MODULE(Gpt2Linear);
 
-/// GELU, term by term as transformers has it. The fused one rounds differently, which the logits
-/// show.
+/// Training takes the fused GELU, which is faster and keeps less. Else it is term by term as
+/// transformers has it, since the logits show the difference in rounding.
 inline torch::Tensor gpt2_gelu(torch::Tensor x) {
+  if (x.requires_grad()) return torch::gelu(x, "tanh");
   return 0.5 * x * (1 + torch::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x.pow(3))));
 }
 

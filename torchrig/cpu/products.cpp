@@ -139,11 +139,6 @@ class Call {
   float alpha_ = 1;
 };
 
-c10::DispatchKeySet to_backend(c10::DispatchKeySet keys) {
-  return keys &
-         c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-}
-
 at::Tensor fast_mm(c10::DispatchKeySet keys, const at::Tensor& left, const at::Tensor& right) {
   const Call call(left, right);
   return call.is_ours() ? call.run() : at::_ops::mm::redispatch(to_backend(keys), left, right);

@@ -17,6 +17,12 @@ inline bool is_plain_float(const at::Tensor& tensor) {
   return is_plain(tensor, at::kFloat);
 }
 
+/// For a kernel at BackendSelect to give its call to LibTorch's.
+inline c10::DispatchKeySet to_backend(c10::DispatchKeySet keys) {
+  return keys &
+         c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+}
+
 /// Whether the program has left the precision of float32 products as it is.
 bool wants_full_precision();
 

@@ -66,6 +66,10 @@ bool detail::wants_stock_kernels() {
   return kernel_choice() == KernelChoice::kStock || (tuning_scopes > 0 && kernel_users == 0);
 }
 
+bool detail::has_fast_kernels() {
+  return kernel_users.load(std::memory_order_relaxed) > 0;
+}
+
 std::string detail::describe_kernels() {
   const KernelChoice choice = kernel_choice();
   if (choice == KernelChoice::kStock) return "stock, as TORCHRIG_KERNELS says";

@@ -46,6 +46,8 @@ namespace detail {
 std::string describe_kernels();
 /// Whether TORCHRIG_KERNELS says so, or there are scopes and none of them wants fast kernels.
 bool wants_stock_kernels();
+/// Whether a scope that wants fast kernels is alive.
+bool has_fast_kernels();
 }  // namespace detail
 
 }  // namespace torchrig

@@ -14,7 +14,8 @@ at::Tensor linear_loss(const at::Tensor& input, const at::Tensor& linear_weight,
                        const at::Tensor& target, MaybeTensor bias, MaybeTensor weight,
                        at::Reduction::Reduction reduction, int64_t ignore_index,
                        double label_smoothing, at::ScalarType sums) {
-  if (!weight && reduction != at::Reduction::None && sums == at::kFloat) {
+  if (!weight && reduction != at::Reduction::None && sums == at::kFloat &&
+      target.scalar_type() == at::kLong) {
     return linear_cross_entropy(
                input, linear_weight, target,
                {bias.value_or(at::Tensor()), reduction, ignore_index, label_smoothing})
@@ -58,11 +59,7 @@ void define_losses(torch::Library& library) {
       });
 }
 
-// A process may have two copies of this code: the command's, and that of a library which it loads.
-void define_once() {
-  if (c10::Dispatcher::singleton().findSchema({"torchrig::nms", ""})) return;
-  auto& library =
-      *new torch::Library(torch::Library::FRAGMENT, "torchrig", std::nullopt, __FILE__, __LINE__);
+void define_builtin_operators(torch::Library& library) {
   define_losses(library);
   define_quantized_operators(library);
   define_detection_operators(library);
@@ -76,7 +73,7 @@ std::optional<c10::OperatorHandle> builtin_operator(const c10::OperatorName& ori
       !has_word("quantized_decomposed torch_nn torchvision", original.name.substr(0, colon)))
     return std::nullopt;
   static std::once_flag defined;
-  std::call_once(defined, define_once);
+  std::call_once(defined, define_own_operators, "torchrig::nms", define_builtin_operators);
   return c10::Dispatcher::singleton().findSchema(
       {"torchrig" + original.name.substr(colon), original.overload_name});
 }

@@ -2,6 +2,7 @@
 
 #include "torchrig/core/intercept.h"
 #include "torchrig/cpu/products.h"
+#include "torchrig/cpu/tuning.h"
 #include "torchrig/exported/payloads.h"
 #include "torchrig/exported/quantized_file.h"
 #include "torchrig/graph/effects.h"
@@ -61,7 +62,8 @@ Program::Program(Draft draft, const std::vector<std::optional<size_t>>& weights,
   }
   values_ = std::make_shared<Values>(std::move(values));
   find_strided_inputs();
-  graph_ = recomputing(std::vector<bool>(layers_->size())).graph_;
+  for_training_.reset(new ForTraining{std::vector<bool>(layers_->size())});
+  graph_ = finished(*plain_, for_training_->recomputed);
 }
 
 void Program::find_strided_inputs() {
@@ -150,14 +152,30 @@ bool Program::runs_any(const std::vector<bool>& layers) const {
   });
 }
 
-Program Program::recomputing(const std::vector<bool>& layers) const {
-  Graph graph = *plain_;
-  add_recomputation(graph, layers, *values_);
+std::shared_ptr<const Graph> Program::finished(Graph graph,
+                                               const std::vector<bool>& recomputed) const {
+  add_recomputation(graph, recomputed, *values_);
   mark_last_uses(graph);
   verify(graph, *values_);
+  return std::make_shared<Graph>(std::move(graph));
+}
+
+Program Program::recomputing(const std::vector<bool>& layers) const {
   Program program = *this;
-  program.graph_ = std::make_shared<Graph>(std::move(graph));
+  program.graph_ = finished(*plain_, layers);
+  program.for_training_.reset(new ForTraining{layers});
   return program;
+}
+
+const std::shared_ptr<const Graph>& Program::graph_for_training() const {
+  std::call_once(for_training_->once, [&] {
+    const NoInterception hidden;
+    // Fused first, so that recomputing changes no bit.
+    Graph graph = *plain_;
+    compile_for_training(graph, *values_, compilations_->disabled_passes);
+    for_training_->graph = finished(std::move(graph), for_training_->recomputed);
+  });
+  return for_training_->graph;
 }
 
 void Program::arrange(std::vector<c10::IValue>& inputs) const {
@@ -181,12 +199,13 @@ void Program::arrange(std::vector<c10::IValue>& inputs) const {
 
 std::vector<c10::IValue> Program::run(std::vector<c10::IValue> inputs, c10::Device device,
                                       std::vector<bool> is_training, bool may_compile) const {
-  const bool compiles = may_compile && device.is_cpu() && may_use_fused_operators() &&
-                        std::ranges::all_of(inputs, is_plain_and_needs_no_gradient);
+  const bool may_fuse = may_compile && device.is_cpu() && may_use_fused_operators();
+  const bool compiles = may_fuse && std::ranges::all_of(inputs, is_plain_and_needs_no_gradient);
   const std::vector<c10::IValue>& constants = constants_->on(device);
   inputs.insert(inputs.end(), constants.begin(), constants.end());
   if (compiles) return compiled(is_training)->run(std::move(inputs));
-  return interpret(std::make_shared<CallSetting>(CallSetting{graph_, layers_, values_->size(),
+  const auto& graph = may_fuse && has_fast_kernels() ? graph_for_training() : graph_;
+  return interpret(std::make_shared<CallSetting>(CallSetting{graph, layers_, values_->size(),
                                                              device, std::move(is_training)}),
                    std::move(inputs));
 }

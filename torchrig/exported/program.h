@@ -53,8 +53,8 @@ class Program {
   void arrange(std::vector<c10::IValue>& inputs) const;
 
   /// `inputs` are the weights, and then the caller's flat inputs. Returns the flat outputs. With
-  /// `may_compile`, which says that the weights have their exported dtypes, a call that needs no
-  /// gradients may run compiled.
+  /// `may_compile`, which says that the weights have their exported dtypes, a call may run
+  /// on fused operators.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs, c10::Device device,
                                std::vector<bool> is_training, bool may_compile) const;
 
@@ -72,6 +72,15 @@ class Program {
     std::vector<std::shared_ptr<const CompiledProgram>> all = {};
   };
 
+  /// The graph with the fusions of training, which is made at its first use.
+  struct ForTraining {
+    std::vector<bool> recomputed;
+    std::once_flag once = {};
+    std::shared_ptr<const Graph> graph = {};
+  };
+
+  std::shared_ptr<const Graph> finished(Graph graph, const std::vector<bool>& recomputed) const;
+  const std::shared_ptr<const Graph>& graph_for_training() const;
   Graph in_modes(const std::vector<bool>& is_training) const;
   std::vector<size_t> written_in(const Graph& graph) const;
   void find_strided_inputs();
@@ -89,6 +98,7 @@ class Program {
   std::shared_ptr<const Graph> graph_;
   std::vector<StridedInput> strided_inputs_;
   std::shared_ptr<Compilations> compilations_;
+  std::shared_ptr<ForTraining> for_training_;
 };
 
 }  // namespace torchrig::detail

@@ -179,4 +179,13 @@ bool is_pure(const Node& node) {
           written_by(node).empty());
 }
 
+void define_own_operators(const char* one_of_them, void (*define)(torch::Library&)) {
+  static std::mutex mutex;
+  // Never freed, and static so that leak checkers still find it.
+  static auto& library =
+      *new torch::Library(torch::Library::FRAGMENT, "torchrig", std::nullopt, __FILE__, __LINE__);
+  const std::scoped_lock lock(mutex);
+  if (!c10::Dispatcher::singleton().findSchema({one_of_them, ""})) define(library);
+}
+
 }  // namespace torchrig::detail

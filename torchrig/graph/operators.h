@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/library.h>
+
 #include "torchrig/graph/graph.h"
 
 namespace torchrig::detail {
@@ -64,5 +66,9 @@ bool is_pure(const Node& node);
 
 /// Whether `words`, which are separated by spaces, has this one.
 bool has_word(std::string_view words, std::string_view word);
+
+/// Defines operators in the namespace torchrig, for good, unless `one_of_them` is there. A process
+/// may have two copies of this code: the command's, and that of a library which it loads.
+void define_own_operators(const char* one_of_them, void (*define)(torch::Library&));
 
 }  // namespace torchrig::detail

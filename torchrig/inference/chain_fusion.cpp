@@ -1,5 +1,6 @@
 #include <ranges>
 
+#include "torchrig/graph/aliases.h"
 #include "torchrig/inference/fused_operators.h"
 #include "torchrig/inference/fusion.h"
 #include "torchrig/inference/patterns.h"
@@ -25,7 +26,8 @@ bool is_chain_link(const Node& node, const Rewriter& graph) {
 }
 
 // Empty if it would be past the kernel's limits. The group is from its last node to its first.
-std::optional<Node> chain_node(const Rewriter::Group& group, const Rewriter& graph) {
+std::optional<Node> chain_node(const char* name, const Rewriter::Group& group,
+                               const Rewriter& graph) {
   std::unordered_map<ValueId, int64_t> places;
   std::vector<Operand> inputs;
   for (const Node* node : group) places[result_of(*node)];
@@ -52,37 +54,78 @@ std::optional<Node> chain_node(const Rewriter::Group& group, const Rewriter& gra
     places[result_of(*node)] = result;
   }
   if (inputs.size() > kMostChainInputs || steps.size() > 3 * kMostChainSteps) return std::nullopt;
-  Node fused = fused_node("fused_chain");
+  Node fused = fused_node(name);
   fused.operands = {list_operand(std::move(inputs), c10::TensorType::get()), Operand::of(steps),
                     Operand::of(constants)};
   return fused;
+}
+
+// Grows each chain back from its last node, and fuses those that `gains` accepts.
+void fuse_chains_as(const char* name, Rewriter& graph,
+                    c10::function_ref<bool(const Node&)> may_join,
+                    c10::function_ref<bool(const Rewriter::Group&, const Node& fused)> gains) {
+  const std::vector<Node>& nodes = graph.nodes();
+  const auto is_link = [&](const Node& node) {
+    return is_chain_link(node, graph) && may_join(node);
+  };
+  for (size_t last = nodes.size(); last-- > 0;) {
+    if (!is_link(nodes[last])) continue;
+    Rewriter::Group group{&nodes[last]};
+    std::optional<Node> fused = chain_node(name, group, graph);
+    for (size_t i = last; i-- > last - std::min(last, kChainReach);) {
+      // A result that is broadcast would be computed many times.
+      if (!graph.is_free(nodes[i]) || !graph.is_read_only_by(nodes[i], group) ||
+          !is_link(nodes[i]) ||
+          graph.info(result_of(nodes[i])).sizes != graph.info(result_of(nodes[last])).sizes)
+        continue;
+      group.push_back(&nodes[i]);
+      if (auto longer = chain_node(name, group, graph)) {
+        fused = std::move(longer);
+      } else {
+        group.pop_back();
+      }
+    }
+    if (fused && gains(group, *fused)) graph.replace(std::move(*fused), group);
+  }
+  graph.finish();
+}
+
+// The tensors that LibTorch keeps for the node's backward.
+size_t tensors_kept_by(const Node& node, const Rewriter& graph) {
+  using enum ElementFunction;
+  if (const auto activation = activation_of(node, graph))
+    return activation->function != kAffine ? 1 : 0;
+  const auto function = arithmetic_of(node, graph);
+  return !function ? 1 : function == kMultiply || function == kDivide ? 2 : 0;
 }
 
 }  // namespace
 
 void fuse_chains(Graph& graph, const Values& values) {
   Rewriter rewriter(graph, values);
-  const std::vector<Node>& nodes = rewriter.nodes();
-  for (size_t last = nodes.size(); last-- > 0;) {
-    if (!is_chain_link(nodes[last], rewriter)) continue;
-    Rewriter::Group group{&nodes[last]};
-    std::optional<Node> fused = chain_node(group, rewriter);
-    for (size_t i = last; i-- > last - std::min(last, kChainReach);) {
-      // A result that is broadcast would be computed many times.
-      if (!rewriter.is_free(nodes[i]) || !rewriter.is_read_only_by(nodes[i], group) ||
-          !is_chain_link(nodes[i], rewriter) ||
-          values[result_of(nodes[i])].sizes != values[result_of(nodes[last])].sizes)
-        continue;
-      group.push_back(&nodes[i]);
-      if (auto longer = chain_node(group, rewriter)) {
-        fused = std::move(longer);
-      } else {
-        group.pop_back();
-      }
-    }
-    if (fused) rewriter.replace(std::move(*fused), group);
-  }
-  rewriter.finish();
+  const auto always = [](const auto&...) { return true; };
+  fuse_chains_as("fused_chain", rewriter, always, always);
+}
+
+void fuse_trained_chains(Graph& graph, const Values& values) {
+  const Aliases aliases(graph, values);
+  const std::vector<bool> is_given = aliases.aliases_of(graph.inputs);
+  Rewriter rewriter(graph, values);
+  // Backward needs the chain's inputs, which LibTorch's might not. So none may change before then.
+  const auto may_join = [&](const Node& node) {
+    const auto activation = activation_of(node, rewriter);
+    return (!activation || is_smooth(activation->function)) &&
+           std::ranges::all_of(reads_of(node), [&](ValueId value) {
+             return values[value].sizes == values[result_of(node)].sizes && !is_given[value] &&
+                    !aliases.may_be_written(value) && !aliases.may_escape(value);
+           });
+  };
+  const auto gains = [&](const Rewriter::Group& group, const Node& fused) {
+    size_t kept = 0;
+    for (const Node* node : group) kept += tensors_kept_by(*node, rewriter);
+    return fused.operands[0].items.size() < kept;
+  };
+  fuse_chains_as("trained_chain", rewriter, may_join, gains);
 }
 
 }  // namespace torchrig::detail

@@ -2,13 +2,13 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "torchrig/cpu/activation_memory.h"
 #include "torchrig/cpu/products.h"
 #include "torchrig/cpu/tuning.h"
 #include "torchrig/graph/effects.h"
 #include "torchrig/graph/graph_text.h"
 #include "torchrig/graph/operators.h"
 #include "torchrig/graph/passes.h"
-#include "torchrig/inference/activation_memory.h"
 #include "torchrig/inference/fusion.h"
 #include "torchrig/inference/simplification.h"
 
@@ -20,6 +20,11 @@ bool has_node(const Graph& graph, const Predicate& predicate) {
   return std::ranges::any_of(graphs_in(graph), [&](const Graph* each) {
     return std::ranges::any_of(each->nodes, predicate);
   });
+}
+
+// Between the steps of vmap and jvp, tensors are wrappers that a fused operator cannot take.
+bool has_transform(const Graph& graph) {
+  return has_node(graph, [](const Node& node) { return node.kind == Node::Kind::Transform; });
 }
 
 // Some operators refuse other strides. Random numbers fill a tensor in the order of its memory.
@@ -45,8 +50,7 @@ void compile_for_inference(Graph& graph, const Values& values, const std::vector
     return std::ranges::count(disabled_passes, pass) == 0;
   };
   fix_modes(graph, is_training);
-  // Between the steps of vmap and jvp, tensors are wrappers that a fused operator cannot take.
-  if (!has_node(graph, [](const Node& node) { return node.kind == Node::Kind::Transform; })) {
+  if (!has_transform(graph)) {
     if (runs("remove_training")) remove_training(graph, values);
     if (runs("make_out_of_place")) make_out_of_place(graph, values);
     if (runs("remove_identities")) remove_identities(graph, values);
@@ -61,6 +65,12 @@ void compile_for_inference(Graph& graph, const Values& values, const std::vector
   }
   mark_last_uses(graph);
   verify(graph, values);
+}
+
+void compile_for_training(Graph& graph, const Values& values,
+                          const std::vector<std::string>& disabled_passes) {
+  if (!has_transform(graph) && std::ranges::count(disabled_passes, "fuse_chains") == 0)
+    fuse_trained_chains(graph, values);
 }
 
 }  // namespace torchrig::detail

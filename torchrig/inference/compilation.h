@@ -18,4 +18,8 @@ bool may_use_fused_operators();
 void compile_for_inference(Graph& graph, const Values& values, const std::vector<bool>& is_training,
                            const std::vector<std::string>& disabled_passes);
 
+/// The fusions that have gradients. The caller marks the last uses.
+void compile_for_training(Graph& graph, const Values& values,
+                          const std::vector<std::string>& disabled_passes);
+
 }  // namespace torchrig::detail

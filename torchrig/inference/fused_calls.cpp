@@ -2,8 +2,9 @@
 
 #include <ATen/ExpandUtils.h>
 
+#include "torchrig/cpu/activation_memory.h"
 #include "torchrig/cpu/processor.h"
-#include "torchrig/inference/activation_memory.h"
+#include "torchrig/cpu/smooth_chains.h"
 #include "torchrig/inference/fused_operators.h"
 
 namespace torchrig::detail {
@@ -150,6 +151,29 @@ bool is_channels_last_image(const at::Tensor& tensor) {
 template <typename Element>
 HeadsView<Element> heads_of(const at::Tensor& tensor, Element* data) {
   return {data, {tensor.stride(0), tensor.stride(1), tensor.stride(2)}};
+}
+
+using ChainSteps = c10::SmallVector<ChainStep, kMostChainSteps>;
+
+// Empty unless the arguments make a chain that the kernels take.
+ChainSteps chain_steps(Arguments arguments) {
+  const size_t inputs = arguments[0].toListRef().size();
+  const auto code = arguments[1].toListRef();
+  const auto constants = arguments[2].toListRef();
+  if (code.size() > 3 * kMostChainSteps || inputs > kMostChainInputs) return {};
+  ChainSteps steps;
+  for (size_t i = 0; i < code.size() / 3; ++i) {
+    const auto field = [&](size_t f) { return static_cast<uint8_t>(code[(3 * i) + f].toInt()); };
+    const auto constant = [&](size_t c) {
+      return static_cast<float>(constants.at((2 * i) + c).toDouble());
+    };
+    steps.push_back(
+        {{static_cast<ElementFunction>(field(0)), constant(0), constant(1)}, field(1), field(2)});
+    if (steps[i].activation.function > ElementFunction::kDivide ||
+        std::max(field(1), field(2)) >= inputs + i)
+      return {};
+  }
+  return steps;
 }
 
 }  // namespace
@@ -306,35 +330,31 @@ c10::IValue fused_mean_pool(Arguments arguments) {
 }
 
 c10::IValue fused_chain(Arguments arguments) {
-  const auto code = arguments[1].toListRef();
-  const auto constants = arguments[2].toListRef();
   c10::SmallVector<at::Tensor, kMostChainInputs> inputs;
   at::DimVector sizes;
   for (const c10::IValue& input : arguments[0].toListRef()) {
     if (!is_readable(input.toTensor())) return {};
     sizes = at::infer_size_dimvector(sizes, inputs.emplace_back(input.toTensor()).sizes());
   }
-  const size_t count = code.size() / 3;
-  if (count == 0 || count > kMostChainSteps || inputs.size() > kMostChainInputs) return {};
-  std::array<ChainStep, kMostChainSteps> steps;
-  for (size_t i = 0; i < count; ++i) {
-    const auto field = [&](size_t f) { return static_cast<uint8_t>(code[(3 * i) + f].toInt()); };
-    const auto constant = [&](size_t c) {
-      return static_cast<float>(constants.at((2 * i) + c).toDouble());
-    };
-    steps[i] = {
-        {static_cast<ElementFunction>(field(0)), constant(0), constant(1)}, field(1), field(2)};
-    if (steps[i].activation.function > ElementFunction::kDivide ||
-        std::max(field(1), field(2)) >= inputs.size() + i)
-      return {};
-  }
+  const ChainSteps steps = chain_steps(arguments);
+  if (steps.empty()) return {};
   const auto* const whole = std::ranges::find(inputs, at::IntArrayRef(sizes), &at::Tensor::sizes);
   at::Tensor result = whole == inputs.end() ? new_activation(sizes)
                       : whole->is_non_overlapping_and_dense()
                           ? new_activation(sizes, whole->strides())
                           : new_activation(sizes, at::infer_dense_strides(sizes, whole->strides()));
-  compute_chain(std::span(steps).first(count), inputs, result);
+  compute_chain({steps.data(), steps.size()}, inputs, result);
   return result;
+}
+
+c10::IValue trained_chain(Arguments arguments) {
+  const std::vector<at::Tensor> inputs = arguments[0].toTensorVector();
+  const ChainSteps steps = chain_steps(arguments);
+  if (steps.empty() || !suit_training_kernels(inputs) ||
+      !std::ranges::all_of(
+          steps, [](const ChainStep& step) { return is_smooth(step.activation.function); }))
+    return {};
+  return differentiable_chain({steps.data(), steps.size()}, inputs);
 }
 
 }  // namespace torchrig::detail

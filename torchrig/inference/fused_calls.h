@@ -19,5 +19,6 @@ c10::IValue fused_attention(Arguments arguments);
 c10::IValue fused_max_pool(Arguments arguments);
 c10::IValue fused_mean_pool(Arguments arguments);
 c10::IValue fused_chain(Arguments arguments);
+c10::IValue trained_chain(Arguments arguments);
 
 }  // namespace torchrig::detail

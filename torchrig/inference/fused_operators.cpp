@@ -2,6 +2,7 @@
 
 #include <torch/library.h>
 
+#include "torchrig/graph/operators.h"
 #include "torchrig/inference/fused_calls.h"
 #include "torchrig/inference/quantization.h"
 
@@ -21,12 +22,7 @@ void define_fused(torch::Library& library, const std::string& schema) {
   library.def(schema.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_boxed<Run>>());
 }
 
-// A process may have two copies of this code: the command's, and that of a library which it loads.
-void define_fused_operators() {
-  if (c10::Dispatcher::singleton().findSchema({"torchrig::fused_linear", ""})) return;
-  // Never freed, and static so that leak checkers still find it.
-  static auto& library =
-      *new torch::Library(torch::Library::FRAGMENT, "torchrig", std::nullopt, __FILE__, __LINE__);
+void define_fused_operators(torch::Library& library) {
   // As Epilogue reads them.
   const std::string epilogue =
       "Tensor? bias=None, Tensor? residual=None, str activation='identity', float a=0.0, "
@@ -54,8 +50,9 @@ void define_fused_operators() {
                                "fused_max_pool(Tensor input, int[] kernel_size, int[] stride, "
                                "int[] padding, int[] dilation) -> Tensor?");
   define_fused<fused_mean_pool>(library, "fused_mean_pool(Tensor input, bool keepdim) -> Tensor?");
-  define_fused<fused_chain>(
-      library, "fused_chain(Tensor[] inputs, int[] steps, float[] constants) -> Tensor?");
+  const std::string chain = "(Tensor[] inputs, int[] steps, float[] constants) -> Tensor?";
+  define_fused<fused_chain>(library, "fused_chain" + chain);
+  define_fused<trained_chain>(library, "trained_chain" + chain);
   library.def("dequantize_blocks(Tensor weight, Tensor scales) -> Tensor", dequantize_blocks);
 }
 
@@ -63,7 +60,7 @@ void define_fused_operators() {
 
 Node fused_node(std::string_view name) {
   static std::once_flag defined;
-  std::call_once(defined, define_fused_operators);
+  std::call_once(defined, define_own_operators, "torchrig::fused_linear", define_fused_operators);
   const std::string full = "torchrig::" + std::string(name);
   return operator_node(c10::Dispatcher::singleton().findSchemaOrThrow(full.c_str(), ""));
 }

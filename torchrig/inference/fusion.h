@@ -18,4 +18,8 @@ void fuse_reductions(Graph& graph, const Values& values);
 /// Element-wise operators, as many in one as can be. They may change strides.
 void fuse_chains(Graph& graph, const Values& values);
 
+/// The same with gradients and with LibTorch's strides, for smooth functions on one shape, where
+/// backward then keeps fewer tensors.
+void fuse_trained_chains(Graph& graph, const Values& values);
+
 }  // namespace torchrig::detail

@@ -76,6 +76,7 @@ void Rewriter::join(Node fused, const Group& group) {
 
 void Rewriter::put(Node fused, Group group, const Node& place) {
   fused.layers = group[0]->layers;
+  fused.checkpoint = group[0]->checkpoint;
   std::ranges::sort(group);
   for (const Node* node : group) {
     is_taken_[index_of(*node)] = true;

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "torchrig/core/text.h"
+#include "torchrig/cpu/smooth_chains.h"
 
 namespace torchrig {
 namespace {
@@ -13,26 +14,59 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// The sum of the rows' losses, and its gradients. Those that are not wanted stay undefined.
+// The sum of the rows' losses, and if wanted its gradient by the logits.
+struct RowLosses {
+  at::Tensor sum;
+  at::Tensor slopes = {};
+};
+
+// The slopes take the place of the logits.
+RowLosses losses_in_kernel(const at::Tensor& logits, const at::Tensor& target,
+                           const LinearCrossEntropyOptions& options) {
+  const at::Tensor targets = target.contiguous();
+  for (const int64_t each : std::span(targets.const_data_ptr<int64_t>(), targets.numel())) {
+    TORCH_CHECK_INDEX(each == options.ignore_index || (each >= 0 && each < logits.size(1)),
+                      "Target ", each, " is out of bounds.");
+  }
+  const at::Tensor losses = logits.new_empty(logits.size(0));
+  detail::present_kernels()->cross_entropy(
+      {logits.mutable_data_ptr<float>(), logits.size(0), logits.size(1),
+       targets.const_data_ptr<int64_t>(), options.ignore_index,
+       static_cast<float>(options.label_smoothing), losses.mutable_data_ptr<float>()});
+  return {losses.sum(), logits};
+}
+
+RowLosses losses_of(at::Tensor logits, const at::Tensor& target,
+                    const LinearCrossEntropyOptions& options, bool wants_slopes) {
+  if (detail::suit_training_kernels(logits) && logits.is_contiguous() && target.is_cpu())
+    return losses_in_kernel(logits, target, options);
+  const at::ScalarType dtype = at::promote_types(logits.scalar_type(), at::kFloat);
+  const at::Tensor logs = std::exchange(logits, {}).log_softmax(1, dtype);
+  const double smoothing = options.label_smoothing;
+  const at::Tensor counts = target.ne(options.ignore_index).unsqueeze(1);
+  at::Tensor sum = at::nll_loss(logs, target, {}, at::Reduction::Sum, options.ignore_index);
+  if (smoothing > 0)
+    sum = (1 - smoothing) * sum - smoothing * logs.mean(1, true).masked_fill_(~counts, 0).sum();
+  if (!wants_slopes) return {sum};
+
+  const at::Tensor slopes = logs.exp_().mul_(counts);
+  const at::Tensor shares = counts.to(dtype);
+  slopes.scatter_add_(1, target.unsqueeze(1) * counts, shares * (smoothing - 1));
+  if (smoothing > 0) slopes.sub_(shares, smoothing / static_cast<double>(slopes.size(1)));
+  return {sum, slopes};
+}
+
+// The sum of the chunks' losses, and its gradients. Those that are not wanted stay undefined.
 struct ChunkedLoss {
   void add(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
            const LinearCrossEntropyOptions& options) {
-    at::Tensor logs =
+    at::Tensor logits =
         at::linear(input, weight, options.bias.defined() ? options.bias.detach() : options.bias);
-    const at::ScalarType product_dtype = logs.scalar_type();
-    logs = logs.log_softmax(1, at::promote_types(product_dtype, at::kFloat));
-    const double smoothing = options.label_smoothing;
-    const at::Tensor counts = target.ne(options.ignore_index).unsqueeze(1);
-    at::Tensor part = at::nll_loss(logs, target, {}, at::Reduction::Sum, options.ignore_index);
-    if (smoothing > 0)
-      part = (1 - smoothing) * part - smoothing * logs.mean(1, true).masked_fill_(~counts, 0).sum();
+    const at::ScalarType product_dtype = logits.scalar_type();
+    const bool wants_any = wanted[0] || wanted[1] || wanted[2];
+    auto [part, slopes] = losses_of(std::move(logits), target, options, wants_any);
     loss = loss.defined() ? loss + part : part;
-    if (!wanted[0] && !wanted[1] && !wanted[2]) return;
-
-    at::Tensor slopes = std::exchange(logs, {}).exp_().mul_(counts);
-    const at::Tensor shares = counts.to(slopes.scalar_type());
-    slopes.scatter_add_(1, target.unsqueeze(1) * counts, shares * (smoothing - 1));
-    if (smoothing > 0) slopes.sub_(shares, smoothing / static_cast<double>(slopes.size(1)));
+    if (!wants_any) return;
     if (wanted[2]) of_bias = of_bias.defined() ? of_bias + slopes.sum(0) : slopes.sum(0);
     slopes = slopes.to(product_dtype);
     if (wanted[0]) of_inputs.push_back(slopes.mm(weight).to(input.scalar_type()));

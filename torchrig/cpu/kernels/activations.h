@@ -51,15 +51,19 @@ HWY_INLINE Vector hard_sigmoid(Vector x) {
 }
 
 // By formula 7.1.28 of Abramowitz and Stegun, erfc(z) is within 3e-7 of p(z)^-16.
-HWY_INLINE Vector gelu(Vector x) {
+HWY_INLINE Vector normal_distribution(Vector x) {
   const Vector z = hn::Mul(hn::Abs(x), splat(std::numbers::sqrt2 / 2));
   Vector p = polynomial(z, 1, 0.0705230784F, 0.0422820123F, 0.0092705272F, 0.0001520143F,
                         0.0002765672F, 0.0000430638F);
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) p = hn::Mul(p, p);
   const Vector tail = hn::Div(splat(0.5F), p);
-  return hn::Mul(x, hn::IfNegativeThenElse(x, tail, hn::Sub(splat(1), tail)));
+  return hn::IfNegativeThenElse(x, tail, hn::Sub(splat(1), tail));
 }
+
+// In GELU's approximation, tanh(u) + 1 is 2 sigmoid(2u). The first is 2 sqrt(2 / pi).
+constexpr float kGeluLinear = 1.59576912F;
+constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
 // Calls `use` with the function, which takes two vectors. Most ignore the second.
 template <typename Use>
@@ -81,10 +85,9 @@ HWY_INLINE void with_function(const Activation& activation, const Use& use) {
     TORCHRIG_CASE(kSigmoid, times_sigmoid(splat(1), x));
     TORCHRIG_CASE(kSilu, times_sigmoid(x, x));
     TORCHRIG_CASE(kTanh, hyperbolic_tangent(x));
-    TORCHRIG_CASE(kGelu, gelu(x));
-    // tanh(u) + 1 is 2 sigmoid(2u), and the first number is 2 sqrt(2 / pi).
-    TORCHRIG_CASE(kGeluTanh, times_sigmoid(x, hn::Mul(x, polynomial(hn::Mul(x, x), 1.59576912F,
-                                                                    1.59576912F * 0.044715F))));
+    TORCHRIG_CASE(kGelu, hn::Mul(x, normal_distribution(x)));
+    TORCHRIG_CASE(kGeluTanh,
+                  times_sigmoid(x, hn::Mul(x, polynomial(hn::Mul(x, x), kGeluLinear, kGeluCubic))));
     TORCHRIG_CASE(kAbs, hn::Abs(x));
     TORCHRIG_CASE(kSqrt, hn::Sqrt(x));
     TORCHRIG_CASE(kRsqrt, hn::Div(splat(1), hn::Sqrt(x)));

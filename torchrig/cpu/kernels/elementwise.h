@@ -78,9 +78,9 @@ inline void fold_norm(const ChannelNorm& norm, const float* bias, int64_t channe
   });
 }
 
-// The mean of term(x) over a row. Short runs keep the rounding small, and overlap in the processor.
+// The sum of term(x) over a row. Short runs keep the rounding small, and overlap in the processor.
 template <typename Term>
-HWY_INLINE float mean_of(const float* row, int64_t count, const Term& term) {
+HWY_INLINE double sum_of(const float* row, int64_t count, const Term& term) {
   constexpr int64_t kRun = 8 * kLanes;
   double total = 0;
   for (int64_t start = 0; start < count; start += 64 * kRun) {
@@ -94,7 +94,12 @@ HWY_INLINE float mean_of(const float* row, int64_t count, const Term& term) {
     }
     total += hn::ReduceSum(Floats(), sum);
   }
-  return static_cast<float>(total / static_cast<double>(count));
+  return total;
+}
+
+template <typename Term>
+HWY_INLINE float mean_of(const float* row, int64_t count, const Term& term) {
+  return static_cast<float>(sum_of(row, count, term) / static_cast<double>(count));
 }
 
 inline void normalize(const InputRows& input, float eps, bool centres, const Output& output) {
@@ -132,6 +137,15 @@ inline const float* dense_block(MatrixView from, int64_t rows, int64_t columns, 
   return to;
 }
 
+inline void run_step(const Activation& activation, const float* x, const float* y, int64_t count,
+                     float* out) {
+  with_function(activation, [=](const auto& function) HWY_ATTR {
+    for_vectors(count, [=](int64_t i, auto lanes) HWY_ATTR {
+      lanes.store(function(lanes.load(x + i), lanes.load(y + i)), out + i);
+    });
+  });
+}
+
 // Each step runs over a block that stays in the first-level cache. Short rows share a block.
 inline void run_chain(const ElementChain& chain) {
   constexpr int64_t kBlock = 512;
@@ -157,13 +171,7 @@ inline void run_chain(const ElementChain& chain) {
       for (const ChainStep& step : chain.steps) {
         float* const out = &step == &chain.steps.back() ? chain.out + (r * chain.out_stride) + c
                                                         : scratch.data() + (next * kSlot);
-        const float* const x = operands[step.first];
-        const float* const y = operands[step.second];
-        with_function(step.activation, [=](const auto& function) HWY_ATTR {
-          for_vectors(rows * columns, [=](int64_t i, auto lanes) HWY_ATTR {
-            lanes.store(function(lanes.load(x + i), lanes.load(y + i)), out + i);
-          });
-        });
+        run_step(step.activation, operands[step.first], operands[step.second], rows * columns, out);
         operands[next++] = out;
       }
     }

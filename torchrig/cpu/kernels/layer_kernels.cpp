@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <numbers>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,7 @@ void run_product(const Product& product);
 #include "torchrig/cpu/kernels/product_packing.h"
 #include "torchrig/cpu/kernels/activations.h"
 #include "torchrig/cpu/kernels/elementwise.h"
+#include "torchrig/cpu/kernels/gradients.h"
 #include "torchrig/cpu/kernels/linear.h"
 #include "torchrig/cpu/kernels/winograd.h"
 #include "torchrig/cpu/kernels/depthwise.h"
@@ -41,6 +43,8 @@ constexpr LayerKernels kLayerKernels{.linear = linear,
                                      .normalize = normalize,
                                      .finish = finish,
                                      .fold_norm = fold_norm,
+                                     .chain_gradients = chain_gradients,
+                                     .cross_entropy = cross_entropy,
                                      .chain = run_chain,
                                      .finish_rows = finish_rows};
 }

@@ -6,8 +6,8 @@
 #include "torchrig/cpu/kernels/product_kernel.h"
 #include "torchrig/cpu/kernels/work.h"
 
-// The layers of inference, in float32 and on all of LibTorch's threads. Each reads its weights
-// where they are, in PyTorch's own layout. No size is 0.
+// The layers of inference and a few of training, in float32 and on all of LibTorch's threads. Each
+// reads its weights where they are, in PyTorch's own layout. No size is 0.
 namespace torchrig::detail {
 
 /// What is done to each element. The last four take a second operand.
@@ -165,6 +165,35 @@ struct ElementChain {
   int64_t out_stride = 0;
 };
 
+/// Whether a chain with that function has gradients. The others have kinks, at which LibTorch's
+/// operators differ among themselves.
+constexpr bool is_smooth(ElementFunction function) {
+  return function == ElementFunction::kAffine ||
+         (function >= ElementFunction::kSigmoid && function != ElementFunction::kAbs);
+}
+
+/// The backward pass of a chain of smooth functions, on arrays of one length.
+struct ChainGradients {
+  std::span<const ChainStep> steps;
+  std::span<const float* const> inputs;
+  int64_t count = 0;
+  const float* of_result = nullptr;
+  /// Null for those that are not wanted.
+  std::span<float* const> of_inputs;
+};
+
+/// Rows of logits with no gaps, each of which is replaced by the gradient of its loss.
+struct CrossEntropyRows {
+  float* logits = nullptr;
+  int64_t rows = 0;
+  int64_t classes = 0;
+  /// Each is a class, or `ignored`.
+  const int64_t* targets = nullptr;
+  int64_t ignored = 0;
+  float smoothing = 0;
+  float* losses = nullptr;
+};
+
 /// The weight and the bias may be null.
 struct ChannelNorm {
   const float* weight = nullptr;
@@ -193,6 +222,8 @@ struct LayerKernels {
   /// The scale and the shift that a BatchNorm after this bias, which may be null, comes to.
   void (*fold_norm)(const ChannelNorm& norm, const float* bias, int64_t channels, float* scale,
                     float* shift);
+  void (*chain_gradients)(const ChainGradients& chain);
+  void (*cross_entropy)(const CrossEntropyRows& rows);
   /// The last two run on the calling thread.
   void (*chain)(const ElementChain& chain);
   /// Passes a block of the output through its epilogue.

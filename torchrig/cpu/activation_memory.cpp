@@ -1,4 +1,4 @@
-#include "torchrig/inference/activation_memory.h"
+#include "torchrig/cpu/activation_memory.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
