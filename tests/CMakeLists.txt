@@ -26,7 +26,7 @@ torchrig_unit(unit_tests pool
   io/page_cache_test.cpp io/replacing_test.cpp
   device/lone_team_test.cpp device/one_rank_test.cpp device/simulated_test.cpp
   graph/graph_test.cpp graph/rows_test.cpp
-  inference/compilation_test.cpp inference/frozen_test.cpp inference/random_graphs_test.cpp
+  inference/compilation_test.cpp inference/frozen_test.cpp inference/random_graphs_test.cpp inference/training_test.cpp
   pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
   pool/row_lookup_test.cpp pool/state_test.cpp)
 
@@ -78,7 +78,7 @@ endforeach()
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   # A processor with AVX-512 would otherwise never run the narrower kernels.
-  add_test(NAME avx2_kernels COMMAND unit_tests --gtest_brief=1 --gtest_filter=Products*:Convolution*:Compiled*:Int8*)
+  add_test(NAME avx2_kernels COMMAND unit_tests --gtest_brief=1 --gtest_filter=Products*:Convolution*:Compiled*:Int8*:Trained*)
   set_tests_properties(avx2_kernels PROPERTIES ENVIRONMENT ATEN_CPU_CAPABILITY=avx2)
 endif()
 foreach(transport auto gloo)
@@ -89,7 +89,7 @@ foreach(transport auto gloo)
 endforeach()
 
 # The suites that take their device from TORCHRIG_TEST_DEVICE.
-set(device_suites Autocast.Nests* Checkpoints.* Ema.* Exported.* Loader.* LoneTeam.* LossScale.* OnDevice.* Optimizer.* Pipeline.* Pool.*
+set(device_suites Autocast.Nests* Checkpoints.* Ema.* Exported.* LinearCrossEntropy.Has* Loader.* LoneTeam.* LossScale.* OnDevice.* Optimizer.* Pipeline.* Pool.*
   Preemption.* Recompute.* Server.* Simulated.*)
 list(JOIN device_suites : device_suites)
 foreach(device simulated cuda)
@@ -106,20 +106,22 @@ set_property(TEST simulated_unit APPEND PROPERTY ENVIRONMENT RANK=0 WORLD_SIZE=1
 file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
 list(TRANSFORM python_tests REPLACE "/.*" "")
 list(REMOVE_DUPLICATES python_tests)
-foreach(name IN LISTS python_tests)
-  add_test(NAME ${name} COMMAND python3 -m pytest -q tests/${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+foreach(folder IN LISTS python_tests)
+  string(REGEX REPLACE "^gpu$" cuda_python name ${folder})
+  add_test(NAME ${name} COMMAND python3 -m pytest -q tests/${folder} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT TORCHRIG_BUILD_DIR=${PROJECT_BINARY_DIR})
 endforeach()
 
-set_tests_properties(device PROPERTIES LABELS device)
+set_tests_properties(device cuda_python PROPERTIES LABELS device)
+set_tests_properties(cuda_python PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped")
 # They are long, so a first parallel run would otherwise end with one alone.
 set_tests_properties(checkpoint comm examples server sharding PROPERTIES COST 1)
 
 get_directory_property(all_tests TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500
   ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
-# Both fit into a stage of ./dev gpu-check.
-set_tests_properties(cuda_unit cuda_ranks PROPERTIES TIMEOUT 270)
+# They run side by side in a stage of ./dev gpu-check.
+set_tests_properties(cuda_python cuda_ranks cuda_unit PROPERTIES TIMEOUT 540)
 # The other tests compare with Python on the CPU, and start more ranks than a host has GPUs.
 list(FILTER all_tests EXCLUDE REGEX "^cuda_")
 set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:)

@@ -152,16 +152,20 @@ def in_python(model, step):
         model.get_submodule(step["text"]).train(step["do"] == "train")
     if step["do"] == "double":
         model.double()
+    if step["do"] == "to":
+        model.to(step["text"])
     if step["do"] == "sgd":
         torch.optim.SGD(model.parameters(), 0.01).step()
     if step["do"] != "call":
         return None
     args, kwargs = copy.deepcopy((step["args"], step["kwargs"]))
+    device = next(model.parameters(), torch.empty(0)).device
+    args, kwargs = _pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
     torch.manual_seed(1)
     model.zero_grad()
     with (
         torch.set_grad_enabled(not step["infer"]),
-        torch.autocast("cpu", enabled=step["precision"] == "bf16"),
+        torch.autocast(device.type, torch.bfloat16, enabled=step["precision"] == "bf16"),
     ):
         if step["by_input"]:
             args[0].requires_grad_()
@@ -204,6 +208,7 @@ def assert_steps(found, expected, tolerance=0.0):
                 rtol=tolerance,
                 atol=max(scale, tolerance),
                 equal_nan=True,
+                check_device=False,
                 msg=lambda text, path=path: f"{_pytree.keystr(path)}: {text}",
             )
 

@@ -146,7 +146,7 @@ def obey(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 obey.register_fake(lambda x, weight: torch.empty_like(x))
-CRASH, WRITE, THROW = (torch.full((1, 4), order) for order in (-1.0, -2.0, -3.0))
+CRASH, WRITE, THROW, OVERRUN = (torch.full((1, 4), order) for order in (-1.0, -2.0, -3.0, -4.0))
 
 
 def sleeping(milliseconds):

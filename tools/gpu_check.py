@@ -16,7 +16,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # ./dev gpu-check libraries fills this.
 LIBRARIES = ROOT / ".dev" / "libraries" / "usr"
-TARGETS = ["torchrig_cli", "unit_tests", "device_rank_tests", "bench"]
+TARGETS = [
+    "torchrig_cli",
+    "unit_tests",
+    "device_rank_tests",
+    "scenario",
+    "faulty_operators",
+    "bench",
+]
 # What a stage may take on 16 cores or more. Fewer get more in proportion.
 STAGE_SECONDS = 570
 MOST_LINES = 200
@@ -43,7 +50,6 @@ class Stage:
 def make_stages(args: argparse.Namespace, cores: int) -> dict[str, Stage]:
     configure: Command = ["cmake", "-S", ROOT, "-B", args.build, "--preset", "default"]
     configure += ["-DTORCHRIG_BUILD_TESTS=ON", "-DTORCHRIG_BUILD_EXAMPLES=OFF"]
-    configure += ["-DTORCHRIG_BUILD_SERVER=OFF"]
     configure += ["-DFETCHCONTENT_FULLY_DISCONNECTED=ON", "--log-level=WARNING"]
     if LIBRARIES.is_dir():
         configure += [f"-DCMAKE_INCLUDE_PATH={LIBRARIES / 'include'}"]
@@ -68,7 +74,7 @@ def make_stages(args: argparse.Namespace, cores: int) -> dict[str, Stage]:
                 ["env", "-u", "TORCHRIG_TEST_DEVICE", "torchrig", "doctor"],
             ]
         ),
-        "tests": Stage([[*tests, "-R", f"^{args.device}_"]]),
+        "tests": Stage([[*tests, "--parallel", 3, "-R", f"^{args.device}_"]]),
         "small-models": benchmark("train", "--no-compile", "mlp", "wide", "transformer"),
         "large-models": benchmark("train", "--no-compile", "resnet18", "gpt2"),
         "switching": benchmark("switch", "--generated"),

@@ -6,6 +6,8 @@
 #include "torchrig/core/text.h"
 #include "torchrig/exported/compiled_program.h"
 #include "torchrig/graph/graph_text.h"
+#include "torchrig/graph/passes.h"
+#include "torchrig/inference/compilation.h"
 #include "torchrig/inference/fused_operators.h"
 
 /// A graph that is written a line at a time. Each line runs at once, which gives its result's type.
@@ -55,25 +57,24 @@ class WrittenGraph {
   std::vector<Tensor> interpreted() const { return interpreted(text(), copies()); }
 
   std::vector<Tensor> compiled(const std::vector<std::string>& without = {}) {
-    struct Recorder : rig::detail::Interceptor {
-      void intercept(rig::detail::OperatorCall& call) override {
-        names += call.schema().name().substr(call.schema().name().find(':') + 2) + ' ';
-        call.proceed();
-      }
-      std::string names;
-    } recorder;
+    Recorder recorder(called_);
     rig::detail::ParsedGraph parsed = rig::detail::parse_graph(text());
     const rig::detail::CompiledProgram program(std::move(parsed.graph), parsed.values,
                                                std::make_shared<rig::detail::Layers>(), {false},
                                                without);
     const std::vector<Tensor> given = copies();
     const rig::detail::InterceptScope scope(recorder);
-    const auto outputs = program.run({given.begin(), given.end()});
-    called_ = recorder.names.substr(0, recorder.names.size() - 1);
-    return tensors(outputs);
+    return tensors(program.run({given.begin(), given.end()}));
   }
 
-  /// The operators of the last compiled call, in order.
+  /// The outputs for these inputs, which may require gradients.
+  std::vector<Tensor> trained(const std::vector<Tensor>& given, bool fuses) {
+    Recorder recorder(called_);
+    const rig::detail::InterceptScope scope(recorder);
+    return interpreted(text(), given, fuses);
+  }
+
+  /// The operators of the last compiled or trained call, in order.
   const std::string& called() const { return called_; }
 
   testing::AssertionResult compiles_to_the_same() {
@@ -93,6 +94,16 @@ class WrittenGraph {
   }
 
  private:
+  struct Recorder : rig::detail::Interceptor {
+    explicit Recorder(std::string& to) : names(to) { names.clear(); }
+    void intercept(rig::detail::OperatorCall& call) override {
+      if (!names.empty()) names += ' ';
+      names += call.schema().name().substr(call.schema().name().find(':') + 2);
+      call.proceed();
+    }
+    std::string& names;
+  };
+
   static std::vector<Tensor> tensors(const std::vector<c10::IValue>& values) {
     std::vector<Tensor> all;
     all.reserve(values.size());
@@ -100,10 +111,11 @@ class WrittenGraph {
     return all;
   }
 
-  static std::vector<Tensor> interpreted(const std::string& text,
-                                         const std::vector<Tensor>& given) {
+  static std::vector<Tensor> interpreted(const std::string& text, const std::vector<Tensor>& given,
+                                         bool fuses = false) {
     using namespace rig::detail;
     ParsedGraph parsed = parse_graph(text);
+    if (fuses) compile_for_training(parsed.graph, parsed.values, {});
     const CallSetting setting{std::make_shared<Graph>(std::move(parsed.graph)),
                               std::make_shared<Layers>(),
                               parsed.values.size(),

@@ -67,6 +67,7 @@ class Subject {
     if (action == "recompute") net_->recompute(text);
     if (action == "double") rig::move_to(net_, torch::kDouble);
     if (action == "bfloat16") rig::move_to(net_, torch::kBFloat16);
+    if (action == "to") rig::move_to(net_, device_ = torch::Device(text));
     if (action == "freeze") net_->freeze();
     if (action == "merge") net_->merge_parametrizations();
     if (action == "graph") return net_->method(text).graph();
@@ -90,7 +91,7 @@ class Subject {
       rig::Optimizer(sgd).step();
     }
     if (action == "pool") {
-      rig::ModelPool pool({.capacity_bytes = std::stoll(text)});
+      rig::ModelPool pool({.device = device_, .capacity_bytes = std::stoll(text)});
       pooled_ = std::make_unique<rig::ModelHandle<rig::ExportedImpl>>(pool.add(net_, path_));
       return pooled_->plan().groups;
     }
@@ -106,10 +107,14 @@ class Subject {
   }
 
   c10::IValue forward(const c10::IValue& step) {
-    const std::vector<c10::IValue> args = rig::detail::items_of(lookup(step, "args"), "args");
+    const auto placed = [&](const c10::IValue& value) {
+      return value.isTensor() ? value.toTensor().to(device_) : value;
+    };
+    std::vector<c10::IValue> args = rig::detail::items_of(lookup(step, "args"), "args");
+    std::ranges::transform(args, args.begin(), placed);
     std::vector<rig::Named> named;
     for (const auto& entry : lookup(step, "kwargs").toGenericDict())
-      named.push_back({entry.key().toStringRef(), entry.value()});
+      named.push_back({entry.key().toStringRef(), placed(entry.value())});
     const rig::Autocast autocast(rig::parse_precision(lookup(step, "precision").toStringRef()));
     if (const std::string name = lookup(step, "method").toStringRef(); name != "forward") {
       if (sharded_) return sharded_->method(name)(args, named);
@@ -171,6 +176,7 @@ class Subject {
 
   std::string path_;
   rig::Exported net_;
+  torch::Device device_ = torch::kCPU;
   std::unique_ptr<rig::Ddp<rig::ExportedImpl>> ddp_;
   std::optional<rig::FullySharded<rig::ExportedImpl>> sharded_;
   std::unique_ptr<rig::ModelHandle<rig::ExportedImpl>> pooled_;

@@ -6,8 +6,8 @@
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
-// By the least of x: -1 crashes, -2 writes to the weight, -3 throws, and below -10 it sleeps for
-// that many milliseconds. Else it gives a copy of x.
+// By the least of x: -1 crashes, -2 writes to the weight, -3 throws, -4 reads out of
+// range, and below -10 it sleeps for that many milliseconds. Else it gives a copy of x.
 TORCH_LIBRARY(faulty, library) {
   library.def("obey(Tensor x, Tensor weight) -> Tensor",
               [](const at::Tensor& x, const at::Tensor& weight) {
@@ -15,6 +15,7 @@ TORCH_LIBRARY(faulty, library) {
                 if (order == -1) std::ignore = std::raise(SIGSEGV);
                 if (order == -2) *weight.data_ptr<float>() = 0;
                 if (order == -3) throw std::runtime_error("as ordered");
+                if (order == -4) return x.index_select(0, x.new_full({1}, 1000, at::kLong));
                 if (order < -10) std::this_thread::sleep_for(std::chrono::milliseconds(-order));
                 return x.clone();
               });

@@ -5,6 +5,7 @@
 #include "tests/pool/served.h"
 #include "tests/server/fuzzer.h"
 #include "torchrig/core/posix.h"
+#include "torchrig/server/index_check.h"
 
 namespace {
 
@@ -76,6 +77,31 @@ TEST(Server, ServesPooledModulesAndFunctions) {
   server.add("wrong", [](const std::vector<Tensor>& inputs) { return inputs; }, one);
   EXPECT_THAT(infer(server, "wrong", rows).body.value("error", ""),
               HasSubstr("signature says FP32 [-1, 2]"));
+}
+
+TEST(Server, RefusesAnIndexThatWouldEndTheDevice) {
+  if (here::is_cpu()) GTEST_SKIP() << "it needs a device";
+  const Tensor x = here::ones({3, 4});
+  const std::vector<std::function<Tensor(const Tensor&)>> calls{
+      [&](const Tensor& i) { return torch::embedding(x.t(), i); },
+      [&](const Tensor& i) { return x.index_select(-1, i); },
+      [&](const Tensor& i) { return x.gather(1, i.unsqueeze(0)); },
+      [&](const Tensor& i) { return x.clone().scatter_(1, i.unsqueeze(0), 2); },
+      [&](const Tensor& i) { return x.index({torch::indexing::Slice(), i}); },
+      [&](const Tensor& i) { return x.clone().index_put_({1, i}, 2); },
+      [&](const Tensor& i) { return x[0].take(i); },
+      [&](const Tensor& i) { return torch::one_hot(i, 4); },
+      [&](const Tensor& i) { return torch::cross_entropy_loss(x.slice(0, 1), i); }};
+  for (const auto& call : calls) {
+    const Tensor expected = call(here::tensor({0, 3}));
+    const rig::detail::IndexCheck check(here::device());
+    EXPECT_TRUE(same(call(here::tensor({0, 3})), expected));
+    for (const int index : {4, -5}) {
+      EXPECT_THAT(
+          [&] { call(here::tensor({0, index})); },
+          testing::ThrowsMessage<c10::IndexError>(HasSubstr(c10::str("the index ", index))));
+    }
+  }
 }
 
 struct RunningTotal : nn::Module {

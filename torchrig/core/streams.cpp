@@ -22,6 +22,13 @@ c10::Stream new_stream(at::Device device) {
 
 // CUDA's events end by choosing the thread's device anew, which opens it. A guard does not, so with
 // one a new thread never opens device 0.
+bool has_failed(at::Device device) try {
+  if (has_streams(device)) current_stream(device).query();
+  return false;
+} catch (const c10::Error&) {
+  return true;
+}
+
 Event record_event(const c10::Stream& stream) {
   const c10::DeviceGuard on_device(stream.device());
   Event event(new c10::Event(stream.device_type()), [device = stream.device()](c10::Event* raw) {

@@ -16,6 +16,8 @@ using Event = std::shared_ptr<c10::Event>;
 bool has_streams(at::Device device);
 c10::Stream current_stream(at::Device device);
 c10::Stream new_stream(at::Device device);
+/// Whether a kernel's fault has ended this process's use of the device. It does not wait.
+bool has_failed(at::Device device);
 
 /// After all that the stream has been given so far.
 Event record_event(const c10::Stream& stream);

@@ -7,6 +7,7 @@
 #include "torchrig/io/formats.h"
 #include "torchrig/io/pt2_archive.h"
 #include "torchrig/pool/script_state.h"
+#include "torchrig/server/index_check.h"
 #include "torchrig/server/script_writes.h"
 
 namespace torchrig::detail {
@@ -162,6 +163,7 @@ void LoadedProgram::check(const Tensors& inputs) const {
 }
 
 TensorsByName LoadedProgram::call_unwatched(const Tensors& inputs) const {
+  const IndexCheck indices(device_);
   if (script_) {
     const auto arguments = script_arguments(*script_);
     std::vector<c10::IValue> stack;

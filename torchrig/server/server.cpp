@@ -1,6 +1,7 @@
 #include "torchrig/server/server.h"
 
 #include "torchrig/pool/script_state.h"
+#include "torchrig/server/index_check.h"
 #include "torchrig/server/script_writes.h"
 #include "torchrig/server/service.h"
 #include "torchrig/server/write_watch.h"
@@ -59,6 +60,12 @@ Server::Server(const ServerOptions& options)
 
 Server::~Server() = default;
 
+c10::IValue Server::with_indices_checked(const detail::HandleCore& model,
+                                         const std::function<c10::IValue()>& call) {
+  const detail::IndexCheck indices(entry_of(model)->pool->options.device);
+  return call();
+}
+
 void Server::add_function(const std::string& name, Function function,
                           const ServedSignature& signature) {
   if (!function) detail::fail("The function for ", detail::quote(name), " is empty.");
@@ -68,6 +75,7 @@ void Server::add_function(const std::string& name, Function function,
 
 void Server::add_pooled(const std::string& name, FunctionModel::Forward forward,
                         const ServedSignature& signature, const detail::HandleCore& model) {
+  service_->watch(entry_of(model)->pool->options.device);
   service_->repository().add(name,
                              std::make_shared<FunctionModel>(std::move(forward), signature, model));
 }

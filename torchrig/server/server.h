@@ -80,7 +80,9 @@ class Server : detail::Immovable {
   void add(const std::string& name, const ModelHandle<Impl>& model,
            const ServedSignature& signature) {
     const auto forward = [model](const std::vector<at::Tensor>& inputs) {
-      return model.run([&](Impl& module) { return forward_with(module, inputs); });
+      return model.run([&](Impl& module) {
+        return with_indices_checked(model, [&] { return forward_with(module, inputs); });
+      });
     };
     add_pooled(name, forward, signature, model);
   }
@@ -108,6 +110,8 @@ class Server : detail::Immovable {
     }
   }
 
+  static c10::IValue with_indices_checked(const detail::HandleCore& model,
+                                          const std::function<c10::IValue()>& call);
   void add_function(const std::string& name, Function function, const ServedSignature& signature);
   void add_pooled(const std::string& name,
                   std::function<c10::IValue(const std::vector<at::Tensor>&)> forward,

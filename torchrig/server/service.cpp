@@ -1,5 +1,6 @@
 #include "torchrig/server/service.h"
 
+#include "torchrig/core/streams.h"
 #include "torchrig/server/runner.h"
 
 namespace torchrig::detail {
@@ -43,6 +44,7 @@ Service::Service(const ServerOptions& options, const std::optional<FolderOptions
       files_(folder ? std::make_unique<ModelFiles>(*folder) : nullptr),
       repository_(files_.get()),
       queues_(options.max_queue) {
+  if (files_) watch(files_->options().device);
   http_ = std::make_unique<HttpServer>(
       HttpOptions{options.host, options.port, options.token, options.timeout, options.idle_timeout,
                   options.max_connections, options.max_body_bytes, options.allow_no_token},
@@ -64,8 +66,20 @@ void Service::finish() {
   if (files_ && files_->worker_pool() != nullptr) files_->worker_pool()->stop();
 }
 
+void Service::watch(at::Device device) {
+  devices_.withLock([&](auto& all) { all.insert(device); });
+}
+
+void Service::require_working_devices() {
+  for (const at::Device device : devices_.withLock([](const auto& all) { return all; })) {
+    if (has_failed(device))
+      throw StatusError(kUnavailable, "The device ", device, " has failed. Restart the server.");
+  }
+}
+
 void Service::handle(const std::shared_ptr<HttpCall>& call) {
   const Route route = Route::of(*call);
+  if (route.kind == Route::Kind::Health) require_working_devices();
   const auto work = [this, route, call] {
     if (route.kind == Route::Kind::Infer) return enqueue(route, call);
     call->answer(describe(

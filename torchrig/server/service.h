@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/Synchronized.h>
+
 #include "torchrig/pool/executor.h"
 #include "torchrig/server/queues.h"
 #include "torchrig/server/routes.h"
@@ -16,16 +18,21 @@ class Service : Immovable {
   /// Answers what was accepted, and ends the workers. A model in this process may still be running.
   void finish();
 
+  /// The server is not live once that device has failed.
+  void watch(at::Device device);
+
   Repository& repository() { return repository_; }
   const HttpServer& http() const { return *http_; }
 
  private:
   void handle(const std::shared_ptr<HttpCall>& call);
+  void require_working_devices();
   void enqueue(const Route& route, const std::shared_ptr<HttpCall>& call);
 
   ServerOptions options_;
   std::unique_ptr<ModelFiles> files_;
   Repository repository_;
+  c10::Synchronized<std::unordered_set<at::Device>> devices_;
   // All that follows holds calls, which must go before this does.
   std::unique_ptr<HttpServer> http_;
   Queues queues_;

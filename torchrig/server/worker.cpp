@@ -12,6 +12,7 @@
 
 #include "torchrig/core/intercept.h"
 #include "torchrig/core/storage.h"
+#include "torchrig/core/warnings.h"
 #include "torchrig/cpu/tuning.h"
 #include "torchrig/inference/fused_operators.h"
 #include "torchrig/module/evaluation.h"
@@ -200,6 +201,14 @@ class Worker : Immovable {
       ::sigaction(signal, &action, nullptr);
   }
 
+  // A device that has failed is of no more use to this process, so that counts as a crash.
+  void finish_work_on_device() const try {
+    if (has_streams(device_)) current_stream(device_).synchronize();
+  } catch (const c10::Error& error) {
+    warn(concat("A worker's device has failed: ", reason(error)));
+    std::abort();
+  }
+
   void load() {
     for (const int64_t id : exchange_.take_numbers()) models_.erase(id);
     const int64_t id = exchange_.take_number();
@@ -222,9 +231,7 @@ class Worker : Immovable {
     Tensors inputs;
     for (auto& entry : exchange_.take_tensors()) inputs.push_back(std::move(entry.second));
     // Also after an exception, the front may reuse the weights' memory.
-    const AtExit finish([&] {
-      if (has_streams(device_)) current_stream(device_).synchronize();
-    });
+    const AtExit finish([&] { finish_work_on_device(); });
     const TensorsByName outputs = model.call(inputs, may_write, streams);
     exchange_.begin_message();
     exchange_.put(outputs);
