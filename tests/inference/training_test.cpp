@@ -82,14 +82,16 @@ TEST(Trained, RandomChainsHaveLibTorchsFirstAndSecondGradients) {
   EXPECT_GT(fused, 60);
 }
 
-TEST(Trained, AChainIsFusedOnlyWhereItKeepsLessAndItsInputsCannotChange) {
+TEST(Trained, AChainIsFusedOnlyWhereItKeepsNoMoreAndItsInputsCannotChange) {
   const auto called = [](const std::string& kind) {
     WrittenGraph graph;
     const auto given = graph.input(torch::randn({3, 4}));
     const auto x = kind == "given" ? given : graph.add("aten::sin(", given, ')');
-    const auto gate = graph.add(kind == "kink" ? "aten::relu(" : "aten::tanh(", x, ')');
-    graph.give(kind == "keeps one" ? graph.add("aten::neg(", gate, ')')
-                                   : graph.add("aten::mul.Tensor(", gate, ", ", gate, ')'));
+    const auto sum = kind == "keeps more" ? graph.add("aten::add.Tensor(", x, ", ",
+                                                      graph.add("aten::cos(", x, ')'), ')')
+                                          : x;
+    const auto gate = graph.add(kind == "kink" ? "aten::relu(" : "aten::tanh(", sum, ')');
+    graph.give(graph.add("aten::mul.Tensor(", gate, ", ", gate, ')'));
     if (kind == "returned") graph.give(x);
     if (kind == "written") graph.add("aten::zero_(", x, ')');
     return tuned([&] {
@@ -98,14 +100,36 @@ TEST(Trained, AChainIsFusedOnlyWhereItKeepsLessAndItsInputsCannotChange) {
     });
   };
   EXPECT_EQ(called("plain"), "sin trained_chain");
-  for (const char* kind : {"given", "kink", "keeps one", "returned", "written"})
+  for (const char* kind : {"given", "kink", "keeps more", "returned", "written"})
     EXPECT_THAT(called(kind), HasSubstr(kind == std::string("kink") ? "relu" : "tanh")) << kind;
+}
+
+struct GivesNoGradient : torch::autograd::Function<GivesNoGradient> {
+  static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& x) {
+    return x.clone();
+  }
+  static std::vector<Tensor> backward(torch::autograd::AutogradContext* /*context*/,
+                                      const std::vector<Tensor>& /*given*/) {
+    return {Tensor()};
+  }
+};
+
+TEST(Trained, NoGradientStaysNone) {
+  WrittenGraph graph;
+  const auto gate =
+      graph.add("aten::tanh(", graph.add("aten::sin(", graph.input(torch::ones(3)), ')'), ')');
+  graph.give(graph.add("aten::mul.Tensor(", gate, ", ", gate, ')'));
+  const Tensor x = torch::ones(3, torch::requires_grad());
+  GivesNoGradient::apply(tuned([&] { return graph.trained({x}, true)[0]; })).sum().backward();
+  EXPECT_EQ(graph.called(), "sin trained_chain");
+  EXPECT_FALSE(x.grad().defined());
 }
 
 TEST(Trained, GeluInItsTanhFormHasLibTorchsValuesStridesAndGradients) {
   const Tensor values =
       torch::cat({torch::randn(1000) * 4, torch::tensor({0., -30., 30., 1e4, -1e4})});
-  for (const Tensor& layout : {values, values.view({5, -1}).t(), values.slice(0, 0, {}, 2)}) {
+  for (const Tensor& layout : {values, values.view({5, -1}).t(), values.slice(0, 0, {}, 2),
+                               values.as_strided({8, 16, 1, 1}, {16, 1, 16, 16})}) {
     const auto results = [&] {
       const Tensor x = layout.detach().requires_grad_();
       const Tensor y = torch::gelu(x, "tanh");

@@ -72,10 +72,17 @@ at::Tensor result_like(const at::Tensor& tensor) {
   return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options());
 }
 
+// They differ only along a size of 1, but can decide the next operator's memory format.
+const at::Tensor& with_libtorchs_strides(const at::Tensor& tensor) {
+  if (tensor.is_contiguous())
+    tensor.unsafeGetTensorImpl()->empty_tensor_restride(at::MemoryFormat::Contiguous);
+  return tensor;
+}
+
 at::Tensor chain_result(std::span<const ChainStep> steps, at::TensorList inputs) {
   at::Tensor result = result_like(inputs[0]);
   compute_chain(steps, inputs, result);
-  return result;
+  return with_libtorchs_strides(result);
 }
 
 // Bit i of `wanted` is for input i.
@@ -104,6 +111,7 @@ struct SmoothChain : torch::autograd::Function<SmoothChain> {
 
   static at::Tensor forward(AutogradContext* context, at::TensorList inputs,
                             std::span<const ChainStep> steps) {
+    context->set_materialize_grads(false);
     context->save_for_backward(inputs.vec());
     context->saved_data["steps"] = c10::IValue::make_capsule(c10::make_intrusive<Steps>(steps));
     return chain_result(steps, inputs);
@@ -112,6 +120,7 @@ struct SmoothChain : torch::autograd::Function<SmoothChain> {
   static variable_list backward(AutogradContext* context, const variable_list& given) {
     const auto& steps = static_cast<const Steps&>(*context->saved_data["steps"].toCapsule()).all;
     const variable_list inputs = context->get_saved_variables();
+    if (!given[0].defined()) return variable_list(inputs.size() + 1);
     unsigned wanted = 0;
     for (size_t i = 0; i < inputs.size(); ++i) wanted |= context->needs_input_grad(i) ? 1U << i : 0;
     variable_list gradients = !at::GradMode::is_enabled() && suit_training_kernels(inputs) &&

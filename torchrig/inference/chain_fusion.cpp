@@ -1,4 +1,5 @@
 #include <ranges>
+#include <set>
 
 #include "torchrig/graph/aliases.h"
 #include "torchrig/inference/fused_operators.h"
@@ -90,13 +91,15 @@ void fuse_chains_as(const char* name, Rewriter& graph,
   graph.finish();
 }
 
-// The tensors that LibTorch keeps for the node's backward.
-size_t tensors_kept_by(const Node& node, const Rewriter& graph) {
+// The values that LibTorch keeps for the node's backward.
+std::vector<ValueId> values_kept_by(const Node& node, const Rewriter& graph) {
   using enum ElementFunction;
-  if (const auto activation = activation_of(node, graph))
-    return activation->function != kAffine ? 1 : 0;
-  const auto function = arithmetic_of(node, graph);
-  return !function ? 1 : function == kMultiply || function == kDivide ? 2 : 0;
+  const auto activation = activation_of(node, graph);
+  const auto function = activation ? activation->function : arithmetic_of(node, graph);
+  if (function == kAffine || function == kAdd || function == kSubtract) return {};
+  if (function == kSigmoid || function == kTanh || function == kSqrt || function == kRsqrt)
+    return results_of(node);
+  return reads_of(node);
 }
 
 }  // namespace
@@ -121,9 +124,12 @@ void fuse_trained_chains(Graph& graph, const Values& values) {
            });
   };
   const auto gains = [&](const Rewriter::Group& group, const Node& fused) {
-    size_t kept = 0;
-    for (const Node* node : group) kept += tensors_kept_by(*node, rewriter);
-    return fused.operands[0].items.size() < kept;
+    std::set<ValueId> kept;
+    for (const Node* node : group)
+      std::ranges::copy(values_kept_by(*node, rewriter), std::inserter(kept, kept.end()));
+    // Whatever reads the result may keep that in any case.
+    kept.erase(result_of(*group[0]));
+    return group.size() > 1 && fused.operands[0].items.size() <= kept.size();
   };
   fuse_chains_as("trained_chain", rewriter, may_join, gains);
 }

@@ -19,7 +19,7 @@ void fuse_reductions(Graph& graph, const Values& values);
 void fuse_chains(Graph& graph, const Values& values);
 
 /// The same with gradients and with LibTorch's strides, for smooth functions on one shape, where
-/// backward then keeps fewer tensors.
+/// backward then keeps no more tensors.
 void fuse_trained_chains(Graph& graph, const Values& values);
 
 }  // namespace torchrig::detail
