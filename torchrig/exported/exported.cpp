@@ -108,6 +108,9 @@ struct ExportedImpl::State {
       if (!detail::is_in_intercept_scope() && !detail::any_is_unset()) unguarded.emplace();
     }
     std::vector<c10::IValue> all = tree->values(program.weights(), device);
+    if (arguments.flat && arguments.flat->substitute) {
+      for (c10::IValue& weight : all) arguments.flat->substitute(weight.toTensor());
+    }
     std::ranges::move(inputs, std::back_inserter(all));
     try {
       all = program.run(std::move(all), device, std::move(modes), !tree->cast_dtype());

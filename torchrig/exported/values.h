@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -49,6 +50,8 @@ struct FlatInputs {
   std::vector<c10::IValue> values;
   /// If set, the inputs are checked, and nothing runs.
   bool only_checks = false;
+  /// If set, it may put another tensor in the place of each weight, for this call alone.
+  std::function<void(at::Tensor&)> substitute = {};
 };
 
 struct ExportedArguments {
