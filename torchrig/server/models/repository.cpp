@@ -1,0 +1,297 @@
+#include "torchrig/server/models/repository.h"
+
+namespace torchrig::detail {
+namespace {
+
+std::shared_ptr<FileModel> file_model_of(const ModelRecord& record) {
+  return std::dynamic_pointer_cast<FileModel>(record.view().model);
+}
+
+Catalog::Found found_in(const std::shared_ptr<ModelRecord>& record) {
+  record->last_use = ServerClock::now();
+  ModelRecord::View view = record->view();
+  return {record, std::move(view.model), std::move(view.problem)};
+}
+
+std::string problem_in(const std::exception& error, const std::filesystem::path& folder) {
+  std::string problem = reason(error);
+  // Clients need not know where the folder is.
+  const std::string start = escape((folder / "").string());
+  for (size_t at = 0; (at = problem.find(start, at)) != std::string::npos;)
+    problem.erase(at, start.size());
+  return reason_for_clients(Error(problem)) +
+         (kind_of(error) == Error::Kind::Capacity ? " The server's option is --capacity." : "");
+}
+
+std::string describe_methods(const ServedModel& model) {
+  std::string text;
+  for (const ServedMethod& method : model.methods) {
+    text += concat(' ', method.name, "() ");
+    if (!method.problem.empty()) {
+      text += "cannot be served: " + method.problem;
+    } else {
+      text += method.is_batched ? concat("is batched, up to ", method.max_batch, " rows.")
+                                : concat("is not batched: ", method.why_not_batched, '.');
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string Repository::Located::known_problem() const {
+  const ModelRecord::View view = record->view();
+  return !files || view.identity == files->identity() ? view.problem : "";
+}
+
+Repository::Repository(ModelHost* host) : host_(host) {
+  if (host != nullptr) folder_.emplace(host->options().folder);
+}
+
+void Repository::add(const std::string& name, std::shared_ptr<ServedModel> model) {
+  if (!is_model_name(name))
+    fail("A model cannot be named ", quote(name),
+         ". Use 1 to 250 bytes, with no slash and no dot in front.");
+  const std::scoped_lock lock(mutex_);
+  records_[name]
+      .try_emplace("1", std::make_shared<ModelRecord>(name, "1"))
+      .first->second->set({std::move(model), {}, {}});
+}
+
+void Repository::remove(const std::string& name) {
+  const std::scoped_lock lock(mutex_);
+  if (records_.erase(name) == 0) fail("The server has no model ", quote(name), '.');
+}
+
+bool Repository::has(const std::string& name) {
+  if (const std::scoped_lock lock(mutex_); records_.contains(name)) return true;
+  return !locate_all(name, nullptr).empty();
+}
+
+std::vector<Repository::Located> Repository::locate_all(const std::string& name,
+                                                        PassedOver* passed_over) {
+  std::vector<VersionFiles> versions =
+      folder_ ? folder_->versions_of(name, passed_over) : std::vector<VersionFiles>();
+  // What has gone is destroyed after the lock.
+  decltype(records_)::mapped_type old;
+  const std::scoped_lock lock(mutex_);
+  auto& records = records_[name];
+  std::vector<Located> found;
+  if (folder_) {
+    std::swap(old, records);
+    for (VersionFiles& files : versions) {
+      auto& record = records[files.version] = old[files.version];
+      if (!record) record = std::make_shared<ModelRecord>(name, files.version);
+      found.push_back({record, std::move(files)});
+    }
+  } else if (!records.empty()) {
+    found.push_back({records.begin()->second});
+  }
+  if (found.empty()) records_.erase(name);
+  return found;
+}
+
+std::vector<Repository::Located> Repository::locate(const std::string& name,
+                                                    const std::string& version) {
+  std::vector<Located> found = locate_all(name, nullptr);
+  if (found.empty())
+    throw StatusError(
+        Status::NotFound, "There is no model ", quote(name),
+        ". POST /v2/repository/index lists those that there are, and what is passed over.");
+  const std::string newest = found[0].record->version;
+  std::erase_if(found, [&](const Located& each) {
+    return !version.empty() && each.record->version != version;
+  });
+  if (found.empty())
+    throw StatusError(Status::NotFound, "The model ", quote(name), " has no version ",
+                      quote(version), ". Its newest is ", newest, '.');
+  return found;
+}
+
+std::vector<Repository::Located> Repository::all(PassedOver* passed_over) {
+  PassedOver unwanted;
+  std::set<std::string> names;
+  if (folder_)
+    std::ranges::move(folder_->names(passed_over != nullptr ? *passed_over : unwanted),
+                      std::inserter(names, names.end()));
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& entry : records_) names.insert(entry.first);
+  }
+  std::vector<Located> found;
+  for (const std::string& name : names)
+    std::ranges::reverse_copy(locate_all(name, passed_over), std::back_inserter(found));
+  return found;
+}
+
+std::vector<std::shared_ptr<ModelRecord>> Repository::loaded() const {
+  std::vector<std::shared_ptr<ModelRecord>> records;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& each : loaded_) {
+    if (auto record = each.lock()) records.push_back(std::move(record));
+  }
+  return records;
+}
+
+std::shared_ptr<Tally> Repository::tally_of(const std::string& name, const std::string& version) {
+  return locate(name, version)[0].record;
+}
+
+void Repository::load(const Located& located, const std::function<void(FileModel&)>& prepare) {
+  ModelRecord& record = *located.record;
+  if (!located.files || record.has_tried(*located.files)) return;
+  const VersionFiles& files = *located.files;
+  const ProgramFile file{files.path, files.stamp};
+  file.require_unchanged();
+  const ModelRecord::View before = record.view();
+  std::shared_ptr<FileModel> model;
+  try {
+    model = std::make_shared<FileModel>(*host_, record.name, files);
+  } catch (const std::exception& error) {
+    file.require_unchanged();
+    const std::string problem = problem_in(error, host_->options().folder);
+    if (problem != before.problem)
+      host_->log().write(LogLevel::Error, "broken", record.name,
+                         concat("Version ", record.version, " cannot be served: ", problem));
+    return record.set({nullptr, problem, files.identity()},
+                      kind_of(error) == Error::Kind::System
+                          ? ServerClock::now() + std::chrono::seconds(2)
+                          : ServerClock::time_point::max());
+  }
+  const AtExit publish([&] {
+    record.last_use = ServerClock::now();
+    record.set({model, {}, files.identity()});
+    host_->log().write(LogLevel::Info, "version", record.name,
+                       concat("Version ", record.version,
+                              before.identity.empty() ? " is loaded." : " has a new file.",
+                              describe_methods(*model)));
+    drop_unused_programs(located.record);
+  });
+  if (prepare) prepare(*model);
+}
+
+void Repository::drop_unused_programs(const std::shared_ptr<ModelRecord>& newest) {
+  const auto forget = [&](const std::shared_ptr<ModelRecord>& record) {
+    std::erase_if(loaded_, [&](const auto& each) {
+      return each.expired() || !(each.owner_before(record) || record.owner_before(each));
+    });
+  };
+  {
+    const std::scoped_lock lock(mutex_);
+    forget(newest);
+    loaded_.push_back(newest);
+    if (loaded_.size() <= host_->options().max_programs) return;
+  }
+  std::vector<std::pair<ServerClock::time_point, std::shared_ptr<ModelRecord>>> by_age;
+  for (auto& record : loaded()) by_age.emplace_back(record->last_use, std::move(record));
+  std::ranges::sort(by_age);
+  for (const auto& [last_use, record] : by_age) {
+    if (record == newest) continue;
+    const std::unique_lock loading(record->loading, std::try_to_lock);
+    const auto model = file_model_of(*record);
+    // What a model has written, and its circuit breaker, would be lost with it.
+    if (!loading || !record->view().problem.empty() ||
+        (model && (model->shares_state || model->is_pinned())))
+      continue;
+    if (const std::scoped_lock lock(mutex_);
+        kept_warm_.contains(record->name) && model && model->is_warm())
+      continue;
+    record->set({});
+    host_->log().write(LogLevel::Info, "dropped", record->name,
+                       concat("The program of version ", record->version,
+                              " is dropped for that of another model."));
+    const std::scoped_lock lock(mutex_);
+    return forget(record);
+  }
+}
+
+std::optional<Catalog::Found> Repository::find_warm(const std::vector<Located>& versions) {
+  if (const std::scoped_lock lock(mutex_); !kept_warm_.contains(versions[0].record->name))
+    return std::nullopt;
+  for (const Located& located : versions) {
+    Found found = found_in(located.record);
+    const auto* model = dynamic_cast<const FileModel*>(found.model.get());
+    if (model != nullptr && model->is_warm() && !model->is_outdated()) return found;
+  }
+  return std::nullopt;
+}
+
+Catalog::Found Repository::find(const std::string& name, const std::string& version) {
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    try {
+      const std::vector<Located> versions = locate(name, version);
+      if (std::optional<Found> warm = find_warm(versions)) return std::move(*warm);
+      std::optional<Found> newest;
+      for (const Located& located : versions) {
+        std::unique_lock loading(located.record->loading, std::defer_lock);
+        Found found = found_in(located.record);
+        if (located.files && !(found.model && found.model->identity == located.files->identity())) {
+          loading.lock();
+          load(located, nullptr);
+          found = found_in(located.record);
+        }
+        if (found.model) return found;
+        if (!newest) newest = std::move(found);
+      }
+      if (newest) return *newest;
+    } catch (const FileHasChanged&) {
+      continue;
+    }
+  }
+  throw StatusError(Status::Unavailable, "The file of ", quote(name),
+                    " is being written. Try again.");
+}
+
+void Repository::warm(const std::string& name, bool pins) try {
+  const std::vector<Located> versions = locate(name, "");
+  if (host_ == nullptr) return;
+  const auto cool_all_but = [&](const FileModel& chosen) {
+    for (const Located& located : versions) {
+      if (const auto other = file_model_of(*located.record); other && other.get() != &chosen)
+        other->cool();
+    }
+  };
+  const auto prepare = [&](FileModel& model) {
+    try {
+      model.warm(pins);
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::Capacity) throw;
+      // There is no room to pin both versions.
+      cool_all_but(model);
+      model.warm(pins);
+    }
+  };
+  for (const Located& located : versions) {
+    const std::scoped_lock loading(located.record->loading);
+    load(located, prepare);
+    const auto model = file_model_of(*located.record);
+    if (!model) continue;
+    if (!model->is_warm() || (pins && !model->is_pinned())) prepare(*model);
+    return cool_all_but(*model);
+  }
+  found_in(versions[0].record).ready();
+} catch (const StatusError&) {
+  throw;
+} catch (const FileHasChanged&) {
+  throw StatusError(Status::Unavailable, "The file of ", quote(name),
+                    " is being written. Try again.");
+} catch (const std::exception& error) {
+  throw StatusError(Status::Unavailable, problem_in(error, host_->options().folder));
+}
+
+void Repository::keep_warm(std::set<std::string> names) {
+  const std::scoped_lock lock(mutex_);
+  kept_warm_ = std::move(names);
+}
+
+void Repository::evict(const std::string& name) {
+  for (const Located& located : locate(name, "")) {
+    const std::scoped_lock loading(located.record->loading);
+    const auto model = file_model_of(*located.record);
+    if (!model || model->is_pinned()) continue;
+    model->evict();
+    if (const std::scoped_lock lock(mutex_); !kept_warm_.contains(name)) model->cool();
+  }
+}
+
+}  // namespace torchrig::detail

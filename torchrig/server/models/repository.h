@@ -1,0 +1,66 @@
+#pragma once
+
+#include <set>
+
+#include "torchrig/server/models/model_record.h"
+
+namespace torchrig::detail {
+
+/// The models that there are: a program's own, or those in a folder. It looks at the folder for
+/// each question, so it serves a file that has been replaced only for a model that is kept warm,
+/// and until its successor is. Any thread may call it.
+class Repository : public Catalog, Immovable {
+ public:
+  /// A version as it is now. A program's own has no files.
+  struct Located {
+    /// Without loading it. Empty unless it is known that it cannot be served.
+    std::string known_problem() const;
+
+    std::shared_ptr<ModelRecord> record;
+    std::optional<VersionFiles> files = {};
+  };
+
+  /// `host` is null for no folder.
+  explicit Repository(ModelHost* host);
+
+  void add(const std::string& name, std::shared_ptr<ServedModel> model);
+  void remove(const std::string& name);
+
+  /// Loads its program if need be.
+  Found find(const std::string& name, const std::string& version) override;
+  std::shared_ptr<Tally> tally_of(const std::string& name, const std::string& version) override;
+
+  /// These load nothing. Whether it was there when it was last asked for, or else is now.
+  bool has(const std::string& name);
+  /// Newest first. An empty `version` means all. Throws a StatusError if there is none.
+  std::vector<Located> locate(const std::string& name, const std::string& version);
+  /// Of all names, in order.
+  std::vector<Located> all(PassedOver* passed_over = nullptr);
+  /// Those whose programs are loaded.
+  std::vector<std::shared_ptr<ModelRecord>> loaded() const;
+
+  /// Warms the newest version that loads, before that takes traffic. Throws a StatusError if none
+  /// can be warmed.
+  void warm(const std::string& name, bool pins);
+  /// The names for which only a version that is warm takes traffic, once there is one.
+  void keep_warm(std::set<std::string> names);
+  /// Frees the weights of each version that is not pinned.
+  void evict(const std::string& name);
+
+ private:
+  std::vector<Located> locate_all(const std::string& name, PassedOver* passed_over);
+  std::optional<Found> find_warm(const std::vector<Located>& versions);
+  /// Needs the record's `loading`. `prepare` may be empty, and sees the model before any client.
+  void load(const Located& located, const std::function<void(FileModel&)>& prepare);
+  void drop_unused_programs(const std::shared_ptr<ModelRecord>& newest);
+
+  ModelHost* host_;
+  std::optional<ModelFolder> folder_;
+  mutable std::mutex mutex_;
+  /// By name, and then by version.
+  std::map<std::string, std::map<std::string, std::shared_ptr<ModelRecord>>> records_;
+  std::vector<std::weak_ptr<ModelRecord>> loaded_;
+  std::set<std::string> kept_warm_;
+};
+
+}  // namespace torchrig::detail
