@@ -1,0 +1,57 @@
+#include <numeric>
+
+#include <ATen/ATen.h>
+
+#include "torchrig/server/http/inference_bodies.h"
+#include "torchrig/server/http/report.h"
+#include "torchrig/server/http/routes.h"
+
+namespace torchrig::detail {
+namespace {
+
+std::string shell_word(const std::string& text) {
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? "'\\''" : std::string(1, c);
+  return word + '\'';
+}
+
+}  // namespace
+
+std::string curl_command(const std::string& url, const std::string& name, const ServedModel& model,
+                         const ServedMethod& method, bool has_token) {
+  constexpr int64_t kMostValues = 256;
+  const Binding& binding = method.binding;
+  const bool has_types =
+      !binding.takes_others && std::ranges::all_of(binding.inputs, &InputPort::has_type);
+  // A free size may have a least value, or have to be even.
+  for (int64_t free = 1; free <= 16 && has_types && method.problem.empty(); ++free) {
+    Request request{.model = name};
+    Json body{{"inputs", Json::array()}};
+    double values = 0;
+    for (auto [own, dtype, shape] : binding.client_inputs()) {
+      std::ranges::replace(shape, -1, free);
+      values += std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies());
+      if (values > kMostValues) return {};
+      body["inputs"].push_back({{"name", own},
+                                {"datatype", datatype_name(dtype)},
+                                {"shape", shape},
+                                {"data", std::vector(c10::multiply_integers(shape), 1)}});
+      request.inputs.emplace_back(own, at::ones(shape, dtype));
+    }
+    if (binding.has_state() || (method.writes && model.can_keep_writes)) {
+      request.step = {"1", true, true};
+      body["parameters"] = {{"sequence_id", 1}, {"sequence_start", true}, {"sequence_end", true}};
+    }
+    try {
+      model.check(method, binding.arrange(request));
+    } catch (const StatusError&) {
+      continue;
+    }
+    return concat("curl ", url, "/v2/models/", percent_encoded(name), "/infer",
+                  has_token ? R"( -H "Authorization: Bearer $TORCHRIG_TOKEN")" : "", " -d ",
+                  shell_word(body.dump(-1, ' ', true, Json::error_handler_t::replace)));
+  }
+  return {};
+}
+
+}  // namespace torchrig::detail
