@@ -1,0 +1,239 @@
+#include "torchrig/server/http/front.h"
+
+#include "torchrig/server/http/compression.h"
+#include "torchrig/server/http/inference_bodies.h"
+#include "torchrig/server/scheduling/runner.h"
+
+namespace torchrig::detail {
+namespace {
+
+// Reading or writing more than this would hold up the other connections.
+constexpr int64_t kQuickBody = 128 << 10;
+
+HttpReply reply_or_error(const std::function<HttpReply()>& make) {
+  try {
+    return make();
+  } catch (const StatusError& error) {
+    return error_reply(error);
+  } catch (const std::exception& error) {
+    return error_reply(500, reason_for_clients(error));
+  }
+}
+
+void answer_errors(HttpCall& call, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    call.answer(reply_or_error([]() -> HttpReply { throw; }));
+  }
+}
+
+class InferResponder : public Responder {
+ public:
+  InferResponder(std::shared_ptr<HttpCall> call, std::string name, AnswerForm form,
+                 int64_t most_bytes, Executor& encoder)
+      : call_(std::move(call)),
+        name_(std::move(name)),
+        form_(std::move(form)),
+        most_bytes_(most_bytes),
+        encoder_(encoder) {}
+
+  bool is_given_up() const override { return call_->is_given_up(); }
+  bool start() override { return !is_given_up() && call_->advance_to(HttpCall::Stage::Running); }
+
+  void accept(const TensorsByName& outputs) override {
+    bytes_ = most_reply_bytes(form_, outputs);
+    if (bytes_ > most_bytes_) throw answer_too_large(bytes_, most_bytes_);
+    call_->reserve_for_answer(bytes_);
+    if (is_given_up() || !call_->advance_to(HttpCall::Stage::Promised)) throw given_up();
+  }
+
+  void succeed(const std::string& version, TensorsByName outputs) override {
+    auto encode = [form = std::move(form_), name = std::move(name_), version,
+                   outputs = std::move(outputs)] {
+      return reply_or_error([&] { return encode_reply(form, name, version, outputs); });
+    };
+    if (bytes_ <= kQuickBody) return call_->answer_with(std::move(encode));
+    encoder_.run(this, false,
+                 [call = call_, encode = std::move(encode)] { call->answer(encode()); });
+  }
+
+  void fail(const StatusError& error) override { call_->answer(error_reply(error)); }
+
+ private:
+  std::shared_ptr<HttpCall> call_;
+  std::string name_;
+  AnswerForm form_;
+  int64_t most_bytes_;
+  Executor& encoder_;
+  int64_t bytes_ = 0;
+};
+
+HttpReply health_reply(const std::string& why_not_live, const std::string& why_not_ready,
+                       bool asks_if_ready) {
+  const std::string& why = !why_not_live.empty() ? why_not_live : why_not_ready;
+  Json body{{"live", why_not_live.empty()}, {"ready", why.empty()}};
+  const bool fails = asks_if_ready ? !why.empty() : !why_not_live.empty();
+  if (fails) body["error"] = why;
+  return {fails ? 503 : 200, json_text(body)};
+}
+
+Json small_json(const HttpCall& call, const char* example) {
+  const Json asked = call.body.size() < 1000
+                         ? Json::parse(call.body.empty() ? "{}" : call.body, nullptr, false)
+                         : Json();
+  if (!asked.is_object()) bad_request("The body must be empty, or such as ", example, '.');
+  return asked;
+}
+
+// The header goes into a shell command, so it must be no more than a name and a port.
+std::string url_for(const HttpCall& call) {
+  const bool is_plain = !call.host.empty() && std::ranges::all_of(call.host, [](unsigned char c) {
+    return c < 0x80 &&
+           (std::isalnum(c) != 0 ||
+            std::string_view(".-:[]").find(static_cast<char>(c)) != std::string_view::npos);
+  });
+  return "http://" + (is_plain ? call.host : "localhost");
+}
+
+}  // namespace
+
+void Front::handle(const std::shared_ptr<HttpCall>& call) {
+  using enum Route::Kind;
+  answer_errors(*call, [&] {
+    Route route = Route::of(call->path);
+    if (!route.takes(call->is_post))
+      return call->answer(
+          error_reply(405, concat(quote(call->path), " takes ", call->is_post ? "GET." : "POST.")));
+    if (route.kind == Live || route.kind == Ready)
+      return call->answer(
+          health_reply(health_.why_not_live(), health_.why_not_ready(), route.kind == Ready));
+    if (route.kind == Infer && !call->is_compressed && std::ssize(call->body) <= kQuickBody)
+      return answer(std::move(route), call);
+    // Each kind of request has one helper at a time, so none can take them all.
+    static constexpr std::array<char, 16> kOwners{};
+    helpers_.run(&kOwners[static_cast<size_t>(route.kind)], false, [this, route, call] {
+      answer_errors(*call, [&] {
+        if (call->is_given_up()) throw given_up();
+        answer(route, call);
+      });
+    });
+  });
+}
+
+void Front::answer(Route route, const std::shared_ptr<HttpCall>& call) {
+  using enum Route::Kind;
+  if (call->is_compressed) {
+    call->body = decompress(call->body, options_.max_body_bytes);
+    call->reserve_for_request(call->body.size());
+  }
+  split_off_method(route);
+  if (route.kind == Infer) return enqueue(route, call);
+  if (route.kind == Load || route.kind == Unload) {
+    control_model(route, *call);
+    return call->answer({200, "{}"});
+  }
+  const bool is_of_model =
+      route.kind == ModelReady || route.kind == Metadata || route.kind == Config;
+  call->answer(is_of_model ? HttpReply{200, json_text(describe_model(route))}
+                           : describe_server(route, *call));
+}
+
+// A model's own name may have a colon too, and comes first.
+void Front::split_off_method(Route& route) {
+  const size_t colon = route.model.rfind(':');
+  if (colon == std::string::npos || repository_.has(route.model)) return;
+  route.method = route.model.substr(colon + 1);
+  route.model.erase(colon);
+}
+
+void Front::enqueue(const Route& route, const std::shared_ptr<HttpCall>& call) {
+  // So that only models that exist have queues.
+  if (!route.version.empty() || !repository_.has(route.model))
+    repository_.locate(route.model, route.version);
+  InferBody body;
+  std::optional<StatusError> fault;
+  try {
+    body = decode_request(call->body, call->json_bytes);
+  } catch (const StatusError& error) {
+    fault = error;
+  }
+  std::string().swap(call->body);
+  Request& request = body.request;
+  request.model = route.model;
+  request.version = route.version;
+  request.method = route.method;
+  request.arrival = call->arrival;
+  request.responder =
+      std::make_shared<InferResponder>(call, route.full_name(), std::move(body.form),
+                                       kLargestBodiesAtOnce * options_.max_body_bytes, encoder_);
+  if (fault) return refuse(request, *fault, repository_);
+  if (body.timeout_us > 0) call->limit_wait(std::chrono::microseconds(body.timeout_us));
+  for (const auto& [refused, error] : scheduler_.add(std::move(request)))
+    refuse(refused, error, repository_);
+}
+
+Json Front::describe_model(const Route& route) {
+  const Catalog::Found found = repository_.find(route.model, route.version);
+  ServedModel& model = found.ready();
+  const ServedMethod& method = model.method(route.method);
+  if (route.kind == Route::Kind::ModelReady) return {{"name", route.full_name()}, {"ready", true}};
+  if (route.kind == Route::Kind::Config) return config_json(route.full_name(), model, method);
+  Json metadata = metadata_json(route.full_name(), model, method);
+  Json& versions = metadata["versions"] = Json::array();
+  for (const auto& located : repository_.locate(route.model, route.version))
+    versions.insert(versions.begin(), located.record->version);
+  return metadata;
+}
+
+// Clients are not trusted, so they can only move what is in the folder.
+void Front::control_model(const Route& route, const HttpCall& call) {
+  const bool loads = route.kind == Route::Kind::Load;
+  const bool gives_model = call.body.find("\"config\"") != std::string::npos ||
+                           call.body.find("\"file:") != std::string::npos;
+  if (gives_model || (loads && !small_json(call, "{}").value("parameters", Json()).empty()))
+    bad_request(
+        "The server loads only what is in its folder, and takes no configuration or files from a "
+        "client.");
+  loads ? repository_.warm(route.model, /*pins=*/false) : repository_.evict(route.model);
+}
+
+ServerReport Front::report_on(const Route& route) {
+  ServerReport report;
+  const bool names_all = route.kind == Route::Kind::Index || route.kind == Route::Kind::Page;
+  for (const auto& located : route.model.empty()
+                                 ? repository_.all(names_all ? &report.passed_over : nullptr)
+                                 : repository_.locate(route.model, route.version))
+    report.versions.emplace_back(located);
+  report.loads = scheduler_.loads();
+  if (host_ != nullptr) {
+    report.device = host_->options().device;
+    report.capacity_bytes = host_->options().capacity_bytes;
+    report.worker_restarts = host_->worker_pool() != nullptr ? host_->worker_pool()->restarts() : 0;
+  }
+  return report;
+}
+
+HttpReply Front::describe_server(const Route& route, const HttpCall& call) {
+  switch (route.kind) {
+    case Route::Kind::Page:
+      return status_page(report_on(route), repository_, url_for(call), !options_.token.empty());
+    case Route::Kind::Index:
+      return {200, json_text(index_json(
+                       report_on(route),
+                       small_json(call, R"({"ready": true})").value("ready", Json()) == true))};
+    case Route::Kind::Metrics:
+      return {200, metrics_text(report_on(route)), "text/plain; version=0.0.4; charset=utf-8"};
+    case Route::Kind::Statistics:
+      return {200, json_text(statistics_json(report_on(route)))};
+    default:
+      return {200,
+              json_text({{"name", "torchrig"},
+                         {"version", TORCHRIG_VERSION},
+                         {"extensions",
+                          {"binary_tensor_data", "model_configuration", "model_repository",
+                           "schedule_policy", "sequence", "sequence(string_id)", "statistics"}}})};
+  }
+}
+
+}  // namespace torchrig::detail
