@@ -3,7 +3,12 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
+#include "torchrig/core/private_access.h"
+
 namespace torchrig::detail {
+
+template struct Expose<struct FolderOfLoader, &torch::inductor::AOTIModelPackageLoader::temp_dir_>;
+
 namespace {
 
 using PackageLoader = torch::inductor::AOTIModelPackageLoader;
@@ -33,6 +38,14 @@ NativePackage::NativePackage(const Pt2Archive& archive)
       signature_(taken_.tensors),
       loader_(load_package(archive)),
       form_(form_of(*loader_, archive)) {
+  // LibTorch removes its unpacked copy only in a destructor, which a killed process never runs. A
+  // GPU's kernels are read from there at their first use.
+  if (taken_.device == at::kCPU) {
+    const std::string folder =
+        std::exchange((*loader_).*member_of(MemberTag<FolderOfLoader>()), {});
+    std::error_code ignored;
+    std::filesystem::remove_all(folder, ignored);
+  }
   // The package does not say which of the inputs are the numbers.
   const std::vector<std::string> names = form_.input_names();
   for (size_t i = 0; auto& [name, type, fixed] : taken_.tensors.inputs) {
