@@ -131,7 +131,7 @@ void add_serve(CLI::App& app, cli::ServeOptions& options, std::function<int()>& 
   serve->option_defaults()->always_capture_default();
   serve
       ->add_option("DIR", options.folder,
-                   "Has NAME.pt2 or NAME/VERSION/model.pt2, or .pt for TorchScript")
+                   "Has NAME.pt2, NAME/model.pt2 or NAME/VERSION/model.pt2, or .pt for TorchScript")
       ->required()
       ->check(CLI::ExistingDirectory);
   serve->add_option("--host", options.host, "The address to listen on");
@@ -146,8 +146,23 @@ void add_serve(CLI::App& app, cli::ServeOptions& options, std::function<int()>& 
         ->type_name("SIZE")
         ->default_str(usual);
   };
-  add_size("--capacity", options.capacity_bytes, "Memory for the weights of all models", "4GiB",
+  add_size("--capacity", options.capacity_bytes,
+           "Memory for the weights of all models; by default 4GiB, or half of what is spare", "",
            int64_t{1} << 46);
+  add_size("--max-state", options.max_state_bytes,
+           "Memory for the states of all sequences; by default 1GiB, or an eighth of what is spare",
+           "", int64_t{1} << 46);
+  serve->add_option("--max-programs", options.max_programs, "Models whose graphs are kept")
+      ->check(CLI::Range(1, 1'000'000));
+  serve->add_option("--preload", options.preload, "A model to keep warm")
+      ->allow_extra_args(false)
+      ->default_str("");
+  serve->add_option("--pin", options.pin, "A model to keep warm, and never to evict")
+      ->allow_extra_args(false)
+      ->default_str("");
+  serve->add_option("--log-level", options.log_level)
+      ->check(CLI::IsMember({"info", "warning", "error"}));
+  serve->add_option("--log-format", options.log_format)->check(CLI::IsMember({"text", "json"}));
   serve
       ->add_option("--workers", options.workers,
                    "Processes that run models; 0 runs them in this one")
@@ -162,7 +177,7 @@ void add_serve(CLI::App& app, cli::ServeOptions& options, std::function<int()>& 
       ->default_str("");
   serve
       ->add_option("--idle-timeout", options.idle_seconds,
-                   "Seconds that a connection may take to send a request")
+                   "Seconds that a connection may be idle, and then take to send a request")
       ->check(CLI::Range(0.001, 1e6));
   serve->add_option("--max-queue", options.max_queue, "Requests that may wait for one model")
       ->check(CLI::Range(1, 1'000'000));

@@ -31,7 +31,7 @@ torchrig_unit(unit_tests pool
   pool/row_lookup_test.cpp pool/state_test.cpp)
 
 if(TORCHRIG_BUILD_SERVER)
-  torchrig_unit(unit_tests pool server/server_test.cpp)
+  torchrig_unit(unit_tests pool server/scheduler_test.cpp server/server_test.cpp)
   add_library(faulty_operators MODULE server/faulty_operators.cpp)
   target_link_libraries(faulty_operators PRIVATE torch)
   target_compile_options(faulty_operators PRIVATE -O0)

@@ -102,6 +102,18 @@ class Served(Process):
     def infer(self, model, x, **more):
         return answer_on(self.start_infer(model, x, **more))
 
+    def start_step(self, model, sequence, inputs, start=False, end=False):
+        """`inputs` is a tensor for "input", or a dict of tensors."""
+        flags = {"sequence_id": sequence, "sequence_start": start, "sequence_end": end}
+        body = body_of(**inputs if isinstance(inputs, dict) else {"input": inputs})
+        return self.start(f"/v2/models/{quote(model)}/infer", body | {"parameters": flags})
+
+    def step(self, *request, **flags):
+        return answer_on(self.start_step(*request, **flags))
+
+    def index(self):
+        return self.ask("/v2/repository/index", "")[1]
+
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), 60)
 

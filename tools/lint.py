@@ -28,6 +28,8 @@ ROOMS = [
 ]
 # Serving needs nothing of training.
 SHUNNED = {"pool": TRAINING, "server": TRAINING}
+# Likewise for the folders of the server.
+SERVER = ["scheduling", "backends", "workers", "models", "http"]
 EXPORTS = "#pragma GCC visibility push(default)"
 FOLDERS = ["benchmarks", "cli", "examples", "python", "tests", "tools", "torchrig"]
 
@@ -55,6 +57,10 @@ def fault_of_include(path: Path, included: Path) -> str:
     if path.parts[0] != "torchrig" or len(path.parts) == 2:
         return ""
     room, other = path.parts[1], included.parts[1]
+    if room == other == "server" and len(path.parts) > 3:
+        own, used = path.parts[2], included.parts[2]
+        is_later = SERVER.index(used) > SERVER.index(own)
+        return f"though {own} may not depend on {used}" if is_later else ""
     allowed = set(ROOMS[: ROOMS.index(room) + 1]) - set(SHUNNED.get(room, []))
     return "" if other in allowed else f"though {room} may not depend on {other}"
 

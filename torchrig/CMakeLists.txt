@@ -83,24 +83,12 @@ torchrig_unit(torchrig_serving exported
   exported/interpreter.cpp exported/module_tree.cpp exported/program.cpp exported/signature.cpp
   cpu/kernels/work.cpp cpu/activation_memory.cpp cpu/smooth_chains.cpp module/losses.cpp inference/fused_calls.cpp
   inference/fused_operators.cpp exported/structure.cpp pool/arena.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
-  pool/model_handle.cpp pool/model_pool.cpp pool/pack.cpp pool/pipeline.cpp pool/placement.cpp
+  pool/model_handle.cpp pool/model_pool.cpp pool/local_weights.cpp pool/pack.cpp pool/pipeline.cpp pool/placement.cpp
   pool/plan.cpp pool/region.cpp pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp
   pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
   pool/workspace_memory.cpp)
-if(TORCHRIG_BUILD_SERVER)
-  torchrig_unit(torchrig_serving server
-    server/batching.cpp server/datatypes.cpp server/description.cpp server/exchange.cpp
-    server/index_check.cpp server/model_files.cpp server/program_file.cpp server/queues.cpp server/reply_encoder.cpp
-    server/repository.cpp server/request_decoder.cpp server/routes.cpp server/runner.cpp
-    server/script_writes.cpp server/served_model.cpp server/server.cpp server/service.cpp
-    server/shared_arena.cpp server/statistics.cpp server/worker.cpp server/worker_pool.cpp
-    server/worker_process.cpp server/write_watch.cpp)
-  # It needs Boost's headers, and none of LibTorch's.
-  target_sources(torchrig_serving PRIVATE server/http.cpp)
-  target_link_libraries(torchrig_serving PRIVATE torchrig_boost ${CMAKE_DL_LIBS})
-endif()
 
-# Reading a program, and the operators that only call others.
+# Reading programs and folders, and what only calls other code.
 torchrig_rooms(torchrig_reading)
 torchrig_optimise_less(torchrig_reading)
 torchrig_unit(torchrig_reading graph
@@ -117,6 +105,31 @@ torchrig_unit(torchrig_reading reading
   exported/modes.cpp exported/native_inputs.cpp exported/native_package.cpp exported/operands.cpp
   exported/origins.cpp exported/payloads.cpp exported/quantized_file.cpp
   exported/quantized_operators.cpp exported/transforms.cpp)
+
+if(TORCHRIG_BUILD_SERVER)
+  torchrig_unit(torchrig_serving requests
+    server/scheduling/binding.cpp server/scheduling/log.cpp server/scheduling/runner.cpp
+    server/scheduling/scheduler.cpp server/scheduling/sequences.cpp
+    server/scheduling/served_model.cpp server/scheduling/statistics.cpp server/scheduling/status.cpp
+    server/scheduling/tensors.cpp server/http/compression.cpp server/http/curl_command.cpp
+    server/http/front.cpp server/http/metrics.cpp server/http/reply_encoder.cpp
+    server/http/request_decoder.cpp server/http/routes.cpp server/http/status_page.cpp
+    server/http/triton_json.cpp)
+  torchrig_unit(torchrig_reading models
+    server/backends/backend.cpp server/backends/exported_backend.cpp server/backends/index_check.cpp
+    server/backends/native_backend.cpp server/backends/script_arguments.cpp
+    server/backends/script_backend.cpp server/backends/script_sequence.cpp
+    server/backends/script_writes.cpp server/backends/write_watch.cpp server/workers/exchange.cpp
+    server/workers/remote_weights.cpp server/workers/shared_arena.cpp server/workers/worker.cpp
+    server/workers/worker_pool.cpp server/workers/worker_process.cpp server/models/description.cpp
+    server/models/file_model.cpp server/models/folder.cpp server/models/method_binding.cpp
+    server/models/model_host.cpp server/models/model_record.cpp server/models/repository.cpp
+    server/models/text_proto.cpp server/models/triton_config.cpp server/models/upkeep.cpp
+    server/server.cpp server/service.cpp)
+  # It needs Boost's headers, and none of LibTorch's.
+  target_sources(torchrig_serving PRIVATE server/http/connections.cpp)
+  target_link_libraries(torchrig_serving PRIVATE torchrig_boost ZLIB::ZLIB ${CMAKE_DL_LIBS})
+endif()
 
 # Highway includes a kernel's source again for each instruction set. Its tiles stay in registers
 # only when optimised, whatever the build type. With sanitizers, -O2 takes minutes to compile.
@@ -136,7 +149,7 @@ if(TARGET torch_cuda)
   # A wheel brings its own NCCL, whose header must be the one that LibTorch was built with.
   find_path(TORCHRIG_NCCL_INCLUDE_DIR nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include REQUIRED)
   target_include_directories(torchrig_steps SYSTEM PRIVATE ${TORCHRIG_NCCL_INCLUDE_DIR})
-  target_compile_definitions(torchrig_serving PRIVATE TORCHRIG_WITH_CUDA)
+  target_compile_definitions(torchrig_reading PRIVATE TORCHRIG_WITH_CUDA)
 endif()
 
 # All that the demo needs, and all that there is.

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "torchrig/server/protocol.h"
+#include "torchrig/server/http/inference_bodies.h"
 
 /// Damages valid requests at random, decodes them, and encodes their inputs as an answer. Anything
 /// but success or a StatusError is a fault.
@@ -23,10 +23,9 @@ class RequestFuzzer {
         kind == 2 ? std::to_string(body.size() + (damage && random_() % 8 == 0 ? random_() % 9 : 0))
                   : "";
     try {
-      const auto request =
+      const auto [request, form, timeout] =
           torchrig::detail::decode_request(body + (kind == 2 ? "abcd" : ""), length);
-      return torchrig::detail::encode_reply(request, "m", "1", request.inputs).status ==
-             torchrig::detail::kOk;
+      return torchrig::detail::encode_reply(form, "m", "1", request.inputs).status == 200;
     } catch (const torchrig::detail::StatusError&) {
       return false;
     }

@@ -5,7 +5,7 @@
 #include "tests/pool/served.h"
 #include "tests/server/fuzzer.h"
 #include "torchrig/core/posix.h"
-#include "torchrig/server/index_check.h"
+#include "torchrig/server/backends/index_check.h"
 
 namespace {
 

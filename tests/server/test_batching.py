@@ -136,7 +136,8 @@ def server(tmp_path_factory):
     for name, most in {"declined": 1, "remembering": 8, "faulty": 4}.items():
         description = {"max_batch": most, "shared_state": name == "remembering"}
         (folder / f"{name}.json").write_text(json.dumps(description), "utf-16")
-    with Served(folder, *put_faulty(folder)) as server:
+    # The time that a batch may take follows this.
+    with Served(folder, *put_faulty(folder), "--call-timeout", 10_000) as server:
         yield server
 
 

@@ -52,7 +52,7 @@ def test_what_is_too_large_or_no_http_is_refused_before_it_is_read(serve):
             (POST + b"X: " + b"x" * 20_000 + b"\r\n\r\n", 431),
             (POST + b"Content-Length: -1\r\n\r\n", 400),
             (b"\x16\x03\x01\x02\x00\x01\x00\x01\xfc\x03\x03\r\n\r\n", 400),
-            (POST + b"Content-Encoding: gzip\r\nContent-Length: 1\r\n\r\nx", 415),
+            (POST + b"Content-Encoding: br\r\nContent-Length: 1\r\n\r\nx", 415),
             (b"DELETE /v2 HTTP/1.1\r\n\r\n", 405),
             (POST + chunk % len(BODY) + BODY + b"\r\n0\r\n\r\n", 200),
         ]
@@ -168,7 +168,7 @@ def test_a_token_guards_all_but_health(serve):
 
 def test_it_listens_on_loopback_and_on_any_other_address_only_with_a_token(serve, tmp_path):
     with serve("--workers", 0) as server:
-        assert "at http://127.0.0.1:" in server.out and server.err == ""
+        assert "at http://127.0.0.1:" in server.out and "WARNING" not in server.err
         taken = run(
             ["torchrig", "serve", tmp_path, "--port", server.port, "--workers", 0], status=2
         )
@@ -182,4 +182,4 @@ def test_it_listens_on_loopback_and_on_any_other_address_only_with_a_token(serve
     for token, flags in (("", ["--allow-no-token"]), ("s3cret", [])):
         with Process([*command, *flags], {"TORCHRIG_TOKEN": token}) as server:
             server.wait_for("Try:")
-            assert server.err == ""
+            assert "WARNING" not in server.err

@@ -110,9 +110,9 @@ def test_health_metadata_and_the_index(client):
         ],
     }
     assert client.get_model_metadata("versioned")["versions"] == ["2", "10"]
-    assert client.get_model_config("mlp")["input"] == [
-        {"name": "input", "data_type": "TYPE_FP32", "dims": [-1, 4]}
-    ]
+    config = client.get_model_config("mlp")
+    assert config["input"] == [{"name": "input", "data_type": "TYPE_FP32", "dims": [4]}]
+    assert (config["max_batch_size"], client.get_model_config("echo")["max_batch_size"]) == (64, 0)
     index = [
         (entry["name"], entry["version"], entry["state"])
         for entry in client.get_model_repository_index()
@@ -265,7 +265,7 @@ def test_a_name_stays_text_and_stays_in_the_folder(server, folder):
         "x" * 5000,
     ]:
         assert server.ask(f"/v2/models/{name}/infer", changed())[0] == 404
-    assert [server.ask(path)[0] for path in ["/", "/v2/models/%zz", "/v2/models/mlp/infer"]] == [
+    assert [server.ask(path)[0] for path in ["/v1", "/v2/models/%zz", "/v2/models/mlp/infer"]] == [
         404,
         400,
         405,

@@ -89,7 +89,7 @@ def test_a_worker_that_hangs_is_ended(serve):
         assert server.infer("faulty", sleeping(1_000_000))[0] == 500
         assert_gives(server, "m0", mlp(0))
         wait_until(lambda: not is_alive(worker), "the worker's end")
-        assert 'ran past the time limit, and was ended in a call of "faulty"' in server.err
+        assert 'ERROR "faulty": A worker ran past the time limit' in server.err
 
 
 def test_workers_cannot_write_to_the_weights_and_repeated_tries_open_the_circuit_breaker(

@@ -101,10 +101,11 @@ def server(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", EXPORTED | SCRIPTED)
 @pytest.mark.parametrize("kind", ["plain", "stateful"])
-def test_a_model_that_changes_itself_is_refused(server, kind, name):
+def test_a_model_that_changes_itself_is_refused_outside_a_sequence(server, kind, name):
     for _ in range(2):
         status, answer = server.infer(f"{kind}_{name}", ROW)
-        assert status == 503 and '"shared_state": true' in answer["error"]
+        assert status == {"plain": 400, "stateful": 503}[kind]
+        assert '"shared_state": true' in answer["error"]
 
 
 @pytest.mark.parametrize("name", EXPORTED | SCRIPTED)
@@ -121,10 +122,29 @@ def test_a_script_that_changes_only_its_own_lists_is_served(tmp_path):
         torch.testing.assert_close(output_in(server.infer("model", ROW)), model(ROW))
 
 
-def test_a_sequence_is_refused_since_none_is_kept_apart(server):
-    for sequence in (7, "chat"):
-        status, answer = server.infer("mlp", ROW, parameters={"sequence_id": sequence})
-        assert status == 400 and "sequence_id" in answer["error"]
-    for none in (0, ""):
-        assert server.infer("mlp", ROW, parameters={"sequence_id": none})[0] == 200
+@pytest.mark.parametrize("name", [*EXPORTED, "attribute", "list", "fork"])
+def test_each_sequence_has_its_own_state_which_starts_from_the_files(server, name):
+    def count(sequence, **flags):
+        return output_in(server.step(f"plain_{name}", sequence, ROW, **flags))[0, 0].item()
+
+    first = count(1, start=True)
+    counts = [
+        count(1),
+        count("1", start=True),
+        count(1, end=True),
+        count("1"),
+        count(1, start=True),
+    ]
+    assert [each - first for each in counts] == [1, 0, 2, 1, 0]
+    assert "sequence_id" in server.infer(f"plain_{name}", ROW)[1]["error"]
+
+
+def test_a_sparse_state_is_refused(server):
+    status, answer = server.step("plain_sparse", 1, ROW, start=True)
+    assert status == 503 and "sparse" in answer["error"]
+
+
+def test_a_sequence_id_changes_nothing_for_a_model_without_state(server):
+    for sequence in (7, "chat", 0, ""):
+        torch.testing.assert_close(output_in(server.step("mlp", sequence, ROW)), mlp(0)(ROW))
     assert_gives(server, "mlp", mlp(0))

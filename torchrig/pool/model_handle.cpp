@@ -7,7 +7,7 @@
 #include "torchrig/core/debug.h"
 #include "torchrig/core/environment.h"
 #include "torchrig/core/values.h"
-#include "torchrig/pool/pipeline.h"
+#include "torchrig/pool/local_weights.h"
 #include "torchrig/pool/pool_entry.h"
 
 namespace torchrig::detail {
@@ -112,7 +112,7 @@ InsidePool::~InsidePool() {
   --pool_depth;
 }
 
-void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body) {
+void call_in_pool(PoolEntry& entry, const std::function<void(LocalWeights*)>& body) {
   Pool& pool = *entry.pool;
   PooledModel& model = entry.model;
   const Request request(pool);
@@ -121,10 +121,10 @@ void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body) 
     if (!access.lock().owns_lock()) access.lock().lock();
     pool.transfers.end_call(model);
   });
-  std::optional<Pipeline> pipeline;
-  if (admit(pool, model, access.lock())) pipeline.emplace(pool, model);
+  std::optional<LocalWeights> arriving;
+  if (admit(pool, model, access.lock())) arriving.emplace(pool, model);
   pool.residency.begin_call(model);
-  const bool must_settle = !pipeline && !model.is_settled;
+  const bool must_settle = !arriving && !model.is_settled;
   // One event must stand for all earlier calls too, whatever their streams.
   const Event earlier = model.last_compute;
   access.leave_pool();
@@ -134,7 +134,7 @@ void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body) 
   const AtExit release([&] {
     pool.timeline.add("compute", model.name, start);
     const std::scoped_lock lock(pool.mutex);
-    if (succeeded && pipeline) pipeline->plan();
+    if (succeeded && arriving) arriving->plan();
     if (pool.streaming == &model) pool.streaming = nullptr;
     if (model.last_compute != earlier) pool.route.compute_waits_for(model.last_compute);
     model.last_compute = pool.route.after_compute();
@@ -144,10 +144,10 @@ void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body) 
     PoolLock lock(pool.mutex);
     bind_all(pool, model, lock);
   }
-  if (model.concurrent && !pipeline) access.share_model();
+  if (model.concurrent && !arriving) access.share_model();
   pool.route.compute_waits_for(earlier);
   const InsidePool inside;
-  body(pipeline ? &*pipeline : nullptr);
+  body(arriving ? &*arriving : nullptr);
   if (const std::scoped_lock lock(pool.mutex);
       model.maps_files && model.weights->source_has_changed())
     fail("The file of ", quote(model.name),
@@ -157,12 +157,12 @@ void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body) 
 }
 
 void HandleCore::call(const std::function<void()>& body) const {
-  call_in_pool(*entry_, [&](Pipeline* pipeline) {
+  call_in_pool(*entry_, [&](LocalWeights* arriving) {
     const c10::InferenceMode inference;
     // A kernel that TorchScript has fused would read weights outside any operator.
     const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
-    std::optional<InterceptScope> scope;
-    if (pipeline != nullptr) scope.emplace(*pipeline);
+    std::optional<Pipeline> pipeline;
+    if (arriving != nullptr) pipeline.emplace(*entry_->model.weights, *arriving);
     body();
   });
 }

@@ -1,46 +1,41 @@
 #pragma once
 
 #include "torchrig/core/intercept.h"
-#include "torchrig/pool/pool.h"
+#include "torchrig/pool/weights.h"
 
 namespace torchrig::detail {
 
-/// One forward pass whose weights are still arriving: each operator waits for those among its
-/// arguments. A model that streams also gets its room here, a few regions ahead of its use.
-/// Operators may come from several threads, so its state is under the pool's mutex.
-class Pipeline : public Interceptor {
+/// Where a call gets the weights that are still arriving: the pool in this process, or the one in a
+/// server's front. Operators may come from several threads.
+class WeightSource {
  public:
-  Pipeline(Pool& pool, PooledModel& model) : pool_(pool), model_(model), learns_(!model.has_plan) {}
+  virtual ~WeightSource() = default;
 
-  void intercept(OperatorCall& call) override;
-
+  /// Whether the model is larger than its room, so that regions give way to later ones.
+  virtual bool streams() const = 0;
   /// Waits for the regions of one operator, which keep their places until let_go().
-  void hold(const std::vector<Region*>& regions);
-  void let_go(const std::vector<Region*>& regions);
-  /// Puts a region's copy last.
-  void postpone(const Region& region);
-  bool learns() const { return learns_; }
-  bool streams() const { return streams_; }
+  virtual void hold(const std::vector<Region*>& regions) = 0;
+  virtual void let_go(const std::vector<Region*>& regions) = 0;
+  /// As look_up_in_source(), if the table has not arrived. Its copy then comes last.
+  virtual at::Tensor look_up_early(Region& region, const at::Tensor& table,
+                                   const at::Tensor& indices) = 0;
+  virtual void note_write(Region& region) = 0;
+};
 
-  /// After a first pass that went well, sets the order of use and the groups. Needs the mutex.
-  void plan();
+/// One forward pass whose weights are still arriving: each operator waits for those among its
+/// arguments.
+class Pipeline : Interceptor, Immovable {
+ public:
+  [[nodiscard]] Pipeline(const Weights& weights, WeightSource& source)
+      : weights_(weights), source_(source), scope_(*this) {}
 
  private:
-  bool look_up_early(OperatorCall& call, const Region& table);
-  void place_now(const std::vector<Region*>& regions, PoolLock& lock);
-  void place_ahead();
-  bool free_used();
+  void intercept(OperatorCall& call) override;
+  bool look_up_early(OperatorCall& call, Region& table);
 
-  Pool& pool_;
-  PooledModel& model_;
-  bool learns_;
-  bool streams_ = pool_.streaming == &model_;
-  uint64_t start_clock_ = pool_.clock;
-  size_t ahead_ = 0;
-  std::deque<Region*> used_;
-  std::vector<Region*> first_uses_;
-  std::vector<double> compute_;
-  Moment computing_since_ = now();
+  const Weights& weights_;
+  WeightSource& source_;
+  InterceptScope scope_;
 };
 
 }  // namespace torchrig::detail

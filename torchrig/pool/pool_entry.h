@@ -16,11 +16,11 @@ struct PoolEntry : Immovable {
   PooledModel model;
 };
 
-class Pipeline;
+class LocalWeights;
 
-/// Runs `body` as a call of the model. It is given the Pipeline that its operators must go through,
+/// Runs `body` as a call of the model. It is given the source for a Pipeline around its operators,
 /// or null if all weights are there.
-void call_in_pool(PoolEntry& entry, const std::function<void(Pipeline*)>& body);
+void call_in_pool(PoolEntry& entry, const std::function<void(LocalWeights*)>& body);
 
 /// Whether this thread is inside a pooled call or a training step, and so must not wait for one.
 bool is_inside_pool();

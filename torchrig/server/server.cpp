@@ -1,10 +1,10 @@
 #include "torchrig/server/server.h"
 
 #include "torchrig/pool/script_state.h"
-#include "torchrig/server/index_check.h"
-#include "torchrig/server/script_writes.h"
+#include "torchrig/server/backends/index_check.h"
+#include "torchrig/server/backends/script_writes.h"
+#include "torchrig/server/backends/write_watch.h"
 #include "torchrig/server/service.h"
-#include "torchrig/server/write_watch.h"
 
 namespace torchrig {
 namespace {
@@ -13,31 +13,39 @@ class FunctionModel : public detail::ServedModel {
  public:
   using Forward = std::function<c10::IValue(const detail::Tensors&)>;
 
-  FunctionModel(Forward forward, const ServedSignature& own_signature,
+  FunctionModel(Forward forward, const ServedSignature& signature,
                 std::optional<detail::HandleCore> handle)
       : forward_(std::move(forward)), handle_(std::move(handle)) {
-    detail::require_servable(own_signature);
+    detail::require_servable(signature);
     platform = "pytorch_libtorch";
-    signature = own_signature;
-    needs_affinity = true;
-    keeps_affinity = false;
-    is_batched = signature.max_batch > 1 && !signature.shared_state;
-    if (!handle_ || signature.shared_state) return;
+    is_exclusive = true;
+    shares_state = signature.shared_state;
+    if (shares_state) sequencing = Sequencing::Ignored;
+    detail::ServedMethod& only = methods.emplace_back();
+    only.name = main_method;
+    only.binding = detail::Binding::of(signature);
+    only.outputs = signature.outputs;
+    only.max_batch = signature.max_batch;
+    only.is_batched = signature.max_batch > 1 && !shares_state;
+    if (!handle_ || shares_state) return;
     const detail::ModuleTree& tree = entry_of(*handle_)->model.weights->tree();
     if (detail::changes_attributes(tree.nodes[0].module))
       detail::fail("The module cannot be served: ", detail::kStateIsNotShared);
     watch_ = detail::WriteWatch(detail::persistent_tensors(tree));
   }
 
-  detail::TensorsByName run(const detail::Tensors& inputs, int /*runner*/,
-                            size_t /*requests*/) override {
+  detail::Outcome run(const detail::Invocation& call) override {
+    const std::scoped_lock lock(running_);
     const c10::InferenceMode inference;
+    const auto start = detail::ServerClock::now();
     detail::Tensors placed;
-    for (const at::Tensor& input : inputs)
+    for (const auto& [name, input] : call.inputs)
       placed.push_back(handle_ ? input.to(entry_of(*handle_)->pool->options.device) : input);
     try {
-      const auto call = [&] { return detail::outputs_in(forward_(placed)); };
-      return detail::named_as(signature.outputs, watch_.run(call, nullptr));
+      auto outputs = watch_.run([&] { return detail::outputs_in(forward_(placed)); }, nullptr);
+      // They go by position, whatever their names.
+      for (auto& output : outputs) output.first.clear();
+      return {std::move(outputs), {}, detail::ServerClock::now() - start};
     } catch (const std::exception&) {
       throw;
     } catch (...) {
@@ -45,12 +53,17 @@ class FunctionModel : public detail::ServedModel {
     }
   }
 
-  PoolStats pool_stats() const override { return handle_ ? handle_->stats() : PoolStats(); }
+  detail::ResidencyStatistics residency() const override {
+    if (!handle_) return {};
+    const PoolStats stats = handle_->stats();
+    return {stats.loads, stats.evictions, 0, stats.bytes_in_use, handle_->is_resident()};
+  }
 
  private:
   Forward forward_;
   std::optional<detail::HandleCore> handle_;
   detail::WriteWatch watch_;
+  std::mutex running_;
 };
 
 }  // namespace

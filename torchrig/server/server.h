@@ -8,6 +8,7 @@
 
 #include "torchrig/core/error.h"
 #include "torchrig/pool/model_handle.h"
+#include "torchrig/server/scheduling/signature.h"
 
 namespace torchrig::detail {
 class Service;
@@ -25,8 +26,9 @@ struct ServerOptions {
   std::string token = {};
   /// How long a request may wait and run.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
-  /// How long a connection may take to send a request, or to take its answer.
-  std::chrono::milliseconds idle_timeout = std::chrono::seconds(60);
+  /// How long a connection may be idle. It has as long again to send a request, and to take its
+  /// answer.
+  std::chrono::milliseconds idle_timeout = std::chrono::seconds(120);
   /// Requests that may wait for one model.
   int max_queue = 256;
   int max_connections = 10'000;
@@ -35,24 +37,6 @@ struct ServerOptions {
   int threads = 1;
   /// Whether anyone who reaches an address other than loopback may use the server.
   bool allow_no_token = false;
-};
-
-/// An input or an output. A size of -1 may be anything.
-struct ServedTensor {
-  std::string name;
-  at::ScalarType dtype = at::kFloat;
-  std::vector<int64_t> shape = {};
-};
-
-struct ServedSignature {
-  std::vector<ServedTensor> inputs;
-  std::vector<ServedTensor> outputs;
-  /// Above 1, waiting requests are joined along their first dimension, up to this many rows. Set it
-  /// only if each row of the outputs depends on the same row of the inputs alone.
-  int64_t max_batch = 1;
-  /// Whether all clients are meant to share what the model writes to itself. If not, a request in
-  /// which a pooled module would write to its own tensors is refused.
-  bool shared_state = false;
 };
 
 /// Serves a program's own models over HTTP, in its process, by the Open Inference Protocol. It

@@ -1,13 +1,12 @@
 #include "torchrig/server/service.h"
 
+#include <ATen/Parallel.h>
+
 #include "torchrig/core/streams.h"
-#include "torchrig/server/runner.h"
+#include "torchrig/server/scheduling/runner.h"
 
 namespace torchrig::detail {
 namespace {
-
-// Reading more than this would hold up the other connections.
-constexpr size_t kQuickBody = 128 << 10;
 
 ServerOptions checked_options(const ServerOptions& options) {
   const auto require = [](const char* name, int64_t value, int64_t low, int64_t high) {
@@ -27,34 +26,37 @@ ServerOptions checked_options(const ServerOptions& options) {
   return options;
 }
 
-void answer_errors(HttpCall& call, const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const StatusError& status_error) {
-    call.answer(error_reply(status_error.status, status_error.what()));
-  } catch (const std::exception& error) {
-    call.answer(error_reply(kModelFailed, reason(error)));
-  }
+HttpOptions http_options(const ServerOptions& options) {
+  return {options.host,           options.port,          options.token,
+          options.timeout,        options.idle_timeout,  options.max_connections,
+          options.max_body_bytes, options.allow_no_token};
+}
+
+SchedulerOptions scheduler_options(const ServerOptions& options,
+                                   const std::optional<FolderOptions>& folder) {
+  return {options.max_queue, folder ? folder->max_state_bytes : 0,
+          folder ? folder->call_timeout : options.timeout / 4};
 }
 
 }  // namespace
 
 Service::Service(const ServerOptions& options, const std::optional<FolderOptions>& folder)
     : options_(checked_options(options)),
-      files_(folder ? std::make_unique<ModelFiles>(*folder) : nullptr),
-      repository_(files_.get()),
-      queues_(options.max_queue) {
-  if (files_) watch(files_->options().device);
-  http_ = std::make_unique<HttpServer>(
-      HttpOptions{options.host, options.port, options.token, options.timeout, options.idle_timeout,
-                  options.max_connections, options.max_body_bytes, options.allow_no_token},
-      [this](const std::shared_ptr<HttpCall>& call) {
-        answer_errors(*call, [&] { handle(call); });
-      });
+      host_(folder ? std::make_unique<ModelHost>(*folder,
+                                                 kLargestBodiesAtOnce * options.max_body_bytes)
+                   : nullptr),
+      repository_(host_.get()),
+      scheduler_(scheduler_options(options, folder)),
+      upkeep_(host_ ? std::make_unique<Upkeep>(*host_, repository_, [this] { scheduler_.tidy(); })
+                    : nullptr),
+      front_(http_options(options), repository_, scheduler_, host_.get(),
+             {[this] { return why_not_live(); },
+              [this] { return upkeep_ ? upkeep_->why_not_ready() : ""; }}) {
+  if (host_) watch(host_->options().device);
+  http_ =
+      std::make_unique<HttpServer>(http_options(options), std::bind_front(&Front::handle, &front_));
   for (int i = 0; i < (folder && folder->workers > 0 ? folder->workers : options.threads); ++i)
-    runners_.emplace_back([this, i](const std::stop_token& stop) {
-      run_requests(i, queues_, repository_, files_ ? files_->worker_pool() : nullptr, stop);
-    });
+    runners_.emplace_back([this, i](const std::stop_token& stop) { run_requests(i, stop); });
 }
 
 Service::~Service() {
@@ -63,62 +65,29 @@ Service::~Service() {
 
 void Service::finish() {
   http_->drain();
-  if (files_ && files_->worker_pool() != nullptr) files_->worker_pool()->stop();
+  if (host_ && host_->worker_pool() != nullptr) host_->worker_pool()->stop();
 }
 
 void Service::watch(at::Device device) {
   devices_.withLock([&](auto& all) { all.insert(device); });
 }
 
-void Service::require_working_devices() {
+std::string Service::why_not_live() const {
   for (const at::Device device : devices_.withLock([](const auto& all) { return all; })) {
     if (has_failed(device))
-      throw StatusError(kUnavailable, "The device ", device, " has failed. Restart the server.");
+      return concat("The device ", device, " has failed. Restart the server.");
   }
+  return {};
 }
 
-void Service::handle(const std::shared_ptr<HttpCall>& call) {
-  const Route route = Route::of(*call);
-  if (route.kind == Route::Kind::Health) require_working_devices();
-  const auto work = [this, route, call] {
-    if (route.kind == Route::Kind::Infer) return enqueue(route, call);
-    call->answer(describe(
-        route, *call, repository_,
-        files_ && files_->worker_pool() != nullptr ? files_->worker_pool()->restarts() : 0));
-  };
-  const bool is_quick = route.kind == Route::Kind::Health ||
-                        (route.kind == Route::Kind::Infer && call->body.size() <= kQuickBody);
-  if (is_quick) return work();
-  // Each kind of request has one helper at a time, so none can take them all.
-  static constexpr std::array<char, 16> kOwners{};
-  helpers_.run(&kOwners[static_cast<size_t>(route.kind)], false, [call, work] {
-    answer_errors(*call, [&] {
-      if (Inference{{}, call, {}}.is_given_up()) throw given_up();
-      work();
-    });
-  });
-}
-
-void Service::enqueue(const Route& route, const std::shared_ptr<HttpCall>& call) {
-  // So that only models that exist have queues.
-  if (!route.version.empty() || !repository_.knows(route.model))
-    repository_.versions(route.model, route.version);
-  Inference inference{{route.model, route.version}, call, {}};
-  try {
-    inference.request = decode_request(call->body, call->json_bytes);
-  } catch (const StatusError& status_error) {
-    return refuse(inference, status_error, repository_);
-  }
-  std::string().swap(call->body);
-  if (inference.request.timeout_us > 0)
-    call->limit_time(std::chrono::microseconds(inference.request.timeout_us));
-  for (const Inference& refused : queues_.add(std::move(inference))) {
-    refuse(refused,
-           refused.call != call
-               ? given_up()
-               : StatusError(kTooManyRequests, "The model has ", options_.max_queue,
-                             " requests waiting, which is the limit. Try again later."),
-           repository_);
+// While a runner has no worker, it leaves the requests to the others.
+void Service::run_requests(int runner, const std::stop_token& stop) {
+  at::init_num_threads();
+  WorkerPool* const workers = host_ ? host_->worker_pool() : nullptr;
+  while (!stop.stop_requested()) {
+    if (auto turn = scheduler_.take(runner, stop))
+      run_turn(std::move(*turn), runner, scheduler_, repository_);
+    if (workers != nullptr) workers->wait_for_worker(runner, stop);
   }
 }
 

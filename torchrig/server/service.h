@@ -2,13 +2,14 @@
 
 #include <c10/util/Synchronized.h>
 
-#include "torchrig/pool/executor.h"
-#include "torchrig/server/queues.h"
-#include "torchrig/server/routes.h"
+#include "torchrig/server/http/front.h"
+#include "torchrig/server/models/upkeep.h"
+#include "torchrig/server/server.h"
 
 namespace torchrig::detail {
 
-/// A running server: the state behind rig::Server and `torchrig serve`.
+/// A running server, which owns and joins its parts: the state behind rig::Server and `torchrig
+/// serve`.
 class Service : Immovable {
  public:
   /// With a folder, that has as many runners as workers.
@@ -17,7 +18,6 @@ class Service : Immovable {
 
   /// Answers what was accepted, and ends the workers. A model in this process may still be running.
   void finish();
-
   /// The server is not live once that device has failed.
   void watch(at::Device device);
 
@@ -25,19 +25,18 @@ class Service : Immovable {
   const HttpServer& http() const { return *http_; }
 
  private:
-  void handle(const std::shared_ptr<HttpCall>& call);
-  void require_working_devices();
-  void enqueue(const Route& route, const std::shared_ptr<HttpCall>& call);
+  std::string why_not_live() const;
+  void run_requests(int runner, const std::stop_token& stop);
 
   ServerOptions options_;
-  std::unique_ptr<ModelFiles> files_;
+  std::unique_ptr<ModelHost> host_;
   Repository repository_;
   c10::Synchronized<std::unordered_set<at::Device>> devices_;
   // All that follows holds calls, which must go before this does.
   std::unique_ptr<HttpServer> http_;
-  Queues queues_;
-  /// For what is too slow for the HTTP server's thread.
-  Executor helpers_{3};
+  Scheduler scheduler_;
+  std::unique_ptr<Upkeep> upkeep_;
+  Front front_;
   std::vector<std::jthread> runners_;
 };
 

@@ -7,7 +7,7 @@
 #include <rapidjson/memorystream.h>
 #include <rapidjson/reader.h>
 
-#include "torchrig/server/protocol.h"
+#include "torchrig/server/http/inference_bodies.h"
 
 // "data" may come before the datatype and the shape. So a first pass keeps all but the data, and
 // notes where that is. A second reads each array straight into its tensor.
@@ -54,8 +54,11 @@ class OutlineReader : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Out
   }
   bool RawNumber(const char* text, unsigned size, bool /*copy*/) {
     if (in_data()) return count();
-    const auto integer = whole_number<int64_t>({text, size});
-    return integer ? add(*integer) : add(whole_number<double>({text, size}).value_or(0));
+    if (const auto integer = whole_number<int64_t>({text, size})) return add(*integer);
+    // A sequence's id may have all 64 bits.
+    const auto large = whole_number<uint64_t>({text, size});
+    return large && key_ == "sequence_id" ? add(*large)
+                                          : add(whole_number<double>({text, size}).value_or(0));
   }
   bool Key(const char* text, unsigned size, bool /*copy*/) {
     key_ = short_text(text, size);
@@ -237,35 +240,56 @@ class RequestDecoder {
   RequestDecoder(std::string_view json, std::string_view binary)
       : json_(json), binary_(binary), reader_(json) {}
 
-  InferRequest decode() {
+  InferBody decode() {
     const Json root = reader_.read();
     const std::string owner = "The request";
-    InferRequest request;
+    InferBody body;
+    auto& [request, form, timeout_us] = body;
     for (const Json& input : member(root, "inputs", &Json::is_array, "a list of tensors", owner))
       request.inputs.push_back(decode_input(input));
     if (!binary_.empty())
       bad_request("The body has ", binary_.size(),
                   " bytes of binary data that no input's binary_data_size accounts for.");
     if (const Json& id = member(root, "id", &Json::is_string, "text", owner, false); !id.is_null())
-      request.id = id.get<std::string>();
-    request.all_binary =
+      form.id = id.get<std::string>();
+    form.all_binary =
         parameter(root, "binary_data_output", &Json::is_boolean, "true or false", owner) == true;
-    // Triton's clients send 0 or an empty text for none.
-    const Json sequence = root.value("parameters", Json()).is_object()
-                              ? root["parameters"].value("sequence_id", Json())
-                              : Json();
-    request.is_in_sequence = !sequence.is_null() && sequence != 0 && sequence != Json("");
+    request.step = decode_step(root, owner);
+    if (const Json& level =
+            parameter(root, "priority", &Json::is_number_integer, "a whole number", owner);
+        !level.is_null() && level > 0)
+      request.priority = level.get<uint64_t>();
     if (const Json& time =
             parameter(root, "timeout", &Json::is_number_integer, "whole microseconds", owner);
         !time.is_null())
-      request.timeout_us = std::clamp<int64_t>(time.get<int64_t>(), 0, int64_t{1} << 50);
+      timeout_us = std::clamp<int64_t>(time.get<int64_t>(), 0, int64_t{1} << 50);
     for (const Json& output : member(root, "outputs", &Json::is_array, "a list", owner, false))
-      request.outputs.push_back(decode_output(output, request.all_binary));
-    return request;
+      form.outputs.push_back(decode_output(output, form.all_binary));
+    return body;
   }
 
  private:
-  static InferRequest::Output decode_output(const Json& output, bool all_binary) {
+  static std::optional<SequenceStep> decode_step(const Json& root, const std::string& owner) {
+    const auto has_flag = [&](const char* key) {
+      return parameter(root, key, &Json::is_boolean, "true or false", owner) == true;
+    };
+    const bool starts = has_flag("sequence_start");
+    const bool ends = has_flag("sequence_end");
+    const Json& id =
+        parameter(root, "sequence_id", &Json::is_primitive, "a whole number or text", owner);
+    // Triton's clients send 0 or an empty text for none.
+    if (id.is_null() || id == 0 || id == Json("")) {
+      if (starts || ends)
+        bad_request("sequence_start and sequence_end need a sequence_id that is not 0 or empty.");
+      return std::nullopt;
+    }
+    if (!id.is_string() && !id.is_number_integer())
+      bad_request("The sequence_id must be text, or a whole number of 64 bits.");
+    // A text keeps its quotes, so that 7 and "7" are two ids.
+    return SequenceStep{id.dump(), starts, ends};
+  }
+
+  static AnswerForm::Output decode_output(const Json& output, bool all_binary) {
     const std::string owner = "Each output";
     const std::string name = member(output, "name", &Json::is_string, "text", owner);
     const Json& is_binary =
@@ -297,6 +321,7 @@ class RequestDecoder {
 
   std::pair<std::string, at::Tensor> decode_input(const Json& input) {
     const std::string name = member(input, "name", &Json::is_string, "text", "Each input");
+    if (name.empty()) bad_request("Each input needs a name that is not empty.");
     const std::string owner = "The input " + quote(name);
     const at::ScalarType dtype =
         dtype_named(member(input, "datatype", &Json::is_string, "text, such as FP32", owner)
@@ -348,12 +373,17 @@ class RequestDecoder {
 
 }  // namespace
 
-InferRequest decode_request(const std::string& body, const std::string& json_bytes) {
+InferBody decode_request(const std::string& body, const std::string& json_bytes) {
   const size_t length =
       json_bytes.empty() ? body.size() : whole_number<size_t>(json_bytes).value_or(SIZE_MAX);
   if (length > body.size())
     bad_request("Inference-Header-Content-Length is ", quote(json_bytes),
                 ", but must be the length of the JSON in the body's ", body.size(), " bytes.");
+  if (length == 0 && !json_bytes.empty()) {
+    const at::Tensor bytes = at::empty({std::ssize(body)}, at::kByte);
+    std::ranges::copy(body, static_cast<char*>(bytes.data_ptr()));
+    return {{.model = {}, .inputs = {{"", bytes}}}, {.id = {}, .outputs = {}, .all_binary = true}};
+  }
   std::string_view json = std::string_view(body).substr(0, length);
   // A file that an editor on Windows saved, sent with `curl -d @FILE`.
   if (json.starts_with("\xef\xbb\xbf")) json.remove_prefix(3);

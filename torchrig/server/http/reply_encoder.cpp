@@ -4,7 +4,7 @@
 #include <ATen/Dispatch_v2.h>
 
 #include "torchrig/core/tensors.h"
-#include "torchrig/server/protocol.h"
+#include "torchrig/server/http/inference_bodies.h"
 
 namespace torchrig::detail {
 namespace {
@@ -45,10 +45,6 @@ void close_list(std::string& text) {
 void append_output(const std::string& name, const at::Tensor& tensor, bool is_binary,
                    std::string& text) {
   const std::string_view datatype = datatype_name(tensor.scalar_type());
-  if (datatype.empty())
-    throw StatusError(kModelFailed, "The output ", quote(name), " is ",
-                      dtype_name(tensor.scalar_type()),
-                      ", which the protocol lacks. Have the model convert it.");
   text += R"({"name":)" + json_text(name) + R"(,"datatype":")";
   text += datatype;
   text += R"(","shape":[)";
@@ -59,7 +55,6 @@ void append_output(const std::string& name, const at::Tensor& tensor, bool is_bi
     return;
   }
   text += R"(,"data":[)";
-  text.reserve(text.size() + (12 * tensor.numel()));
   AT_DISPATCH_V2(tensor.scalar_type(), "encode",
                  AT_WRAP([&] { append_numbers<scalar_t>(tensor, text); }), AT_EXPAND(AT_ALL_TYPES),
                  AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES), at::kBool, at::kHalf, at::kBFloat16);
@@ -76,30 +71,57 @@ const at::Tensor& output_named(const std::string& name, const TensorsByName& out
   bad_request("The model has no output ", quote(name), ". It has ", comma_list(names, 20), '.');
 }
 
+// With its comma. An integer's bound is from its dtype alone.
+int64_t most_bytes_as_text(at::ScalarType dtype) {
+  if (at::isFloatingType(dtype)) return dtype == at::kDouble ? 25 : 16;
+  return dtype == at::kBool ? 6 : 2 + (3 * static_cast<int64_t>(at::elementSize(dtype)));
+}
+
+std::vector<AnswerForm::Output> wanted_outputs(const AnswerForm& form,
+                                               const TensorsByName& outputs) {
+  std::vector<AnswerForm::Output> wanted = form.outputs;
+  for (size_t i = 0; i < outputs.size() && form.outputs.empty(); ++i)
+    wanted.push_back({outputs[i].first, form.all_binary});
+  return wanted;
+}
+
 }  // namespace
 
 std::string json_text(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-HttpReply error_reply(HttpStatus status, std::string_view message) {
+HttpReply error_reply(int status, std::string_view message) {
   return {status, json_text({{"error", message}})};
 }
 
-HttpReply encode_reply(const InferRequest& request, const std::string& model,
-                       const std::string& version, const TensorsByName& outputs) {
-  std::vector<InferRequest::Output> wanted = request.outputs;
-  for (size_t i = 0; i < outputs.size() && request.outputs.empty(); ++i)
-    wanted.push_back({outputs[i].first, request.all_binary});
-  HttpReply reply{.body = R"({"model_name":)" + json_text(model) + R"(,"model_version":)" +
-                          json_text(version)};
-  if (request.id) reply.body += R"(,"id":)" + json_text(*request.id);
-  reply.body += R"(,"outputs":[)";
-  std::vector<at::Tensor> binary;
-  std::unordered_set<std::string_view> seen;
-  for (const auto& [name, is_binary] : wanted) {
+int64_t most_reply_bytes(const AnswerForm& form, const TensorsByName& outputs) {
+  int64_t bytes = 0;
+  std::unordered_set<std::string> seen;
+  for (const auto& [name, is_binary] : wanted_outputs(form, outputs)) {
     if (!seen.insert(name).second)
       bad_request("The request asks for the output ", quote(name), " twice.");
+    const at::Tensor& tensor = output_named(name, outputs);
+    const at::ScalarType dtype = tensor.scalar_type();
+    if (datatype_name(dtype).empty())
+      throw StatusError(Status::ModelFailed, "The output ", quote(name), " is ", dtype_name(dtype),
+                        ", which the protocol lacks. Have the model convert it.");
+    bytes +=
+        512 + (tensor.numel() * (is_binary ? tensor.element_size() : most_bytes_as_text(dtype)));
+  }
+  return bytes;
+}
+
+HttpReply encode_reply(const AnswerForm& form, const std::string& model, const std::string& version,
+                       const TensorsByName& outputs) {
+  HttpReply reply{.body = R"({"model_name":)" + json_text(model) + R"(,"model_version":)" +
+                          json_text(version)};
+  // Pages that stay untouched take no memory, and a string that grew would be there twice.
+  reply.body.reserve(most_reply_bytes(form, outputs));
+  if (form.id) reply.body += R"(,"id":)" + json_text(*form.id);
+  reply.body += R"(,"outputs":[)";
+  std::vector<at::Tensor> binary;
+  for (const auto& [name, is_binary] : wanted_outputs(form, outputs)) {
     const at::Tensor tensor = output_named(name, outputs).contiguous();
     append_output(name, tensor, is_binary, reply.body);
     if (is_binary) binary.push_back(tensor);
@@ -108,7 +130,7 @@ HttpReply encode_reply(const InferRequest& request, const std::string& model,
   reply.body += '}';
   if (binary.empty()) return reply;
   reply.content_type = "application/octet-stream";
-  reply.json_bytes = reply.body.size();
+  reply.headers = concat("Inference-Header-Content-Length: ", reply.body.size(), "\r\n");
   for (const at::Tensor& tensor : binary)
     reply.body.append(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
   return reply;

@@ -1,4 +1,4 @@
-#include "torchrig/server/http.h"
+#include "torchrig/server/http/connections.h"
 
 #include <sys/resource.h>
 
@@ -10,10 +10,11 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <boost/beast/http/write.hpp>
 #include <optional>
 #include <thread>
 #include <unordered_set>
+
+#include "torchrig/server/http/authorization.h"
 
 namespace torchrig::detail {
 namespace {
@@ -24,9 +25,8 @@ using asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
 
 constexpr uint32_t kMaxHttpHeaderBytes = 16 << 10;
-// Bodies above the first size share room for as many of the largest as the second says.
+// Bodies above this size need a BodyRoom.
 constexpr uint64_t kSmallBody = 64 << 10;
-constexpr uint64_t kLargestBodiesAtOnce = 8;
 
 class Connection;
 
@@ -52,17 +52,13 @@ struct HttpServer::State {
 
 namespace {
 
-// It takes as long however much of the token is right.
-bool has_token(std::string_view header, const std::string& token) {
-  constexpr std::string_view kScheme = "bearer ";
-  if (header.size() != kScheme.size() + token.size() ||
-      lower_case(std::string(header.substr(0, kScheme.size()))) != kScheme)
-    return false;
-  volatile unsigned differences = 0;
-  for (size_t i = 0; i < token.size(); ++i)
-    differences = differences | (header[kScheme.size() + i] != token[i] ? 1U : 0U);
-  return differences == 0;
-}
+// Beast's own reserves the length that a request declares.
+struct GrowingBody : http::string_body {
+  struct reader : http::string_body::reader {  // NOLINT(*-identifier-naming): Beast's name.
+    using http::string_body::reader::reader;
+    static void init(const auto& /*length*/, ErrorCode& error) { error = {}; }
+  };
+};
 
 // Room for a large body. A request holds it until it has left all queues, and an answer until it is
 // sent.
@@ -75,9 +71,12 @@ class BodyRoom : Immovable {
   /// One that is alone always has room.
   bool grow_to(uint64_t bytes) {
     if (bytes <= std::max(kSmallBody, bytes_)) return true;
-    if (total_ > bytes_ && total_ - bytes_ + bytes > most_) return false;
-    total_ += bytes - std::exchange(bytes_, bytes);
-    return true;
+    for (uint64_t total = total_; total == bytes_ || total - bytes_ + bytes <= most_;) {
+      if (!total_.compare_exchange_weak(total, total - bytes_ + bytes)) continue;
+      bytes_ = bytes;
+      return true;
+    }
+    return false;
   }
 
  private:
@@ -85,6 +84,11 @@ class BodyRoom : Immovable {
   uint64_t most_;
   uint64_t bytes_ = 0;
 };
+
+StatusError no_room_for(const char* what) {
+  return StatusError(Status::Unavailable, "The server has too many large ", what,
+                     " at once. Try again.");
+}
 
 // Reads a request, waits for its answer, writes that, and starts again. Only the server's thread
 // touches it, and it lives while something waits on its socket or its timer.
@@ -101,8 +105,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     std::ignore = socket_.set_option(tcp::no_delay(true), ignored);
     if (std::cmp_less_equal(server_.connections.size(), server_.options.max_connections))
       return read_header();
-    refuse(StatusError(kUnavailable, "The server is at its limit of ",
-                       server_.options.max_connections, " connections. Try again."));
+    refuse(503, "The server is at its limit of ", server_.options.max_connections,
+           " connections. Try again.");
   }
 
   void close_if_idle() {
@@ -112,7 +116,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   }
 
  private:
-  using Parser = http::request_parser<http::string_body>;
+  using Parser = http::request_parser<GrowingBody>;
 
   class Call : public HttpCall {
    public:
@@ -120,19 +124,32 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
         : context_(connection.server_.context),
           connection_(connection.weak_from_this()),
           number_(connection.number_),
-          room_(std::move(connection.room_)) {}
-
-    void answer(HttpReply reply) override {
-      on_connection([reply = std::move(reply)](Connection& connection) mutable {
-        connection.send(std::move(reply));
-      });
+          room_(std::move(connection.room_)),
+          server_(connection.server_) {
+      answer_room = std::make_shared<BodyRoom>(server_.answer_bytes, server_.options);
     }
 
-    void limit_time(std::chrono::microseconds time) override {
+    void answer_with(std::function<HttpReply()> make) override {
+      on_connection([make = std::move(make)](Connection& connection) { connection.send(make()); });
+    }
+
+    void limit_wait(std::chrono::microseconds time) override {
       on_connection([deadline = arrival + time](Connection& connection) {
         if (deadline < connection.deadline_) connection.expire_at(deadline);
       });
     }
+
+    void reserve_for_request(uint64_t bytes) override {
+      if (!room_) room_ = std::make_shared<BodyRoom>(server_.request_bytes, server_.options);
+      if (!room_->grow_to(bytes)) throw no_room_for("requests");
+    }
+
+    void reserve_for_answer(uint64_t bytes) override {
+      if (!answer_room->grow_to(bytes)) throw no_room_for("answers");
+    }
+
+    /// The connection takes it over only for a promised answer, when no other thread uses it.
+    std::shared_ptr<BodyRoom> answer_room;
 
    private:
     template <typename Action>
@@ -148,7 +165,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     asio::io_context& context_;
     std::weak_ptr<Connection> connection_;
     uint64_t number_;
-    std::unique_ptr<BodyRoom> room_;
+    std::shared_ptr<BodyRoom> room_;
+    HttpServer::State& server_;
   };
 
   // A handler that goes on with a method, unless the connection has failed.
@@ -171,10 +189,21 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   void on_timer() {
     is_timed_ = false;
     if (ServerClock::now() < deadline_) return expire_at(deadline_);
+    const HttpOptions& options = server_.options;
+    // The time for idling is over, and that for a request that has begun starts.
+    if (parser_ && (parser_->got_some() || buffer_.size() > 0) &&
+        !std::exchange(is_in_request_, true))
+      return expire_at(ServerClock::now() + options.idle_timeout);
     if (!call_) return close();
-    call_->is_overdue = true;
-    send(error_reply(kUnavailable,
-                     "The request has passed its deadline. Try again, or allow it more time."));
+    using enum HttpCall::Stage;
+    const auto end = call_->arrival + options.timeout;
+    auto stage = call_->stage.load();
+    do {
+      if (stage == Promised) return expire_at(ServerClock::now() + options.timeout);
+      if (stage == Running && ServerClock::now() < end) return expire_at(end);
+    } while (!call_->stage.compare_exchange_weak(stage, Overdue));
+    send(
+        error_reply(503, "The request has passed its deadline. Try again, or allow it more time."));
   }
 
   void close() {
@@ -185,6 +214,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
 
   void read_header() {
     Parser& parser = parser_.emplace();
+    is_in_request_ = wants_no_body_ = false;
     parser.header_limit(kMaxHttpHeaderBytes);
     parser.body_limit(server_.options.max_body_bytes);
     expire_at(ServerClock::now() + server_.options.idle_timeout);
@@ -198,24 +228,23 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   void on_header() {
     const auto& request = parser().get();
     const std::string& token = server_.options.token;
-    try {
-      if (!token.empty() && request.target() != "/v2/health/live" &&
-          request.target() != "/v2/health/ready" && !has_token(header("Authorization"), token))
-        throw StatusError(kUnauthorized,
-                          "The request needs the header \"Authorization: Bearer TOKEN\", with this "
-                          "server's token.");
-      if (request.method() != http::verb::get && request.method() != http::verb::post)
-        throw StatusError(kWrongMethod, "The server takes only GET and POST.");
-      if (const std::string encoding = lower_case(header("Content-Encoding"));
-          !encoding.empty() && encoding != "identity")
-        throw StatusError(
-            kUnsupported,
-            "The body is compressed. Send it plain, with large tensors as binary data.");
-    } catch (const StatusError& status_error) {
-      return refuse(status_error);
-    }
+    const bool is_post = request.method() == http::verb::post;
+    wants_no_body_ = request.method() == http::verb::head;
+    if (!token.empty() && request.target() != "/v2/health/live" &&
+        request.target() != "/v2/health/ready" &&
+        !is_authorized(header("Authorization"), token, /*only_reads=*/!is_post))
+      return refuse(401,
+                    "The request needs the header \"Authorization: Bearer TOKEN\", with this "
+                    "server's token.");
+    if (request.method() != http::verb::get && !is_post && !wants_no_body_)
+      return refuse(405, "The server takes only GET, HEAD and POST.");
+    const std::string encoding = lower_case(header("Content-Encoding"));
+    is_compressed_ = encoding == "gzip" || encoding == "x-gzip" || encoding == "deflate";
+    if (!encoding.empty() && encoding != "identity" && !is_compressed_)
+      return refuse(415, "The body's encoding is ", quote(encoding),
+                    ". Send it plain, or as gzip or deflate.");
     if (parser().is_done()) return on_request();
-    room_ = std::make_unique<BodyRoom>(server_.request_bytes, server_.options);
+    room_ = std::make_shared<BodyRoom>(server_.request_bytes, server_.options);
     parser().eager(true);
     if (lower_case(header("Expect")) != "100-continue") return read_body();
     static constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
@@ -225,8 +254,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
 
   void read_body() {
     if (room_ && !room_->grow_to(parser().get().body().size()))
-      return refuse(
-          StatusError(kUnavailable, "The server has too many large requests at once. Try again."));
+      return refuse(503, no_room_for("requests").what());
     if (parser().is_done()) return on_request();
     // Beast reads as much at a time as the buffer has room for.
     buffer_.reserve(std::min(parser().content_length().value_or(kSmallBody), kSmallBody));
@@ -239,6 +267,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     auto& request = parser().get();
     call_->is_post = request.method() == http::verb::post;
     call_->path = std::string(request.target().substr(0, request.target().find('?')));
+    call_->host = header("Host");
+    call_->is_compressed = is_compressed_;
     call_->json_bytes = header("Inference-Header-Content-Length");
     call_->body = std::move(request.body());
     keeps_alive_ = request.keep_alive();
@@ -261,55 +291,79 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   // The system reports it only once, so a read would now wait for the timer.
   void on_end_of_input() {
     input_has_ended_ = true;
-    if (call_) call_->client_has_left = true;
+    if (call_) see_if_client_listens();
     if (parser_ && buffer_.size() == 0) close();
+  }
+
+  // A client that has left looks like one that has shut only its own side, as `nc` does, until it
+  // is sent something. So the first byte of the answer, which is always the same, goes ahead.
+  void see_if_client_listens() {
+    const ssize_t sent = ::send(socket_.native_handle(), "H", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && errno != EAGAIN) call_->client_has_left = true;
+    bytes_sent_ahead_ = sent > 0 ? 1 : 0;
+    socket_.async_wait(tcp::socket::wait_error,
+                       [call = std::weak_ptr(call_)](const ErrorCode& error) {
+                         if (const auto waiting = call.lock(); waiting && !error)
+                           waiting->client_has_left = true;
+                       });
   }
 
   void on_failure(const ErrorCode& error) {
     const HttpOptions& options = server_.options;
     if (error == http::error::body_limit) {
-      refuse(StatusError(kTooLarge, "The body is past the limit of ",
-                         format_bytes(options.max_body_bytes), '.'));
+      refuse(413, "The body is past the limit of ", format_bytes(options.max_body_bytes), '.');
     } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
-      refuse(StatusError(kHeadersTooLarge, "The headers are past the limit of ",
-                         format_bytes(kMaxHttpHeaderBytes), '.'));
+      refuse(431, "The headers are past the limit of ", format_bytes(kMaxHttpHeaderBytes), '.');
     } else if (error != http::error::end_of_stream &&
                error.category() == make_error_code(http::error::bad_method).category()) {
-      refuse(StatusError(kBadRequest, "The request is not plain HTTP/1.1: ", error.message(), '.'));
+      refuse(400, "The request is not plain HTTP/1.1: ", error.message(), '.');
     } else {
       close();
     }
   }
 
   // For a request that has not been read to its end.
-  void refuse(const StatusError& status_error) {
+  void refuse(int status, const auto&... message) {
     keeps_alive_ = false;
     room_.reset();
     parser_.reset();
-    send(error_reply(status_error.status, status_error.what()));
+    send(error_reply(status, concat(message...)));
   }
 
   void send(HttpReply reply) {
+    const bool is_promised = call_ && call_->stage == HttpCall::Stage::Promised;
+    room_ = is_promised ? call_->answer_room
+                        : std::make_shared<BodyRoom>(server_.answer_bytes, server_.options);
     call_.reset();
-    room_ = std::make_unique<BodyRoom>(server_.answer_bytes, server_.options);
-    if (!room_->grow_to(reply.body.size()))
-      reply =
-          error_reply(kUnavailable, "The server has too many large answers at once. Try again.");
-    response_ = {static_cast<http::status>(reply.status), version_, std::move(reply.body)};
-    response_.set(http::field::content_type, reply.content_type);
-    if (reply.json_bytes > 0)
-      response_.set("Inference-Header-Content-Length", std::to_string(reply.json_bytes));
-    if (reply.status == kUnauthorized) response_.set(http::field::www_authenticate, "Bearer");
-    if (reply.status == kWrongMethod) response_.set(http::field::allow, "GET, POST");
-    response_.keep_alive(keeps_alive_ && !server_.is_draining);
-    response_.prepare_payload();
+    if (!is_promised && !room_->grow_to(reply.body.size()))
+      reply = error_reply(no_room_for("answers"));
+    keeps_alive_ = keeps_alive_ && !server_.is_draining;
+    write_head(reply);
+    body_ = wants_no_body_ ? std::string() : std::move(reply.body);
     expire_at(ServerClock::now() + server_.options.idle_timeout);
-    http::async_write(socket_, response_, then(&Connection::on_sent));
+    const std::array parts{asio::buffer(head_) + std::exchange(bytes_sent_ahead_, 0),
+                           asio::buffer(body_)};
+    asio::async_write(socket_, parts, then(&Connection::on_sent));
+  }
+
+  void write_head(const HttpReply& reply) {
+    head_ = version_ == 10 ? "HTTP/1.0 " : "HTTP/1.1 ";
+    head_ += std::to_string(reply.status) + ' ';
+    head_ += std::string(http::obsolete_reason(static_cast<http::status>(reply.status)));
+    head_ += "\r\nContent-Type: ";
+    head_ += reply.content_type;
+    head_ += "\r\nContent-Length: " + std::to_string(reply.body.size()) + "\r\n" + reply.headers;
+    if (reply.status == 401)
+      head_ += "WWW-Authenticate: Basic realm=\"torchrig\"\r\nWWW-Authenticate: Bearer\r\n";
+    if (reply.status == 405) head_ += "Allow: GET, HEAD, POST\r\n";
+    if (keeps_alive_ == (version_ == 10))
+      head_ += keeps_alive_ ? "Connection: keep-alive\r\n" : "Connection: close\r\n";
+    head_ += "\r\n";
   }
 
   void on_sent() {
-    const bool goes_on = response_.keep_alive();
-    std::string().swap(response_.body());
+    const bool goes_on = keeps_alive_;
+    std::string().swap(body_);
     room_.reset();
     if (input_has_ended_ && buffer_.size() == 0) return close();
     if (goes_on) {
@@ -336,10 +390,15 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   ServerClock::time_point deadline_;
   boost::beast::flat_buffer buffer_{2 * kSmallBody};
   std::optional<Parser> parser_;
-  std::unique_ptr<BodyRoom> room_;
+  std::shared_ptr<BodyRoom> room_;
   std::shared_ptr<Call> call_;
   uint64_t number_ = 0;
-  http::response<http::string_body> response_;
+  std::string head_;
+  std::string body_;
+  size_t bytes_sent_ahead_ = 0;
+  bool is_in_request_ = false;
+  bool wants_no_body_ = false;
+  bool is_compressed_ = false;
   unsigned version_ = 11;
   bool keeps_alive_ = false;
   bool is_watching_ = false;
@@ -348,6 +407,11 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
 };
 
 }  // namespace
+
+int http_status(Status status) {
+  constexpr std::array kCodes{200, 400, 404, 409, 413, 429, 500, 503};
+  return kCodes.at(static_cast<size_t>(status));
+}
 
 void HttpServer::State::listen() {
   try {
