@@ -1,10 +1,12 @@
-"""torchrig serve against KServe and LitServe, under wrk; and its switches and restarts."""
+"""torchrig serve against KServe and LitServe, under wrk; its switches, restarts and fairness."""
 
 import argparse
 import contextlib
+import csv
 import http.client
 import json
 import os
+import shutil
 import signal
 import socket
 import statistics
@@ -13,7 +15,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -77,6 +80,36 @@ class Running:
                 self.body,
             ]
         )
+
+    def analyze(self, name: str, connections: int) -> Result:
+        """Three windows of a second, however much they differ, since the rounds show the spread."""
+        data, table = self.body.with_suffix(".data"), self.body.with_suffix(".csv")
+        row = json.loads(self.body.read_text())["inputs"][0]["data"]
+        data.write_text(json.dumps({"data": [{"input": row}]}))
+        words = ["perf_analyzer", "-m", name, "-u", f"127.0.0.1:{self.port}", "--async"]
+        words += ["--concurrency-range", str(connections), "--max-threads", "1"]
+        words += ["--warmup-request-count", "200", "--measurement-interval", "1000"]
+        words += ["--stability-percentage", "999", "--input-data", str(data), "-f", str(table)]
+        done = subprocess.run(words, capture_output=True, text=True, timeout=120)
+        if done.returncode != 0:
+            sys.exit(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
+        (figures,) = csv.DictReader(table.read_text().strip().splitlines())
+        per_second = float(figures["Inferences/Second"])
+        return {
+            "ms": 1000 / per_second,
+            "per_second": per_second,
+            "p99_ms": float(figures["p99 latency"]) / 1000,
+        }
+
+    def calls(self, name: str) -> tuple[int, float]:
+        """How often the model has been called, and the milliseconds that took in all."""
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        ) as connection:
+            connection.request("GET", f"/v2/models/{name}/stats")
+            batches = json.load(connection.getresponse())["model_stats"][0]["batch_stats"]
+        totals = [batch["compute_infer"] for batch in batches]
+        return sum(each["count"] for each in totals), sum(each["ns"] for each in totals) / 1e6
 
 
 @contextlib.contextmanager
@@ -184,6 +217,82 @@ def compare_load(folder: Path, name: str, rounds: int) -> None:
     print_table(f"{TITLES[name]}, on 32 connections", rows)
 
 
+def analyzed(folder: Path, name: str, workers: int, connections: int) -> Result:
+    with serving(ours(folder, "--workers", workers), folder, name) as server:
+        return server.analyze(name, connections)
+
+
+def print_analyzed(folder: Path, name: str, rounds: int) -> None:
+    sides: dict[str, Side] = {
+        f"--workers {workers}, {count} at once": partial(analyzed, folder, name, workers, count)
+        for workers in (1, 0)
+        for count in (1, 32)
+    }
+    measured = Rounds(sides, rounds)
+    rows = [
+        [side, measured.spread(side, "per_second"), measured.spread(side, "p99_ms")]
+        for side in sides
+    ]
+    print_table(
+        f"{TITLES[name]}, by perf_analyzer, with binary tensors",
+        [["", "requests a second", "99th percentile, ms"], *rows],
+    )
+
+
+def beside_bert(folder: Path, workers: int) -> Result:
+    """The MLP is asked by the clock. A client that waited for each answer would ask least while
+    the answers are slow, and so hide them."""
+    with (
+        serving(ours(folder, "--workers", workers), folder, "bert") as bert,
+        ThreadPoolExecutor(128) as threads,
+    ):
+        small = replace(bert, body=folder / "mlp.body")
+        small.ask("mlp")
+        alone = statistics.median(bert.ask("bert")["ms"] for _ in range(9))
+        load = threads.submit(bert.load, "bert", 32, 15)
+        time.sleep(2)
+        # It meets a batch that was sized with no neighbour in sight, so it has its own column.
+        first = small.ask("mlp")["ms"]
+        calls_before, ms_before = bert.calls("bert")
+        asked = []
+        for _ in range(500):
+            asked.append(threads.submit(small.ask, "mlp"))
+            time.sleep(0.02)
+        calls, ms = bert.calls("bert")
+        p99 = statistics.quantiles([each.result()["ms"] for each in asked], n=100)[-1]
+        if errors := load.result()["errors"]:
+            sys.exit(f"BERT failed {errors} requests.")
+    call = (ms - ms_before) / (calls - calls_before)
+    return {
+        "ms": p99,
+        "call_ms": call,
+        "calls": p99 / call,
+        "first_ms": first,
+        "alone_ms": alone,
+        "per_second": load.result()["per_second"],
+    }
+
+
+def print_beside_bert(folder: Path, rounds: int) -> None:
+    sides: dict[str, Side] = {
+        f"torchrig, --workers {count}": partial(beside_bert, folder, count) for count in (1, 0)
+    }
+    columns = {
+        "ms": "the MLP's 99th percentile, ms",
+        "calls": "in BERT's calls (target: under 2)",
+        "first_ms": "its first request, ms",
+        "call_ms": "BERT's mean call, ms",
+        "alone_ms": "a lone request to BERT, ms",
+        "per_second": "BERT's requests a second",
+    }
+    measured = Rounds(sides, rounds)
+    rows = [[side, *(measured.spread(side, figure) for figure in columns)] for side in sides]
+    print_table(
+        f"{TITLES['mlp']}, beside {TITLES['bert']} on 32 connections",
+        [["", *columns.values()], *rows],
+    )
+
+
 def evicted(folder: Path, workers: int) -> Result:
     with serving(
         ours(folder, "--capacity", "450MiB", "--workers", workers), folder, "bert"
@@ -220,7 +329,15 @@ def print_times(title: str, sides: dict[str, Side], rounds: int) -> None:
 
 
 def main() -> None:
-    parts = ["mlp", "minilm", "evicted", "death"]
+    # Each with the models that it needs.
+    parts = {
+        "mlp": ["mlp"],
+        "minilm": ["minilm"],
+        "perf_analyzer": ["mlp", "minilm"],
+        "neighbour": ["mlp", "bert"],
+        "evicted": ["bert"],
+        "death": ["minilm", "bert"],
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
@@ -230,12 +347,22 @@ def main() -> None:
     print_processor()
     with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as name:
         folder = Path(name)
-        for model in TITLES:
+        models = {model for part in args.parts or parts for model in parts[part]}
+        for model in sorted(models):
             run(python("prepare", folder, model))
-        (folder / "twin.pt2").hardlink_to(folder / "bert.pt2")
+        if "bert" in models:
+            (folder / "twin.pt2").hardlink_to(folder / "bert.pt2")
         for part in args.parts or parts:
             if part in TITLES:
                 compare_load(folder, part, args.rounds)
+            elif part == "perf_analyzer":
+                if not shutil.which(part):
+                    print("\nperf_analyzer is left out: it is not on the PATH.")
+                    continue
+                for model in parts[part]:
+                    print_analyzed(folder, model, args.rounds)
+            elif part == "neighbour":
+                print_beside_bert(folder, args.rounds)
             elif part == "evicted":
                 sides: dict[str, Side] = {
                     "the pool, in its program": partial(
@@ -250,7 +377,7 @@ def main() -> None:
                     f"An evicted model with a warm cache: {TITLES['bert']}", sides, args.rounds
                 )
             else:
-                for model in ("minilm", "bert"):
+                for model in parts[part]:
                     sides = {
                         "starting a process and loading": partial(
                             first_output, ["bench", "server", "first", folder, model]
