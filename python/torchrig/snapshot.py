@@ -34,7 +34,22 @@ class Snapshot:
     def has_same_values(self) -> bool:
         return all(same_values(tensor, values) for tensor, values, _ in self._tensors)
 
+    def _take_out_of_graphs(self) -> None:
+        """Writing a value that has a gradient puts a buffer into that value's graph.
+
+        A view cannot be detached in place, so another tensor on the same memory takes its place.
+        """
+        new = {
+            id(t): t.detach() if t._is_view() else t.detach_()
+            for t, _, _ in self._tensors
+            if not t.is_leaf
+        }
+        for _, entries in self._tables:
+            entries.update({key: new[id(old)] for key, old in entries.items() if id(old) in new})
+        self._tensors = [(new.get(id(t), t), values, flag) for t, values, flag in self._tensors]
+
     def restore(self) -> None:
+        self._take_out_of_graphs()
         for table, entries in self._tables:
             table.clear()
             table.update(entries)

@@ -325,6 +325,13 @@ def test_a_cache_in_the_model_keeps_no_tensor_of_the_trace(tmp_path):
     assert not net.cache
 
 
+def test_a_buffer_that_is_given_a_value_with_a_gradient_is_put_back(tmp_path):
+    net = Net(lambda net, x: x + net.total.add_(net.fc(x).sum(0)))
+    path = exported(net, tmp_path)
+    assert net.total.is_leaf and not net.total.any()
+    assert_like_python(net, path, call(rows(2), infer=True), call(rows(3), infer=True))
+
+
 def hooked(net, x):
     y = net.fc(x)
     y.register_hook(torch.neg)
