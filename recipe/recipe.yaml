@@ -24,6 +24,7 @@ requirements:
     - xxhash
     - libhwy
     - libboost-headers
+    - zlib
   run:
     # LibTorch has no stable C++ ABI.
     - libtorch 2.14.*

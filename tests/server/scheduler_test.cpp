@@ -59,8 +59,11 @@ class Scheduling : public testing::Test {
     Scheduler::Turn turn = take().value();
     std::vector batch{turn.first};
     scheduler_.fill(batch, most_rows);
-    const std::map<std::string, ServerClock::duration> times{
-        {"slow", 100ms}, {"also slow", 100ms}, {"very slow", 1s}};
+    const std::map<std::string, ServerClock::duration> times{{"slow", 100ms},
+                                                             {"also slow", 100ms},
+                                                             {"very slow", 3s},
+                                                             {"medium", 10ms},
+                                                             {"also medium", 10ms}};
     const auto time = batch.size() * (times.contains(turn.model) ? times.at(turn.model) : 1ms);
     std::vector<const Request*> all;
     all.reserve(batch.size());
@@ -97,22 +100,25 @@ TEST_F(Scheduling, AModelThatWasIdleGoesNextAndHasSavedNothing) {
 }
 
 TEST_F(Scheduling, ABatchIsSizedByTheMeasuredTime) {
-  add("very slow", 20);
-  EXPECT_EQ(run(64).size(), 1) << "it is not measured yet";
-  EXPECT_EQ(run(64).size(), 4) << "a quarter of the limit";
-  EXPECT_EQ(run(3).size(), 3);
+  for (const auto& [model, rows] : {std::pair("quick", 160), {"slow", 2}, {"very slow", 1}}) {
+    now_ += 2s;
+    add(model, rows + 2);
+    EXPECT_EQ(run(400).size(), 1) << "it is not measured yet";
+    EXPECT_NEAR(run(400).size(), rows, rows / 100) << model;
+    run(400);
+  }
 }
 
-TEST_F(Scheduling, BatchesAreShortOnlyWhileAQuickModelIsInUse) {
+TEST_F(Scheduling, BatchesAreShorterOnlyWhileAQuickModelIsInUse) {
   add("quick", 1);
   run();
-  add("slow", 200);
+  add("medium", 300);
   for (int i = 0; i < 9; ++i) EXPECT_EQ(run(64).size(), 1);
   now_ += 1s;
-  EXPECT_EQ(run(32).size(), 32);
-  add("also slow", 1);
-  EXPECT_EQ(run(32)[0].model, "also slow");
-  EXPECT_NEAR(run(32).size(), 4, 1) << "four of the other's calls";
+  EXPECT_EQ(run(8).size(), 8);
+  add("also medium", 1);
+  EXPECT_EQ(run(8)[0].model, "also medium");
+  EXPECT_NEAR(run(8).size(), 4, 1) << "four of the other's calls";
 }
 
 TEST_F(Scheduling, OnlyRequestsOfOneMethodVersionAndShapeAreJoined) {

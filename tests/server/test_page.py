@@ -187,7 +187,7 @@ def test_it_shows_each_model_with_its_signature_and_figures(tab, folder):
         assert idle["In memory"].startswith("0 ")
         assert re.search(r"Weights in memory: [1-9][\d.]* KiB of 64(\.0*)? MiB", tab.text())
 
-        assert float(busy["A second"]) > 0 == float(idle["A second"])
+        assert float(busy["Requests/s"]) > 0 == float(idle["Requests/s"])
         stages = server.statistics("mlp")["inference_stats"]
         mean = 1e-6 * (stages["success"]["ns"] + stages["fail"]["ns"]) / 6
         assert float(busy["Mean, ms"]) == pytest.approx(mean, rel=0.01)

@@ -341,8 +341,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     write_head(reply);
     body_ = wants_no_body_ ? std::string() : std::move(reply.body);
     expire_at(ServerClock::now() + server_.options.idle_timeout);
-    const std::array parts{asio::buffer(head_) + std::exchange(bytes_sent_ahead_, 0),
-                           asio::buffer(body_)};
+    const std::array<asio::const_buffer, 2> parts{
+        asio::buffer(head_) + std::exchange(bytes_sent_ahead_, 0), asio::buffer(body_)};
     asio::async_write(socket_, parts, then(&Connection::on_sent));
   }
 

@@ -39,8 +39,10 @@ std::string curl_command(const std::string& url, const std::string& name, const 
       request.inputs.emplace_back(own, at::ones(shape, dtype));
     }
     if (binding.has_state() || (method.writes && model.can_keep_writes)) {
-      request.step = {"1", true, true};
-      body["parameters"] = {{"sequence_id", 1}, {"sequence_start", true}, {"sequence_end", true}};
+      // An id that no client is likely to have live.
+      constexpr int kId = 2'000'000'011;
+      request.step = {std::to_string(kId), true, true};
+      body["parameters"] = {{"sequence_id", kId}, {"sequence_start", true}, {"sequence_end", true}};
     }
     try {
       model.check(method, binding.arrange(request));

@@ -17,11 +17,12 @@ constexpr const char* kPageStart = R"(<!doctype html>
 :root { color-scheme: light dark }
 body { font: 15px system-ui, sans-serif; margin: 2rem auto; max-width: 72rem; padding: 0 1rem }
 table { border-collapse: collapse; width: 100% }
-th, td { padding: .35rem .6rem; text-align: right; font-variant-numeric: tabular-nums }
-th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
+th, td { padding: .35rem .6rem; text-align: right; font-variant-numeric: tabular-nums;
+         white-space: nowrap }
+th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere }
 tbody { border-top: 1px solid #8886 }
 pre { margin: .2rem 0; font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere }
-.command { background: #8882; padding: .4rem; user-select: all }
+.command { background: #8882; padding: .4rem; user-select: all; word-break: break-all }
 .problem { color: #d1403a }
 </style>
 <h1>torchrig</h1>
@@ -89,7 +90,7 @@ HttpReply status_page(const ServerReport& report, Repository& repository, const 
              report.capacity_bytes > 0 ? " of " + format_bytes(report.capacity_bytes) : "",
              ". Workers replaced: ", report.worker_restarts,
              ".\n<table><thead><tr><th>Model<th>Version<th>In memory<th>Requests<th>Failed"
-             "<th>A second<th>Mean, ms<th>99%, ms<th>Waiting<th>Sequences\n");
+             "<th>Requests/s<th>Mean, ms<th>99%, ms<th>Waiting<th>Sequences\n");
   for (size_t i = 0; i < std::min(report.versions.size(), kMostRowsOnPage); ++i) {
     const VersionReport& each = report.versions[i];
     const RequestStatistics& requests = each.requests;

@@ -184,6 +184,9 @@ void FileModel::warm(bool pins) {
     }
     workers->remember(remote_, nullptr);
   }
+  if (!is_warm_)
+    host_.log().write(LogLevel::Info, "warm", name_,
+                      is_pinned_ ? "A version is warm, and pinned." : "A version is warm.");
   is_warm_ = true;
 }
 

@@ -171,10 +171,10 @@ std::vector<std::string> ModelFolder::names(PassedOver& passed_over) const {
       names.insert(entry.stem());
     } else if (looks_like_a_model(entry)) {
       passed_over[entry] =
-          FileStamp::of(path_ / entry)
-              ? "only exported programs (.pt2) and TorchScript (.pt) are served, with names of 250 "
-                "bytes at most. Export the model with torchrig.export()."
-              : "it is no file, or a link that leads to none.";
+          !FileStamp::of(path_ / entry)  ? "it is no file, or a link that leads to none."
+          : !is_model_name(entry.stem()) ? "a model's name has 250 bytes at most."
+                                         : "only exported programs (.pt2) and TorchScript (.pt) "
+                                           "are served. Export the model with torchrig.export().";
     }
   }
   return {names.begin(), names.end()};

@@ -108,9 +108,10 @@ std::optional<Scheduler::Turn> Scheduler::take(int runner, const std::stop_token
   return turn;
 }
 
-Seconds Scheduler::time_for_batch(const Model& model) const {
+Seconds Scheduler::time_for_batch(const Model& model, const Cost& cost) const {
   const Seconds limit = options_.call_limit;
-  Seconds most = limit / 4;
+  // Past two calls' time, a larger batch gains little, and a model that is seldom used would wait.
+  Seconds most = std::min(limit / 4, std::max(limit / 100, 2 * cost.shortest));
   const auto now = options_.now();
   for (const Model* other : recent_) {
     if (other == &model || (other->waiting == 0 && now - other->last_use > kInUse)) continue;
@@ -126,7 +127,7 @@ void Scheduler::fill(std::vector<Request>& batch, int64_t most_rows) {
   Model& model = models_.at(batch[0].model);
   const auto cost = model.costs.find(batch[0].method);
   if (model.ready.empty() || cost == model.costs.end()) return;
-  const Seconds time = time_for_batch(model);
+  const Seconds time = time_for_batch(model, cost->second);
   int64_t rows = rows_of(batch[0].inputs);
   double elements = count_elements(batch[0]);
   model.waiting -= static_cast<int64_t>(std::erase_if(model.ready, [&](Request& other) {
@@ -148,8 +149,11 @@ void Scheduler::record_call(std::span<const Request* const> batch, ServerClock::
   double elements = 0;
   for (const Request* request : batch) elements += count_elements(*request);
   const std::scoped_lock lock(mutex_);
-  models_.at(batch[0]->model).costs[batch[0]->method] = {Seconds(time) / elements,
-                                                         Seconds(time) / batch.size()};
+  Cost& cost = models_.at(batch[0]->model)
+                   .costs.try_emplace(batch[0]->method, Cost{{}, {}, time})
+                   .first->second;
+  cost = {Seconds(time) / elements, Seconds(time) / batch.size(),
+          std::min<Seconds>(cost.shortest, time)};
 }
 
 void Scheduler::keep_to_one_runner(const std::string& model) {

@@ -25,8 +25,8 @@ struct SchedulerOptions {
 /// Models share the runners by time, by start-time fair queueing. Each has a virtual time, which
 /// grows by what its turns take, and the model with the least goes next. One that was idle starts
 /// from the virtual time of the latest turn, so it saves up nothing, and waits for one turn at
-/// most. A turn cannot be interrupted, so batches are kept short while a quick model is in use. A
-/// request's priority counts only within its model, since clients choose it.
+/// most. A turn cannot be interrupted, so batches are kept short, and shorter while a quick model
+/// is in use. A request's priority counts only within its model, since clients choose it.
 class Scheduler : Immovable {
  public:
   /// One runner's use of one model, which starts with this request.
@@ -73,6 +73,8 @@ class Scheduler : Immovable {
   struct Cost {
     Seconds for_element;
     Seconds for_request;
+    /// Of all its calls so far.
+    Seconds shortest;
   };
   struct Model;
   using Turns = std::multimap<Seconds, Model*>;
@@ -94,7 +96,7 @@ class Scheduler : Immovable {
 
   void make_ready(std::optional<Request> request);
   void requeue(Model& model);
-  Seconds time_for_batch(const Model& model) const;
+  Seconds time_for_batch(const Model& model, const Cost& cost) const;
   void tidy_at(ServerClock::time_point now);
 
   const SchedulerOptions options_;
