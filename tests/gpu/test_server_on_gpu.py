@@ -30,6 +30,15 @@ def counting(net, x):
     return x * 0 + net.total
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, input):
+        return input * 0 + self.total.add_(1)
+
+
 @pytest.fixture(scope="module")
 def serve(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("models")
@@ -40,7 +49,9 @@ def serve(tmp_path_factory, device):
     command("torchrig", "quantize", folder / "embedder.pt2", folder / "int8.pt2")
     put(Lambda(counting), folder / "counter.pt2")
     (folder / "counter.json").write_text('{"shared_state": true}')
+    put(Lambda(counting), folder / "own.pt2")
     if hasattr(torch.jit, "script"):
+        torch.jit.script(Counting()).save(folder / "own_script.pt")
         torch.jit.script(embedder()).save(folder / "script.pt")
     options = [*put_faulty(folder), "--device", device, "--capacity", 3 * MODEL_BYTES]
     return lambda workers: Served(folder, *options, "--workers", workers)
@@ -55,6 +66,12 @@ def test_models_that_evict_each_other_or_stream_answer_as_in_python(serve, worke
         assert server.metric("evictions_total") > 10
         counts = [output_in(server.infer("counter", torch.ones(1, 4)))[0, 0] for _ in range(3)]
         assert counts == [1, 2, 3]
+        for name in ["own", "own_script"][: 1 + hasattr(torch.jit, "script")]:
+            steps = [
+                server.step(name, each, torch.ones(1, 4), start=i < 2)
+                for i, each in enumerate([1, 2, 1, 1, 2])
+            ]
+            assert [output_in(each)[0, 0] for each in steps] == [1, 1, 2, 3, 2]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -191,3 +191,25 @@ def test_a_request_that_hangs_fails_none_of_its_batch(tmp_path):
     with Served(tmp_path, *put_faulty(tmp_path), "--call-timeout", 1) as server:
         inputs = [torch.ones(1, 4), sleeping(1_000_000), torch.ones(1, 4)]
         assert [status for status, _ in all_waiting(server, "faulty", inputs)] == [200, 500, 200]
+
+
+class Running(nn.Module):
+    def forward(self, input, total):
+        return input + total, input + total
+
+
+def test_the_steps_of_different_sequences_are_batched(tmp_path):
+    rows = {0: torch.export.Dim("rows")}
+    put(Running(), tmp_path / "sum.pt2", (torch.ones(2, 4), torch.ones(2, 4)), (rows, rows))
+    (tmp_path / "sum.json").write_text('{"state": [{"input": "total", "output": "output.1"}]}')
+    with Served(tmp_path, *put_faulty(tmp_path), "--call-timeout", 10_000) as server:
+        for count in (1, 2, 3):
+            slow = server.start_infer("faulty", sleeping(200))
+            rows = [torch.full((1 + i % 2, 4), float(i)) for i in range(8)]
+            steps = [
+                server.start_step("sum", i + 1, x, start=count == 1) for i, x in enumerate(rows)
+            ]
+            for x, step in zip(rows, steps, strict=True):
+                assert torch.equal(output_in(answer_on(step)), count * x)
+            assert answer_on(slow)[0] == 200
+        assert server.statistics("sum")["execution_count"] < 12
