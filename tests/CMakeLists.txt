@@ -35,6 +35,8 @@ if(TORCHRIG_BUILD_SERVER)
   add_library(faulty_operators MODULE server/faulty_operators.cpp)
   target_link_libraries(faulty_operators PRIVATE torch)
   target_compile_options(faulty_operators PRIVATE -O0)
+  add_library(slow_disk MODULE server/slow_disk.cpp)
+  target_compile_options(slow_disk PRIVATE -U_FORTIFY_SOURCE)
 endif()
 
 # One program has these on the shared library, as users do. The simulated device needs the objects.

@@ -4,6 +4,7 @@ import json
 import re
 import resource
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,6 +144,13 @@ def test_native_code_needs_a_flag_and_a_signature(tmp_path):
         }
         (tmp_path / "native.json").write_text(json.dumps(signature))
         assert_gives(server, "native", mlp(0))
+        assert (
+            "no state apart" in server.step("native", 1, torch.ones(2, 4), start=True)[1]["error"]
+        )
+        # A worker that is killed could not remove its unpacked copy.
+        mapped = Path(f"/proc/{server.workers()[0]}/maps").read_text().splitlines()
+        copies = [line for line in mapped if "aotinductor" in line]
+        assert copies and all(line.endswith("(deleted)") for line in copies)
 
 
 @both_ways

@@ -147,3 +147,4 @@ def test_no_answer_is_wrong_while_workers_are_killed_and_files_replaced(tmp_path
             storm.kill_a_worker()
     assert storm.faults() == []
     assert storm.right > 1000 and storm.kills > 3 and storm.evictions > 100
+    assert storm.steps > 100
