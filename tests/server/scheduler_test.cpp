@@ -209,6 +209,18 @@ TEST_F(Scheduling, AFailedStepCanBeTriedAgainButIsNeverSkipped) {
   EXPECT_EQ(run()[0].state, nullptr);
 }
 
+TEST_F(Scheduling, AStepThatHasWaitedTooLongCanBeSentAgain) {
+  scheduler_.add(step("a", 0, true));
+  scheduler_.advance(run()[0], state_of(10));
+  const Request late = step("a", 1);
+  scheduler_.add(late);
+  dynamic_cast<IdleResponder&>(*late.responder).has_left = true;
+  EXPECT_EQ(scheduler_.add(step("a", 2)).size(), 1);
+  const Request again = run()[0];
+  EXPECT_EQ(label_of(again), 2);
+  EXPECT_NE(again.state, nullptr);
+}
+
 TEST_F(Scheduling, AStepThatFindsTheQueueFullEndsTheStepsAfterIt) {
   scheduler_.add(step("a", 0, true));
   add("m", 499);

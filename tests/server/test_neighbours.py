@@ -120,7 +120,7 @@ def test_a_huge_answer_is_refused_and_an_error_shows_no_internals(serve, tmp_pat
         before = figure(server.pid, "VmHWM")
         for rows in 1_000_000, 50_000_000 if workers else 3_000_000:
             status, answer = server.infer("mean", torch.ones(rows, 0))
-            assert status == 413 and "past the limit of 8.0 MiB" in answer["error"]
+            assert status == 413 and "past the limit of 4.0 MiB" in answer["error"]
         assert figure(server.pid, "VmHWM") - before < 50 << 20
         error = server.infer("greedy", ROW)[1]["error"]
         assert "allocate" in error and not re.search(r"frame #|\.cpp|\.so|0x", error)

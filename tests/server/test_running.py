@@ -84,6 +84,23 @@ def test_a_warm_models_new_version_takes_traffic_once_it_is_warm(tmp_path):
         assert server.metric("loads_total", model="m") == 4 and is_ready(server)
 
 
+def test_a_warm_version_answers_while_its_successor_is_broken(tmp_path):
+    put(mlp(1), tmp_path / "m/1/model.pt2")
+    (tmp_path / "m/config.pbtxt").write_text("model_warmup {}")
+    with Served(tmp_path) as server:
+        wait_until(lambda: "is warm" in server.err, "the warming")
+        (tmp_path / "m/2").mkdir()
+        (tmp_path / "m/2/model.pt2").write_text("half")
+        wait_until(lambda: "Version 2 cannot be served" in server.err, "the try")
+        assert_gives(server, "m", mlp(1))
+        assert is_ready(server)
+        put(mlp(2), tmp_path / "m/2/model.pt2")
+        wait_until(lambda: server.infer("m", ROW)[1]["model_version"] == "2", "the successor")
+        (tmp_path / "m/2/model.pt2").unlink()
+        (tmp_path / "m/1/model.pt2").unlink()
+        wait_until(lambda: server.infer("m", ROW)[0] == 404, "the model's end")
+
+
 def test_what_looks_like_a_model_and_is_passed_over_is_named(tmp_path):
     put(mlp(0), tmp_path / "a.pt2")
     reasons = {

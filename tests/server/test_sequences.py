@@ -4,12 +4,13 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 import tritonclient.http as triton
 from processes import wait_until
-from serving import Served, assert_gives, body_of, mlp, output_in, put
+from serving import Served, answer_on, assert_gives, body_of, mlp, output_in, put
 from torch import nn
 from torch.export import Dim
 
@@ -191,6 +192,29 @@ def test_a_nested_state_may_grow_with_tritons_client(server):
             for i, sequence in enumerate([5, "five", 5, 5, "five"])
         ]
     assert sums == [1, 1, 2, 3, 2]
+
+
+def test_a_large_step_is_not_passed_by_a_small_one(server):
+    padded = json.dumps(body_of(input=ROW) | {"parameters": {"sequence_id": 9}}) + " " * 30_000_000
+    assert server.step("growing", 9, ROW, start=True)[0] == 200
+    large = server.start("/v2/models/growing/infer", padded)
+    # Once it has all been read, the server decodes it for much longer than this takes.
+    wait_until(lambda: not unread_bytes(server.port), "the large step's arrival")
+    small = server.step("growing", 9, ROW, end=True)
+    assert [output_in(each)[0, 0] for each in (answer_on(large), small)] == [2, 3]
+
+
+def unread_bytes(port):
+    """In the system's queues, on both sides of the loopback connections to that port."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    mine = [row for row in rows if f":{port:04X}" in (row[1][-5:], row[2][-5:])]
+    return sum(int(count, 16) for row in mine for count in row[4].split(":"))
+
+
+def test_a_state_for_many_rows_is_refused_before_it_is_made(folder):
+    with Served(folder, "--workers", 0, "--max-state", "1MiB") as server:
+        status, answer = server.step("policy", 1, torch.ones(2000, 4), start=True)
+        assert status == 413 and "--max-state" in answer["error"]
 
 
 def test_state_outlives_workers_and_has_a_limit(folder):

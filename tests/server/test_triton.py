@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -79,7 +80,7 @@ def infer(server, model, **inputs):
     return server.ask(f"/v2/models/{model}/infer", body_of(**inputs))
 
 
-@pytest.mark.parametrize("names", [("b", "a"), ("IN__1", "IN__0"), ("b", "first"), ("y", "a")])
+@pytest.mark.parametrize("names", [("b", "a"), ("IN__1", "IN__0"), ("b", "IN__0")])
 def test_inputs_bind_by_name_or_index_before_position(server, add, names):
     outputs = tensor("output", "SUM__1", "[1]", "reshape { shape: [] }") + tensor(
         "output", "OUT__0"
@@ -138,16 +139,31 @@ def test_the_version_policy_is_followed(server, add, policy, versions):
         (tensor("input", "x") + tensor("input", "y"), 'the described "y" has no place'),
         (tensor("input", "input") + tensor("input", "X__0"), "two of its described inputs"),
         ('input { name: "x" data_type: TYPE_STRING dims: 1 }', "a type of numbers"),
+        (tensor("output", "b__1") + tensor("output", "a"), "with __N, or none"),
+        (tensor("input", "ARGS[0]"), "Use INPUT__N"),
         ('parameters { key: "OTHER" }', '"OTHER"'),
         ("max_batch_size: eight", "must be a whole number"),
         ("input [ {", "the end of the file"),
         ("a {" * 1000, "limit of 32 levels"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_what_is_not_followed_refuses_the_model_by_name(server, add, config, message):
     status, answer = server.infer(add(config, mlp(0)), ROW)
     assert status == 503 and message in answer["error"]
+
+
+def test_what_triton_would_read_otherwise_is_followed_or_refused(server, add, folder):
+    model = add(tensor("input", "b") + tensor("input", "first"), Difference())
+    assert "point to different arguments" in infer(server, model, b=ROW, first=ROW)[1]["error"]
+    add('platform: "pytorch_libtorch"', mlp(0))
+    put(mlp(1), folder / model / "1/model.pt2")
+    assert_gives(server, model, mlp(0))
+    shutil.rmtree(folder / model)
+    add('default_model_filename: "net.pt" batch_input {}', mlp(0), file="net.pt")
+    assert [
+        "batch_input" in each["reason"] for each in server.index() if each["name"] == model
+    ] == [True]
 
 
 def test_sequences_with_controls_and_implicit_state(server, add):

@@ -43,7 +43,7 @@ SchedulerOptions scheduler_options(const ServerOptions& options,
 Service::Service(const ServerOptions& options, const std::optional<FolderOptions>& folder)
     : options_(checked_options(options)),
       host_(folder ? std::make_unique<ModelHost>(*folder,
-                                                 kLargestBodiesAtOnce * options.max_body_bytes)
+                                                 kLargestAnswerInBodies * options.max_body_bytes)
                    : nullptr),
       repository_(host_.get()),
       scheduler_(scheduler_options(options, folder)),

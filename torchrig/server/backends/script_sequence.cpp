@@ -42,13 +42,12 @@ bool have_the_same_parts(const c10::IValue& a, const c10::IValue& b) {
 }  // namespace
 
 ScriptSequence::ScriptSequence(const ModuleTree& tree, const Tensors& state) {
-  std::unordered_set<const void*> parameters;
   for (const ModuleTree::Slot& slot : tree.slots) {
-    if (slot.is_parameter) parameters.insert(storage_of(slot.tensor));
+    if (slot.is_parameter) parameters_.insert(storage_of(slot.tensor));
   }
   const auto stays = [&](const c10::IValue& part) {
     return part.isObject() ||
-           (is_defined_tensor(part) && parameters.contains(storage_of(part.toTensor())));
+           (is_defined_tensor(part) && parameters_.contains(storage_of(part.toTensor())));
   };
   std::unordered_set<const void*> seen;
   for (const ModuleTree::Node& node : tree.nodes) {
@@ -92,10 +91,16 @@ ScriptSequence::ScriptSequence(const ModuleTree& tree, const Tensors& state) {
 
 Tensors ScriptSequence::save() const {
   std::vector<c10::IValue> values;
+  Memo kept;
   for (const Slot& slot : slots_) {
     const c10::IValue& value = slot.object->getSlot(slot.index);
     if (slot.is_state) {
-      values.push_back(value);
+      // A parameter that it has taken as a value may not have arrived, and only an operator waits.
+      for (const c10::IValue& part : parts_of(value)) {
+        if (part.isTensor() && !parameters_.contains(storage_of(part.toTensor())))
+          kept[part] = part;
+      }
+      values.push_back(value.deepcopy(kept));
     } else if (!have_the_same_parts(value, slot.original)) {
       throw StatusError(Status::Unavailable, "The model changes its attribute ",
                         quote(slot.object->type()->getAttributeName(slot.index)),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <unordered_set>
 
 #include "torchrig/core/scope.h"
 #include "torchrig/module/tree.h"
@@ -33,6 +34,7 @@ class ScriptSequence : Immovable {
     bool is_state = false;
   };
 
+  std::unordered_set<const void*> parameters_;
   std::deque<Slot> slots_;
 };
 

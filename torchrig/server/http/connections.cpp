@@ -79,6 +79,10 @@ class BodyRoom : Immovable {
     return false;
   }
 
+  void shrink_to(uint64_t bytes) {
+    if (bytes < bytes_) total_ -= std::exchange(bytes_, bytes) - bytes;
+  }
+
  private:
   std::atomic<uint64_t>& total_;
   uint64_t most_;
@@ -335,6 +339,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     room_ = is_promised ? call_->answer_room
                         : std::make_shared<BodyRoom>(server_.answer_bytes, server_.options);
     call_.reset();
+    room_->shrink_to(reply.body.size());
     if (!is_promised && !room_->grow_to(reply.body.size()))
       reply = error_reply(no_room_for("answers"));
     keeps_alive_ = keeps_alive_ && !server_.is_draining;

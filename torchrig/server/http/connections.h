@@ -13,6 +13,8 @@ namespace torchrig::detail {
 
 /// Large requests, and large answers, share room for this many of the largest bodies.
 constexpr int64_t kLargestBodiesAtOnce = 8;
+/// So that one answer that is never read leaves room for others.
+constexpr int64_t kLargestAnswerInBodies = kLargestBodiesAtOnce / 2;
 
 struct HttpOptions {
   std::string host;

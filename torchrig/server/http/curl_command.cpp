@@ -21,10 +21,9 @@ std::string curl_command(const std::string& url, const std::string& name, const 
                          const ServedMethod& method, bool has_token) {
   constexpr int64_t kMostValues = 256;
   const Binding& binding = method.binding;
-  const bool has_types =
-      !binding.takes_others && std::ranges::all_of(binding.inputs, &InputPort::has_type);
+
   // A free size may have a least value, or have to be even.
-  for (int64_t free = 1; free <= 16 && has_types && method.problem.empty(); ++free) {
+  for (int64_t free = 1; free <= 16 && binding.has_types() && method.problem.empty(); ++free) {
     Request request{.model = name};
     Json body{{"inputs", Json::array()}};
     double values = 0;
@@ -38,7 +37,7 @@ std::string curl_command(const std::string& url, const std::string& name, const 
                                 {"data", std::vector(c10::multiply_integers(shape), 1)}});
       request.inputs.emplace_back(own, at::ones(shape, dtype));
     }
-    if (binding.has_state() || (method.writes && model.can_keep_writes)) {
+    if (model.needs_sequence(method)) {
       // An id that no client is likely to have live.
       constexpr int kId = 2'000'000'011;
       request.step = {std::to_string(kId), true, true};

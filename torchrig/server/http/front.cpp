@@ -108,16 +108,33 @@ void Front::handle(const std::shared_ptr<HttpCall>& call) {
     if (route.kind == Live || route.kind == Ready)
       return call->answer(
           health_reply(health_.why_not_live(), health_.why_not_ready(), route.kind == Ready));
-    if (route.kind == Infer && !call->is_compressed && std::ssize(call->body) <= kQuickBody)
-      return answer(std::move(route), call);
+    if (route.kind == Infer) return decode(std::move(route), call);
     // Each kind of request has one helper at a time, so none can take them all.
     static constexpr std::array<char, 16> kOwners{};
-    helpers_.run(&kOwners[static_cast<size_t>(route.kind)], false, [this, route, call] {
-      answer_errors(*call, [&] {
-        if (call->is_given_up()) throw given_up();
-        answer(route, call);
-      });
+    helpers_.run(&kOwners[static_cast<size_t>(route.kind)], false,
+                 [this, route, call] { answer_late(route, call); });
+  });
+}
+
+// A small request follows a large one for its model to the decoder, so that steps keep their order.
+void Front::decode(Route route, const std::shared_ptr<HttpCall>& call) {
+  const std::string name = route.model.substr(0, route.model.find(':'));
+  const bool is_quick = !call->is_compressed && std::ssize(call->body) <= kQuickBody;
+  const bool waits = at_decoder_.withLock(
+      [&](auto& counts) { return (!is_quick || counts.contains(name)) && ++counts[name] > 0; });
+  if (!waits) return answer(std::move(route), call);
+  decoder_.run(this, false, [this, name, route = std::move(route), call] {
+    answer_late(route, call);
+    at_decoder_.withLock([&](auto& counts) {
+      if (--counts[name] == 0) counts.erase(name);
     });
+  });
+}
+
+void Front::answer_late(const Route& route, const std::shared_ptr<HttpCall>& call) {
+  answer_errors(*call, [&] {
+    if (call->is_given_up()) throw given_up();
+    answer(route, call);
   });
 }
 
@@ -166,7 +183,7 @@ void Front::enqueue(const Route& route, const std::shared_ptr<HttpCall>& call) {
   request.arrival = call->arrival;
   request.responder =
       std::make_shared<InferResponder>(call, route.full_name(), std::move(body.form),
-                                       kLargestBodiesAtOnce * options_.max_body_bytes, encoder_);
+                                       kLargestAnswerInBodies * options_.max_body_bytes, encoder_);
   if (fault) return refuse(request, *fault, repository_);
   if (body.timeout_us > 0) call->limit_wait(std::chrono::microseconds(body.timeout_us));
   for (const auto& [refused, error] : scheduler_.add(std::move(request)))
@@ -195,7 +212,8 @@ void Front::control_model(const Route& route, const HttpCall& call) {
     bad_request(
         "The server loads only what is in its folder, and takes no configuration or files from a "
         "client.");
-  loads ? repository_.warm(route.model, /*pins=*/false) : repository_.evict(route.model);
+  loads ? repository_.warm(route.model, /*pins=*/false, /*again=*/true)
+        : repository_.evict(route.model);
 }
 
 ServerReport Front::report_on(const Route& route) {

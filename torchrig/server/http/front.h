@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/Synchronized.h>
+
 #include "torchrig/pool/executor.h"
 #include "torchrig/server/http/report.h"
 #include "torchrig/server/http/routes.h"
@@ -29,6 +31,8 @@ class Front : Immovable {
   void handle(const std::shared_ptr<HttpCall>& call);
 
  private:
+  void decode(Route route, const std::shared_ptr<HttpCall>& call);
+  void answer_late(const Route& route, const std::shared_ptr<HttpCall>& call);
   void answer(Route route, const std::shared_ptr<HttpCall>& call);
   void split_off_method(Route& route);
   void enqueue(const Route& route, const std::shared_ptr<HttpCall>& call);
@@ -42,7 +46,10 @@ class Front : Immovable {
   Scheduler& scheduler_;
   ModelHost* host_;
   Health health_;
+  /// How many requests each model has there.
+  c10::Synchronized<std::map<std::string, int>> at_decoder_;
   Executor encoder_{1};
+  Executor decoder_{1};
   Executor helpers_{3};
 };
 

@@ -36,6 +36,13 @@ void append_numbers(const at::Tensor& tensor, std::string& text) {
   }
 }
 
+// Each answer has several names, and Json's serialiser takes long to set up.
+std::string json_string(const std::string& text) {
+  const bool is_plain = std::ranges::all_of(
+      text, [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; });
+  return is_plain ? '"' + text + '"' : json_text(text);
+}
+
 // Each list ends in a comma until it is closed.
 void close_list(std::string& text) {
   if (text.back() == ',') text.pop_back();
@@ -45,7 +52,7 @@ void close_list(std::string& text) {
 void append_output(const std::string& name, const at::Tensor& tensor, bool is_binary,
                    std::string& text) {
   const std::string_view datatype = datatype_name(tensor.scalar_type());
-  text += R"({"name":)" + json_text(name) + R"(,"datatype":")";
+  text += R"({"name":)" + json_string(name) + R"(,"datatype":")";
   text += datatype;
   text += R"(","shape":[)";
   for (const int64_t size : tensor.sizes()) text += std::to_string(size) + ',';
@@ -114,11 +121,11 @@ int64_t most_reply_bytes(const AnswerForm& form, const TensorsByName& outputs) {
 
 HttpReply encode_reply(const AnswerForm& form, const std::string& model, const std::string& version,
                        const TensorsByName& outputs) {
-  HttpReply reply{.body = R"({"model_name":)" + json_text(model) + R"(,"model_version":)" +
-                          json_text(version)};
+  HttpReply reply{.body = R"({"model_name":)" + json_string(model) + R"(,"model_version":)" +
+                          json_string(version)};
   // Pages that stay untouched take no memory, and a string that grew would be there twice.
   reply.body.reserve(most_reply_bytes(form, outputs));
-  if (form.id) reply.body += R"(,"id":)" + json_text(*form.id);
+  if (form.id) reply.body += R"(,"id":)" + json_string(*form.id);
   reply.body += R"(,"outputs":[)";
   std::vector<at::Tensor> binary;
   for (const auto& [name, is_binary] : wanted_outputs(form, outputs)) {

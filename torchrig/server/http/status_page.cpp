@@ -50,8 +50,7 @@ std::string methods_html(const VersionReport& version, const ServedModel& model,
   std::string html;
   for (const ServedMethod& method : model.methods) {
     if (!method.problem.empty()) continue;
-    const bool has_types = std::ranges::all_of(method.binding.inputs, &InputPort::has_type) &&
-                           !method.binding.takes_others;
+    const bool has_types = method.binding.has_types();
     const std::string name =
         method.name == model.main_method ? version.name : version.name + ':' + method.name;
     html += concat(

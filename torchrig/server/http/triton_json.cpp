@@ -121,8 +121,7 @@ Json config_json(const std::string& name, const ServedModel& model, const Served
   }
   for (const ServedTensor& output : method.outputs)
     config["output"].push_back(config_of_tensor(output, max_batch_size > 0));
-  if (model.sequencing == ServedModel::Sequencing::Kept &&
-      (model.has_own_state || method.binding.has_state())) {
+  if (model.needs_sequence(method)) {
     config["sequence_batching"] = {{"max_sequence_idle_microseconds",
                                     model.sequence_idle_time / std::chrono::microseconds(1)}};
   } else if (method.is_batched) {

@@ -42,6 +42,8 @@ struct Description {
   int64_t max_batch_size = 0;
   std::vector<InputPort> controls;
   std::string filename;
+  /// Whether model.pt comes before model.pt2.
+  bool prefers_script = false;
   VersionPolicy versions;
 };
 

@@ -37,6 +37,8 @@ FileModel::FileModel(ModelHost& host, std::string name, const VersionFiles& file
   try {
     bind_methods(*this, file.kind, std::move(facts), description);
     choose_sequencing(description);
+    for (ServedMethod& each : methods)
+      each.binding.most_state_bytes = host.options().max_state_bytes / 4;
   } catch (const Error& error) {
     fail_on(file.path, error.what());
   }

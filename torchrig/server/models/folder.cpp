@@ -77,11 +77,10 @@ ModelFolder::Choice ModelFolder::choice_in(const fs::path& config, const FileSta
   if (choice.stamp == stamp) return choice;
   try {
     const Description description = Description::read_triton_config(config);
-    return choice = {stamp, description.filename, description.versions};
-  } catch (const Error&) {
-    // Loading any version gives the reason.
+    return choice = {stamp, description.filename, description.versions, description.prefers_script};
+  } catch (const Error& error) {
     choices_.erase(config);
-    return {};
+    return {.problem = reason_for_clients(error)};
   }
 }
 
@@ -93,6 +92,10 @@ std::vector<VersionFiles> ModelFolder::versions_in_folder(const std::string& nam
   const Choice choice = choice_in(config, config_stamp);
   const auto file_in = [&](const fs::path& place,
                            const std::string& version) -> std::optional<VersionFiles> {
+    if (const FileStamp script = choice.prefers_script && choice.filename.empty()
+                                     ? FileStamp::of(place / "model.pt")
+                                     : FileStamp())
+      return VersionFiles{version, place / "model.pt", script};
     if (choice.filename.empty()) return file_at(place / "model", version);
     const FileStamp stamp = FileStamp::of(place / choice.filename);
     return stamp ? std::optional(VersionFiles{version, place / choice.filename, stamp})
@@ -119,7 +122,9 @@ std::vector<VersionFiles> ModelFolder::versions_in_folder(const std::string& nam
     all.push_back(std::move(*own));
   }
   if (all.empty() && config_stamp)
-    passed_over[name] = "it has a config.pbtxt, but no version with a " + wanted + '.';
+    passed_over[name] = !choice.problem.empty()
+                            ? choice.problem
+                            : "it has a config.pbtxt, but no version with a " + wanted + '.';
   std::ranges::sort(all, std::greater(), [](const VersionFiles& files) {
     return std::pair(files.version.size(), files.version);
   });

@@ -44,6 +44,9 @@ class ModelFolder : Immovable {
     FileStamp stamp = {};
     std::string filename = {};
     Description::VersionPolicy policy = {};
+    bool prefers_script = false;
+    /// Why it cannot be followed, if so. It then chooses nothing.
+    std::string problem = {};
   };
 
   Choice choice_in(const std::filesystem::path& config, const FileStamp& stamp);

@@ -28,7 +28,7 @@ bool is_container(const MethodFacts::Input& input) {
 }
 
 // Sets the targets of described inputs.
-void aim_inputs(std::vector<InputPort>& ports, const MethodFacts& facts) {
+void aim_inputs(std::vector<InputPort>& ports, const MethodFacts& facts, bool is_tritons) {
   const auto& own = facts.inputs;
   const bool takes_keys =
       std::ranges::count_if(own, &MethodFacts::Input::is_dict) == 1 && own[0].is_dict;
@@ -58,6 +58,14 @@ void aim_inputs(std::vector<InputPort>& ports, const MethodFacts& facts) {
     } else if (const auto place = index_in_name(name)) {
       aim(port, name_at(port, *place));
     }
+  }
+  // If one name says nothing, Triton goes by position for all.
+  const bool has_plain_name = std::ranges::count(ports, "", &InputPort::target) > 0;
+  for (size_t i = 0; is_tritons && has_plain_name && i < ports.size(); ++i) {
+    if (!ports[i].target.empty() && ports[i].target != name_at(ports[i], i))
+      fail("the name of its input ", quote(ports[i].served.name),
+           " and its position in config.pbtxt "
+           "point to different arguments. Name all inputs after their arguments, or all with __N.");
   }
   size_t next = 0;
   for (InputPort& port : ports) {
@@ -93,7 +101,7 @@ class MethodBinder {
       for (size_t i = 0; InputPort& port : binding_.inputs)
         port.target = std::to_string(index_in_name(port.served.name).value_or(i++));
     } else if (is_described) {
-      aim_inputs(binding_.inputs, facts_);
+      aim_inputs(binding_.inputs, facts_, description_.is_tritons);
     }
     method.outputs = shown_outputs();
     method.binding = std::move(binding_);
@@ -119,9 +127,15 @@ class MethodBinder {
     binding_.shows_others = !(facts_.is_main && description_.outputs);
     if (binding_.shows_others) return;
     binding_.outputs = description_.outputs.value_or(binding_.outputs);
-    for (size_t i = 0; OutputPort& port : binding_.outputs) {
+    const bool has_plain_name = std::ranges::any_of(
+        binding_.outputs, [](const OutputPort& port) { return !index_in_name(port.served.name); });
+    for (size_t i = 0; i < binding_.outputs.size(); ++i) {
+      OutputPort& port = binding_.outputs[i];
       port.place = index_in_name(port.served.name).value_or(i);
-      ++i;
+      if (has_plain_name && port.place != i)
+        fail("the name of its output ", quote(port.served.name),
+             " and its position in the description differ. End all of their names with __N, or "
+             "none.");
     }
     binding_.counts_outputs = !description_.is_tritons && description_.state.empty();
   }
@@ -200,8 +214,7 @@ class MethodBinder {
   void choose_batching(ServedMethod& method) const {
     const std::optional<int64_t> wanted =
         facts_.is_main || description_.max_batch == 1 ? description_.max_batch : std::nullopt;
-    require_servable({method.binding.client_inputs(), method.outputs,
-                      facts_.has_types && !wanted ? 1 : wanted.value_or(1)});
+    require_servable({method.binding.client_inputs(), method.outputs, wanted.value_or(1)});
     method.max_batch =
         std::min(wanted.value_or(description_.max_batch_size > 0 ? description_.max_batch_size
                                                                  : kUsualBatch),

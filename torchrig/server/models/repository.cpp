@@ -205,22 +205,22 @@ void Repository::drop_unused_programs(const std::shared_ptr<ModelRecord>& newest
   }
 }
 
-std::optional<Catalog::Found> Repository::find_warm(const std::vector<Located>& versions) {
-  if (const std::scoped_lock lock(mutex_); !kept_warm_.contains(versions[0].record->name))
-    return std::nullopt;
-  for (const Located& located : versions) {
-    Found found = found_in(located.record);
-    const auto* model = dynamic_cast<const FileModel*>(found.model.get());
-    if (model != nullptr && model->is_warm() && !model->is_outdated()) return found;
-  }
-  return std::nullopt;
+std::optional<Catalog::Found> Repository::find_warm(const std::string& name,
+                                                    const std::string& version) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = kept_warm_.find(name);
+  if (found == kept_warm_.end() || !found->second.model) return std::nullopt;
+  const auto& model = dynamic_cast<const FileModel&>(*found->second.model);
+  const bool serves = model.is_warm() && !model.is_outdated() && model.obstacle().empty() &&
+                      (version.empty() || version == found->second.tally->version);
+  return serves ? std::optional(found->second) : std::nullopt;
 }
 
 Catalog::Found Repository::find(const std::string& name, const std::string& version) {
+  if (std::optional<Found> warm = find_warm(name, version)) return std::move(*warm);
   for (int attempt = 0; attempt < 20; ++attempt) {
     try {
       const std::vector<Located> versions = locate(name, version);
-      if (std::optional<Found> warm = find_warm(versions)) return std::move(*warm);
       std::optional<Found> newest;
       for (const Located& located : versions) {
         std::unique_lock loading(located.record->loading, std::defer_lock);
@@ -242,10 +242,14 @@ Catalog::Found Repository::find(const std::string& name, const std::string& vers
                     " is being written. Try again.");
 }
 
-void Repository::warm(const std::string& name, bool pins) try {
+void Repository::warm(const std::string& name, bool pins, bool again) try {
+  if (host_ == nullptr) return static_cast<void>(locate(name, ""));
+  const std::optional<Found> before = find_warm(name, "");
+  const auto earlier = before ? std::dynamic_pointer_cast<FileModel>(before->model) : nullptr;
+  if (earlier && locate_all(name, nullptr).empty()) earlier->cool();
   const std::vector<Located> versions = locate(name, "");
-  if (host_ == nullptr) return;
   const auto cool_all_but = [&](const FileModel& chosen) {
+    if (earlier && earlier.get() != &chosen) earlier->cool();
     for (const Located& located : versions) {
       if (const auto other = file_model_of(*located.record); other && other.get() != &chosen)
         other->cool();
@@ -266,7 +270,11 @@ void Repository::warm(const std::string& name, bool pins) try {
     load(located, prepare);
     const auto model = file_model_of(*located.record);
     if (!model) continue;
-    if (!model->is_warm() || (pins && !model->is_pinned())) prepare(*model);
+    if (again || !model->is_warm() || (pins && !model->is_pinned())) prepare(*model);
+    // The one before is destroyed after the lock.
+    Found successor{located.record, model, {}};
+    if (const std::scoped_lock lock(mutex_); kept_warm_.contains(name))
+      std::swap(kept_warm_[name], successor);
     return cool_all_but(*model);
   }
   found_in(versions[0].record).ready();
@@ -279,9 +287,12 @@ void Repository::warm(const std::string& name, bool pins) try {
   throw StatusError(Status::Unavailable, problem_in(error, host_->options().folder));
 }
 
-void Repository::keep_warm(std::set<std::string> names) {
+void Repository::keep_warm(const std::set<std::string>& names) {
+  // Those that go are destroyed after the lock.
+  std::map<std::string, Found> old;
   const std::scoped_lock lock(mutex_);
-  kept_warm_ = std::move(names);
+  std::swap(old, kept_warm_);
+  for (const std::string& name : names) kept_warm_[name] = old[name];
 }
 
 void Repository::evict(const std::string& name) {

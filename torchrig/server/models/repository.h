@@ -39,17 +39,17 @@ class Repository : public Catalog, Immovable {
   /// Those whose programs are loaded.
   std::vector<std::shared_ptr<ModelRecord>> loaded() const;
 
-  /// Warms the newest version that loads, before that takes traffic. Throws a StatusError if none
-  /// can be warmed.
-  void warm(const std::string& name, bool pins);
-  /// The names for which only a version that is warm takes traffic, once there is one.
-  void keep_warm(std::set<std::string> names);
+  /// Warms the newest version that loads, before that takes traffic. `again` brings back weights
+  /// that were evicted since. Throws a StatusError if none can be warmed.
+  void warm(const std::string& name, bool pins, bool again);
+  /// The names whose warm model takes the traffic until another is warm, whatever is in the folder.
+  void keep_warm(const std::set<std::string>& names);
   /// Frees the weights of each version that is not pinned.
   void evict(const std::string& name);
 
  private:
   std::vector<Located> locate_all(const std::string& name, PassedOver* passed_over);
-  std::optional<Found> find_warm(const std::vector<Located>& versions);
+  std::optional<Found> find_warm(const std::string& name, const std::string& version);
   /// Needs the record's `loading`. `prepare` may be empty, and sees the model before any client.
   void load(const Located& located, const std::function<void(FileModel&)>& prepare);
   void drop_unused_programs(const std::shared_ptr<ModelRecord>& newest);
@@ -60,7 +60,8 @@ class Repository : public Catalog, Immovable {
   /// By name, and then by version.
   std::map<std::string, std::map<std::string, std::shared_ptr<ModelRecord>>> records_;
   std::vector<std::weak_ptr<ModelRecord>> loaded_;
-  std::set<std::string> kept_warm_;
+  /// By name. The model is null until one is warm.
+  std::map<std::string, Found> kept_warm_;
 };
 
 }  // namespace torchrig::detail

@@ -94,6 +94,8 @@ class ConfigReader {
       if (all_.filename.find_first_of("/\0", 0, 2) != std::string::npos)
         file->reject("must name a file in a version's folder");
     }
+    const TextField* platform = config_.find("platform");
+    all_.prefers_script = platform != nullptr && platform->text() == "pytorch_libtorch";
     all_.is_kept_warm = !config_.all("model_warmup").empty();
     return std::move(all_);
   }
@@ -136,6 +138,11 @@ class ConfigReader {
     tensor.refuse_flags({"is_shape_tensor", "is_non_linear_format_io", "allow_ragged_batch"});
     Port& port = (ports ? *ports : ports.emplace()).emplace_back();
     port.served = {tensor.at("name").text(), tensor.dtype(), shape_in(tensor, "dims")};
+    for (const char* start : {"ARGS[", "KWARGS[", "RESULT"}) {
+      if (port.served.name.starts_with(start) && port.served.name.find('[') != std::string::npos)
+        tensor.at("name").reject(
+            "follows the call's nesting, which torchrig does not. Use INPUT__N and OUTPUT__N");
+    }
     if (const TextField* reshape = tensor.find("reshape")) {
       const ServedShape shape = shape_in(ConfigMessage(*reshape, "shape"), "shape");
       if (std::ranges::count(shape, -1) != std::ranges::count(port.served.shape, -1) ||

@@ -92,14 +92,14 @@ void Upkeep::read_wishes(const std::vector<Repository::Located>& all) {
   kept_warm_ = std::move(kept);
   std::set<std::string> names;
   for (const auto& entry : kept_warm_) names.insert(entry.first);
-  repository_.keep_warm(std::move(names));
+  repository_.keep_warm(names);
 }
 
 // It loads programs only until one works.
 bool Upkeep::has_a_working_model(const std::vector<Repository::Located>& all) {
   const auto works = [&](const Repository::Located& each) {
     try {
-      return repository_.find(each.record->name, each.record->version).model != nullptr;
+      return repository_.find(each.record->name, "").model != nullptr;
     } catch (const StatusError&) {
       return false;
     }
@@ -115,7 +115,7 @@ void Upkeep::warm_all() {
   bool are_all_warm = true;
   for (const auto& [name, pins] : kept_warm_) {
     try {
-      repository_.warm(name, pins);
+      repository_.warm(name, pins, /*again=*/false);
       warming_problems_.erase(name);
     } catch (const StatusError& error) {
       const auto& options = host_.options();
@@ -126,7 +126,8 @@ void Upkeep::warm_all() {
                           concat("It cannot be warmed: ", error.what()));
     }
   }
-  is_preloaded_ = are_all_warm;
+  // For good, so that no one model's trouble takes the server from the others.
+  if (are_all_warm) is_preloaded_ = true;
 }
 
 // Summed over a second, since a busy pool moves thousands of models in one.

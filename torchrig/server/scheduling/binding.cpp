@@ -1,6 +1,7 @@
 #include "torchrig/server/scheduling/binding.h"
 
 #include <charconv>
+#include <numeric>
 
 #include <ATen/ATen.h>
 
@@ -83,6 +84,25 @@ at::Tensor sequence_input(const InputPort& port, const Request& request, int64_t
   return at::full(shape, id, port.served.dtype);
 }
 
+// Before anything is made for each row. A request can have many rows and no data.
+void require_few_rows(const Binding& binding, int64_t rows) {
+  if (binding.max_batch_size > 0 && (rows < 1 || rows > binding.max_batch_size))
+    bad_request("All inputs must have one first size, from 1 to the model's max_batch_size of ",
+                binding.max_batch_size, '.');
+  double bytes = 0;
+  for (const InputPort& port : binding.inputs) {
+    const auto& [name, dtype, shape] = port.served;
+    if (port.source == Source::Client || shape.empty() || shape[0] >= 0) continue;
+    bytes +=
+        std::abs(std::accumulate(shape.begin(), shape.end(),
+                                 static_cast<double>(at::elementSize(dtype)), std::multiplies()));
+  }
+  if (rows > 1 && bytes * static_cast<double>(rows) > static_cast<double>(binding.most_state_bytes))
+    throw StatusError(Status::TooLarge, "The state for ", rows, " rows would be past the limit of ",
+                      format_bytes(binding.most_state_bytes),
+                      ". Send fewer, or raise the server's --max-state.");
+}
+
 [[noreturn]] void reject_input(const Binding& binding, const char* fault, const std::string& name,
                                const char* more = "") {
   std::vector<std::string> all;
@@ -127,29 +147,25 @@ TensorsByName Binding::arrange(const Request& request) const {
   const int64_t rows = rows_of(given);
   TensorsByName all(inputs.size());
   for (const auto& [name, tensor] : given) {
-    const auto port = std::ranges::find_if(inputs, [&name = name](const InputPort& each) {
-      return each.served.name == name || each.target == name;
-    });
     if (find_tensor(given, name) != &tensor) reject_input(*this, "has the input ", name, " twice");
-    if (port == inputs.end() && takes_others) {
-      all.emplace_back(name, tensor);
-      continue;
-    }
-    const auto own = std::ranges::find_if(inputs, [&name = name](const InputPort& each) {
+    const auto port = std::ranges::find_if(inputs, [&name = name](const InputPort& each) {
       return each.source == Source::Client && each.served.name == name;
     });
-    if (own == inputs.end()) reject_input(*this, "has the unknown input ", name);
-    all[own - inputs.begin()] = {own->target, checked_input(tensor, *own)};
+    if (port != inputs.end()) {
+      all[port - inputs.begin()] = {port->target, checked_input(tensor, *port)};
+    } else if (takes_others && std::ranges::count(inputs, name, &InputPort::target) == 0) {
+      all.emplace_back(name, tensor);
+    } else {
+      reject_input(*this, "has the unknown input ", name);
+    }
   }
+  require_few_rows(*this, rows);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].source != Source::Client)
       all[i] = {inputs[i].target, sequence_input(inputs[i], request, rows)};
     if (!all[i].second.defined() && !inputs[i].is_optional)
       reject_input(*this, "lacks the input ", inputs[i].served.name);
   }
-  if (max_batch_size > 0 && (rows < 1 || rows > max_batch_size))
-    bad_request("All inputs must have one first size, from 1 to the model's max_batch_size of ",
-                max_batch_size, '.');
   std::erase_if(all, [](const auto& input) { return !input.second.defined(); });
   return all;
 }

@@ -47,6 +47,10 @@ struct Binding {
   TensorsByName present(TensorsByName outputs, TensorsByName& pairs) const;
 
   std::vector<ServedTensor> client_inputs() const;
+  /// Whether the dtypes and shapes of all inputs are known.
+  bool has_types() const {
+    return !takes_others && std::ranges::all_of(inputs, &InputPort::has_type);
+  }
   /// Whether any input or output belongs to a sequence.
   bool has_state() const;
 
@@ -59,6 +63,8 @@ struct Binding {
   bool counts_outputs = false;
   /// If not 0, all of a request's inputs have one first size, from 1 to this.
   int64_t max_batch_size = 0;
+  /// For a request of several rows.
+  int64_t most_state_bytes = 0;
 };
 
 /// Throws Error unless it can be served, and its names differ.

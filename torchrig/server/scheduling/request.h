@@ -66,6 +66,7 @@ struct Request {
   /// If not negative, the only runner that may take it.
   int runner = -1;
   int retries = 0;
+  bool runs_alone = false;
 };
 
 inline int64_t SequenceState::bytes() const {

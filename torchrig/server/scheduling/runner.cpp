@@ -115,7 +115,7 @@ class BatchRun {
     prepared.keeps_sequence = request.step && model_.sequencing == Kept;
     if (prepared.keeps_sequence) {
       check_step(request);
-    } else if (method_.binding.has_state() || (method_.writes && model_.can_keep_writes)) {
+    } else if (model_.needs_sequence(method_)) {
       bad_request(kNeedsSequence);
     }
     prepared.has_own_state =
@@ -243,11 +243,11 @@ class BatchRun {
     }
   }
 
-  // So that a request that fails harms no other.
+  // So that a request that fails harms no other. Each has a turn of its own, as it may be slow.
   void run_one_by_one(Batch batch) {
-    for (size_t i = 0; i < batch.size(); ++i) {
-      const bool waits = batch[i].request.responder->is_given_up() || !model_.obstacle().empty();
-      waits ? try_later(batch.subspan(i, 1)) : run(batch.subspan(i, 1));
+    for (PreparedRequest& each : std::views::reverse(batch)) {
+      each.request.runs_alone = true;
+      scheduler_.put_back(std::move(each.request));
     }
   }
 

@@ -51,6 +51,19 @@ std::vector<std::pair<Request, StatusError>> Scheduler::add(Request request) {
     if (recent_.size() == kMostRecentModels) recent_.erase(recent_.begin());
     recent_.push_back(&model);
   }
+  // A step that has had its error for waiting too long makes way for its next try.
+  const auto earlier = !request.step ? model.ready.end()
+                                     : std::ranges::find_if(model.ready, [&](const Request& old) {
+                                         return old.step && old.step->id == request.step->id &&
+                                                old.responder->is_given_up();
+                                       });
+  if (earlier != model.ready.end()) {
+    const Request& old = refused.emplace_back(std::move(*earlier), given_up()).first;
+    model.ready.erase(earlier);
+    --model.waiting;
+    requeue(model);
+    make_ready(sequences_.fail(old, Status::Unavailable, now));
+  }
   if (model.waiting >= options_.max_queue) {
     model.waiting -= static_cast<int64_t>(std::erase_if(model.ready, [&](Request& old) {
       const bool goes = !old.step && old.responder->is_given_up();
@@ -126,14 +139,14 @@ void Scheduler::fill(std::vector<Request>& batch, int64_t most_rows) {
   const std::scoped_lock lock(mutex_);
   Model& model = models_.at(batch[0].model);
   const auto cost = model.costs.find(batch[0].method);
-  if (model.ready.empty() || cost == model.costs.end()) return;
+  if (model.ready.empty() || batch[0].runs_alone || cost == model.costs.end()) return;
   const Seconds time = time_for_batch(model, cost->second);
   int64_t rows = rows_of(batch[0].inputs);
   double elements = count_elements(batch[0]);
   model.waiting -= static_cast<int64_t>(std::erase_if(model.ready, [&](Request& other) {
     const Request& first = batch[0];
-    if (rows >= most_rows || other.version != first.version || other.method != first.method ||
-        rows + rows_of(other.inputs) > most_rows ||
+    if (rows >= most_rows || other.runs_alone || other.version != first.version ||
+        other.method != first.method || rows + rows_of(other.inputs) > most_rows ||
         (elements + count_elements(other)) * cost->second.for_element > time ||
         !can_join(first.inputs, other.inputs))
       return false;
@@ -176,7 +189,7 @@ void Scheduler::end(const Turn& turn) {
 
 void Scheduler::make_room(const Request& step, int64_t state_bytes) {
   const std::scoped_lock lock(mutex_);
-  sequences_.make_room(step, state_bytes, options_.now());
+  sequences_.make_room(step, state_bytes);
 }
 
 void Scheduler::advance(const Request& step, std::shared_ptr<const SequenceState> state) {

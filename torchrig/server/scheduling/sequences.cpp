@@ -46,12 +46,10 @@ void Sequences::skip(const Request& step) {
   if (waiting.empty() || waiting.back()) waiting.emplace_back();
 }
 
-void Sequences::make_room(const Request& step, int64_t bytes, ServerClock::time_point now) {
+void Sequences::make_room(const Request& step, int64_t bytes) {
   Sequence& sequence = find(step)->second;
   const int64_t needed = std::max(sequence.charge, charge_for(step, bytes));
-  const auto fits = [&] { return bytes_ - sequence.charge + needed <= most_bytes_; };
-  if (!fits()) end_idle_ones(now);
-  if (!fits()) {
+  if (bytes_ - sequence.charge + needed > most_bytes_) {
     throw StatusError(Status::Unavailable, "The sequence needs ", format_bytes(needed),
                       " for its state, but all sequences may have ", format_bytes(most_bytes_),
                       ", and have ", format_bytes(bytes_),

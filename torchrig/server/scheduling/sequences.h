@@ -25,7 +25,7 @@ class Sequences {
   void skip(const Request& step);
 
   /// Throws a StatusError unless the step's sequence may have a state of that size.
-  void make_room(const Request& step, int64_t bytes, ServerClock::time_point now);
+  void make_room(const Request& step, int64_t bytes);
   /// These end a step that was let out, and give the next. A null state ends the sequence.
   std::optional<Request> advance(const Request& step, std::shared_ptr<const SequenceState> state,
                                  ServerClock::time_point now);

@@ -67,6 +67,10 @@ class ServedModel : Immovable {
   /// An empty name is the main one's. Throws a StatusError unless it can be called.
   ServedMethod& method(const std::string& name);
 
+  bool needs_sequence(const ServedMethod& method) const {
+    return method.binding.has_state() || (method.writes && can_keep_writes);
+  }
+
   /// Throws a StatusError for arranged inputs that the model does not take.
   virtual void check(const ServedMethod& /*method*/, const TensorsByName& /*inputs*/) const {}
   /// Throws a StatusError, one of the three above, or what the model threw.
