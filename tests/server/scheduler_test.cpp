@@ -54,9 +54,15 @@ class Scheduling : public testing::Test {
     return scheduler_.take(runner, at_once.get_token());
   }
 
+  Scheduler::Turn taken(int runner = 0) {
+    std::optional<Scheduler::Turn> turn = take(runner);
+    if (!turn) throw std::logic_error("The scheduler has no turn for the runner.");
+    return std::move(*turn);
+  }
+
   // One turn, in which each request takes the time that its model's name says.
   std::vector<Request> run(int64_t most_rows = 1) {
-    Scheduler::Turn turn = take().value();
+    Scheduler::Turn turn = taken();
     std::vector batch{turn.first};
     scheduler_.fill(batch, most_rows);
     const std::map<std::string, ServerClock::duration> times{{"slow", 100ms},
@@ -104,7 +110,7 @@ TEST_F(Scheduling, ABatchIsSizedByTheMeasuredTime) {
     now_ += 2s;
     add(model, rows + 2);
     EXPECT_EQ(run(400).size(), 1) << "it is not measured yet";
-    EXPECT_NEAR(run(400).size(), rows, rows / 100) << model;
+    EXPECT_NEAR(run(400).size(), rows, 0.01 * rows) << model;
     run(400);
   }
 }
@@ -160,17 +166,17 @@ TEST_F(Scheduling, AFullQueueFirstDropsThoseWhoHaveLeft) {
 TEST_F(Scheduling, AnyFreeRunnerServesButNotAModelThatIsBusyOrAnothers) {
   add("a", 2);
   add("b", 2);
-  const Scheduler::Turn first = take(0).value();
+  const Scheduler::Turn first = taken(0);
   scheduler_.keep_to_one_runner("a");
-  Scheduler::Turn second = take(1).value();
+  Scheduler::Turn second = taken(1);
   EXPECT_EQ(second.model, "b");
   second.first.runner = 0;
   scheduler_.put_back(second.first);
-  EXPECT_EQ(take(2).value().first.runner, -1);
+  EXPECT_EQ(taken(2).first.runner, -1);
   EXPECT_FALSE(take(3));
   scheduler_.end(first);
-  EXPECT_EQ(take(3).value().model, "a");
-  EXPECT_EQ(take(0).value().model, "b");
+  EXPECT_EQ(taken(3).model, "a");
+  EXPECT_EQ(taken(0).model, "b");
 }
 
 TEST_F(Scheduling, ASequencesStepsRunInOrderOnItsVersion) {

@@ -73,7 +73,7 @@ at::Tensor result_like(const at::Tensor& tensor) {
 }
 
 // They differ only along a size of 1, but can decide the next operator's memory format.
-const at::Tensor& with_libtorchs_strides(const at::Tensor& tensor) {
+at::Tensor with_libtorchs_strides(at::Tensor tensor) {
   if (tensor.is_contiguous())
     tensor.unsafeGetTensorImpl()->empty_tensor_restride(at::MemoryFormat::Contiguous);
   return tensor;
@@ -82,7 +82,7 @@ const at::Tensor& with_libtorchs_strides(const at::Tensor& tensor) {
 at::Tensor chain_result(std::span<const ChainStep> steps, at::TensorList inputs) {
   at::Tensor result = result_like(inputs[0]);
   compute_chain(steps, inputs, result);
-  return with_libtorchs_strides(result);
+  return with_libtorchs_strides(std::move(result));
 }
 
 // Bit i of `wanted` is for input i.

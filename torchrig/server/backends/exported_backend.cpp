@@ -44,8 +44,7 @@ class ExportedBackend : public Backend {
       net_->method("forward");
       const auto forward = std::ranges::find(all, "forward", &MethodFacts::name);
       (forward != all.end() ? *forward : all[0]).is_main = true;
-    } catch (
-        const Error&) {  // NOLINT(bugprone-empty-catch): each method is then asked for by name.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): methods are then asked for by name.
     }
     watch_ = WriteWatch(own);
     return all;

@@ -108,13 +108,13 @@ std::vector<VersionFiles> ModelFolder::versions_in_folder(const std::string& nam
     if (!is_version_number(entry)) {
       if (looks_like_a_model(entry) ||
           (entry.find('.') == std::string::npos && file_in(folder / entry, "")))
-        passed_over[name + '/' + entry] =
-            "a model's folder serves only its " + wanted +
-            ", or else that of each version, which is a whole number with no zero in front.";
+        passed_over[concat(name, '/', entry)] = concat(
+            "a model's folder serves only its ", wanted,
+            ", or else that of each version, which is a whole number with no zero in front.");
     } else if (auto files = file_in(folder / entry, entry)) {
       all.push_back(std::move(*files));
     } else {
-      passed_over[name + '/' + entry] = "it has no " + wanted + '.';
+      passed_over[concat(name, '/', entry)] = concat("it has no ", wanted, '.');
     }
   }
   if (auto own = all.empty() ? file_in(folder, "1") : std::nullopt) {

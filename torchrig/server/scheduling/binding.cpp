@@ -22,8 +22,9 @@ bool fits_served(const at::Tensor& tensor, at::ScalarType dtype, const ServedSha
 at::Tensor reshaped(const at::Tensor& tensor, const ServedShape& from, ServedShape to) {
   auto next = to.begin();
   for (size_t d = 0; d < from.size(); ++d) {
-    if (from[d] < 0 && (next = std::find(next, to.end(), -1)) != to.end())
-      *next = tensor.sizes()[d];
+    if (from[d] >= 0) continue;
+    next = std::find(next, to.end(), -1);
+    if (next != to.end()) *next = tensor.sizes()[d];
   }
   return tensor.reshape(to);
 }

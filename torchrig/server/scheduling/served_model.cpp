@@ -7,6 +7,7 @@ ServedMethod& ServedModel::method(const std::string& name) {
       std::ranges::find(methods, name.empty() ? main_method : name, &ServedMethod::name);
   if (found == methods.end()) {
     std::vector<std::string> names;
+    names.reserve(methods.size());
     for (const ServedMethod& each : methods) names.push_back(quote(each.name));
     throw StatusError(Status::NotFound, "The model has no method ",
                       quote(name.empty() ? main_method : name), ", but ", comma_list(names, 20),

@@ -237,6 +237,7 @@ Outcome WorkerProcess::run_in_pool(const RemoteModel& model, message::Run order,
       std::deque<Region>& all = model.entry->model.weights->regions();
       if (need != nullptr) {
         std::vector<Region*> regions;
+        regions.reserve(need->regions.size());
         for (const int64_t index : need->regions) regions.push_back(&all.at(index));
         arriving->let_go(std::exchange(held, regions));
         arriving->hold(held);
