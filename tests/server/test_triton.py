@@ -153,6 +153,13 @@ def test_what_is_not_followed_refuses_the_model_by_name(server, add, config, mes
     assert status == 503 and message in answer["error"]
 
 
+@pytest.mark.parametrize(("comment", "encoding"), [("café", "cp1252"), ("\0", "utf-8")])
+def test_a_configuration_is_never_read_in_part(server, add, comment, encoding):
+    model = add(f"\n# {comment}\nmax_batch_size: 1\n", mlp(0), encoding=encoding)
+    status, answer = server.infer(model, ROW)
+    assert status == 503 and "line 2 has a zero, or a character that is not" in answer["error"]
+
+
 def test_what_triton_would_read_otherwise_is_followed_or_refused(server, add, folder):
     model = add(tensor("input", "b") + tensor("input", "first"), Difference())
     assert "point to different arguments" in infer(server, model, b=ROW, first=ROW)[1]["error"]

@@ -31,17 +31,35 @@ std::string bytes_of_json(const InputFile& file) {
   return file.read(0, file.size());
 }
 
-}  // namespace
+struct Decoded {
+  std::string text;
+  bool is_whole;
+};
 
-std::string decode_text(std::string_view bytes) {
+Decoded decode(std::string_view bytes) {
   rapidjson::MemoryStream memory(bytes.data(), bytes.size());
   rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> in(memory);
   rapidjson::StringBuffer out;
-  while (
-      in.Peek() != 0 &&
-      rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>::Transcode(in, out)) {
+  bool is_valid = true;
+  while (is_valid && in.Peek() != 0)
+    is_valid =
+        rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>::Transcode(in, out);
+  return {{out.GetString(), out.GetSize()}, is_valid && memory.Tell() == bytes.size()};
+}
+
+}  // namespace
+
+std::string decode_text(std::string_view bytes) {
+  return decode(bytes).text;
+}
+
+std::string read_edited_text(const InputFile& file) {
+  Decoded all = decode(file.read(0, file.size()));
+  if (!all.is_whole) {
+    fail_on(file.path(), "line ", std::ranges::count(all.text, '\n') + 1,
+            " has a zero, or a character that is not Unicode. Save the file as UTF-8.");
   }
-  return {out.GetString(), out.GetSize()};
+  return std::move(all.text);
 }
 
 Json parse_json(std::string_view text, const std::filesystem::path& source) {

@@ -17,6 +17,9 @@ Json parse_json(std::string_view text, const std::filesystem::path& source);
 /// UTF-8, UTF-16 or UTF-32 as UTF-8 without a byte order mark, up to the first fault or zero.
 std::string decode_text(std::string_view bytes);
 
+/// The same for a whole file. Throws Error, with the line, at a fault or zero.
+std::string read_edited_text(const InputFile& file);
+
 /// Parses a file that torchrig wrote, which is UTF-8.
 Json read_json(const InputFile& file);
 

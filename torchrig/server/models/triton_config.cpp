@@ -255,7 +255,7 @@ Description Description::read_triton_config(const std::filesystem::path& path) {
   const InputFile file(path);
   if (file.size() > kMostBytes)
     fail_on(path, "it is past the limit of ", format_bytes(kMostBytes), '.');
-  const std::string text = decode_text(file.read(0, file.size()));
+  const std::string text = read_edited_text(file);
   try {
     const TextField root = parse_text_proto(text);
     return ConfigReader(root).read();
