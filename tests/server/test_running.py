@@ -141,3 +141,7 @@ def test_the_log_tells_of_versions_moves_and_workers(tmp_path):
         assert re.fullmatch(r'\S+Z INFO "a\\n\\"b": Version 1 is loaded.*\n', server.err)
     with Served(tmp_path, "--workers", 0, "--log-level", "warning") as server:
         assert server.err == ""
+        (tmp_path / "mixing.json").write_text('{"a\\nb": 1}')
+        assert server.infer("mixing", ROW)[0] == 503
+        wait_until(lambda: "ERROR" in server.err, "the log")
+        assert '"a\\nb"' in server.err and server.err.count("\n") == 1

@@ -56,7 +56,7 @@ class ArgumentReader {
     }
     if (!is_list)
       return c10::ivalue::Tuple::createNamed(std::move(items), type->expect<c10::TupleType>());
-    const c10::impl::GenericList list(type->containedType(0));
+    c10::impl::GenericList list(type->containedType(0));
     for (c10::IValue& item : items) list.push_back(std::move(item));
     return list;
   }

@@ -19,6 +19,16 @@ std::string time_in_utc() {
                 now.time_since_epoch() / std::chrono::milliseconds(1) % 1000, 'Z');
 }
 
+// As escape(), but for quotes and backslashes: the names in a message are quoted already.
+std::string on_one_line(std::string_view message) {
+  std::string line;
+  for (size_t end = 0; (end = message.find_first_of("\"\\")) != std::string_view::npos;) {
+    line += escape(message.substr(0, end)) + message[end];
+    message.remove_prefix(end + 1);
+  }
+  return line + escape(message);
+}
+
 }  // namespace
 
 void Log::write(LogLevel level, const char* event, const std::string& model,
@@ -32,7 +42,7 @@ void Log::write(LogLevel level, const char* event, const std::string& model,
     line = entry.dump(-1, ' ', true, Json::error_handler_t::replace);
   } else {
     line = concat(time_in_utc(), ' ', name, ' ', model.empty() ? "" : quote(model) + ": ",
-                  escape(message));
+                  on_one_line(message));
   }
   std::ignore = std::fputs((line + '\n').c_str(), stderr);
 }
