@@ -89,11 +89,14 @@ def test_perf_analyzer_gets_the_models_answers_and_the_servers_counts(
     (tmp_path / "data.json").write_text(json.dumps({"data": [{"input": ROWS[0].tolist()}]}))
     options = ["-b", rows, calls, "--concurrency-range", 4, "--request-count", 40]
     options += ["--input-tensor-format", form, "--output-tensor-format", form]
+    before = server.statistics("mlp")["inference_count"]
     report, requests = analyze(
         server, tmp_path, "mlp", *options, "--input-data", tmp_path / "data.json"
     )
-    assert len(requests) == figure_in(report, "Successful request count") == 40
-    assert figure_in(report, "Inference count") == 40 * rows
+    assert len(requests) == 40
+    assert server.statistics("mlp")["inference_count"] == before + 40 * rows
+    # Its first requests may be answered before it takes the counts that it starts from.
+    assert 0 < figure_in(report, "Successful request count") <= 40
     assert 0 < figure_in(report, "Execution count") <= 40
     for request in requests:
         output = torch.tensor(request["response_outputs"][0]["output"])
@@ -103,7 +106,7 @@ def test_perf_analyzer_gets_the_models_answers_and_the_servers_counts(
 @needs_perf_analyzer
 def test_perf_analyzer_needs_only_the_models_name(server, tmp_path):
     report, requests = analyze(server, tmp_path, "mlp", "--request-count", 20)
-    assert len(requests) == figure_in(report, "Inference count") == 20
+    assert 0 < figure_in(report, "Inference count") <= len(requests) == 20
 
 
 @needs_perf_analyzer

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import tritonclient.http as triton
-from processes import wait_until
+from processes import is_alive, wait_until
 from serving import Served, answer_on, assert_gives, body_of, mlp, output_in, put
 from torch import nn
 from torch.export import Dim
@@ -224,8 +224,9 @@ def test_state_outlives_workers_and_has_a_limit(folder):
             torch.testing.assert_close(
                 output_in(server.step("policy", 1, inputs[i], start=i == 0)), expected
             )
-            os.kill(server.workers()[0], signal.SIGKILL)
-            wait_until(lambda i=i: server.metric("worker_restarts_total") > i, "the worker's end")
+            os.kill(worker := server.workers()[0], signal.SIGKILL)
+            wait_until(lambda worker=worker: not is_alive(worker), "the worker's end")
+        wait_until(lambda: server.metric("worker_restarts_total") == 3, "the count of them")
         status, answer = server.step("policy", 2, ROW, start=True)
         assert status == 503 and "--max-state" in answer["error"]
         assert server.step("policy", 1, ROW, end=True)[0] == 200
