@@ -124,6 +124,9 @@ class Storm(contextlib.AbstractContextManager):
         self.slow += "time limit" in error
         if "time limit" not in error and "was killed" not in error:
             self.wrong.append(f"a slow request got {error!r}")
+        error = infer("faulty", json.dumps(body_of(input=sleeping(0)))).get("error", "")
+        if error and "was killed" not in error:
+            self.wrong.append(f"a quick request after a slow one got {error!r}")
         self.stop.wait(8)
 
     def replace_files(self):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -90,6 +91,25 @@ def test_a_worker_that_hangs_is_ended(serve):
         assert_gives(server, "m0", mlp(0))
         wait_until(lambda: not is_alive(worker), "the worker's end")
         assert 'ERROR "faulty": A worker ran past the time limit' in server.err
+
+
+def test_only_kills_in_a_row_open_the_circuit_breaker(serve):
+    with serve("--call-timeout", 4) as server, ThreadPoolExecutor(1) as thread:
+
+        def kill_in_calls(count):
+            for _ in range(count):
+                # Its answer shows that a worker is ready.
+                assert_gives(server, "m0", mlp(0))
+                call = thread.submit(server.infer, "faulty", sleeping(1_000_000))
+                time.sleep(1)
+                os.kill(worker := server.workers()[0], signal.SIGKILL)
+                assert "was killed in a call" in call.result()[1]["error"]
+                wait_until(lambda worker=worker: not is_alive(worker), "the worker's end")
+
+        kill_in_calls(4)
+        assert "time limit" in server.infer("faulty", sleeping(1_000_000))[1]["error"]
+        kill_in_calls(5)
+        assert "circuit breaker is open" in server.infer("faulty", torch.ones(1, 4))[1]["error"]
 
 
 def test_workers_cannot_write_to_the_weights_and_repeated_tries_open_the_circuit_breaker(

@@ -12,7 +12,8 @@ namespace torchrig::detail {
 /// losses of any kind in a row, as when each runs out of memory. Any thread may call it.
 class CircuitBreaker {
  public:
-  void record_success() { in_a_row_ = 0; }
+  /// A call has ended, or lasted its whole time, with its worker alive.
+  void record_survival() { in_a_row_ = 0; }
 
   void record_loss(bool is_its_fault) {
     const std::scoped_lock lock(mutex_);

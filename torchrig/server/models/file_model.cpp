@@ -119,7 +119,7 @@ Outcome FileModel::run_in_worker(const Invocation& call) {
                                             .has_own_state = call.own_state != nullptr,
                                             .own_state = call.own_state != nullptr ? *call.own_state
                                                                                    : Tensors()});
-      breaker_.record_success();
+      breaker_.record_survival();
       // A standby cannot take over during a warm-up.
       const bool warms_up = !shares_state && outcome.time < std::chrono::milliseconds(100);
       workers.remember(remote_, warms_up ? &call : nullptr);
@@ -141,8 +141,11 @@ StatusError FileModel::record_loss(const WorkerLost& lost, bool counts) {
   const char* const when = lost.cause == Loading ? " while it loaded " : " in a call of ";
   ++workers_lost_;
   // Any client can send a slow request, and that must not take the model from the others.
-  if (counts && lost.cause != Hung)
+  if (lost.cause == Hung) {
+    breaker_.record_survival();
+  } else if (counts) {
     breaker_.record_loss(lost.cause == Crashed || lost.cause == Loading);
+  }
   host_.log().write(LogLevel::Error, "call_lost", name_,
                     concat("A worker ", what, when, "the model.",
                            shares_state ? " What the model had written to itself is lost." : "",
