@@ -56,7 +56,7 @@ torchrig_unit(torchrig_runs io
   io/tensor_file.cpp io/tensor_writer.cpp io/torch_archive.cpp io/torch_contents.cpp
   io/torch_objects.cpp io/torch_writer.cpp io/zip_archive.cpp)
 torchrig_unit(torchrig_runs module
-  module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
+  module/digest.cpp module/evaluation.cpp module/key_matching.cpp module/module_view.cpp module/move.cpp
   module/names.cpp module/overlap.cpp module/parameters.cpp module/recompute.cpp module/replay.cpp
   module/share_files.cpp module/skip_init.cpp module/state_dict.cpp module/stock_layers.cpp
   module/ties.cpp module/tree.cpp sharding/blocks.cpp sharding/comm_stream.cpp
@@ -87,6 +87,7 @@ torchrig_unit(torchrig_serving exported
   pool/plan.cpp pool/region.cpp pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp
   pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
   pool/workspace_memory.cpp)
+
 
 # Reading programs and folders, and what only calls other code.
 torchrig_rooms(torchrig_reading)

@@ -9,6 +9,9 @@ namespace torchrig::detail {
 /// The record that makes a file one from torchrig.export(), whose methods are all in one program.
 constexpr const char* kExportManifest = "extra/torchrig/manifest.json";
 
+/// In a quantized file, the digest that each quantized weight had before. See Note [Digests].
+constexpr const char* kOriginalsRecord = "extra/torchrig/originals.json";
+
 struct NamedProgram {
   /// Its name in the file, or its file's stem in a folder.
   std::string name;

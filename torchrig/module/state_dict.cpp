@@ -7,6 +7,7 @@
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/unset.h"
+#include "torchrig/module/digest.h"
 #include "torchrig/module/key_matching.h"
 #include "torchrig/module/share_files.h"
 #include "torchrig/module/stock_layers.h"
@@ -169,6 +170,7 @@ void save(const ModuleView& module, const std::filesystem::path& path, const Sav
   const detail::ModuleTree tree(module);
   if (detail::any_is_unset()) detail::name_unset(tree.named_tensors());
   const std::vector<bool> chosen = tree.chosen(options.only);
+  std::vector<bool> is_saved(tree.slots.size());
   for (size_t i = 0; i < tree.slots.size(); ++i) {
     const auto& slot = tree.slots[i];
     if (!chosen[i] || !slot.is_persistent) continue;
@@ -180,11 +182,15 @@ void save(const ModuleView& module, const std::filesystem::path& path, const Sav
     const at::Tensor tensor = slot.tensor.detach();
     const bool transposed = tensor.dim() == 2 && detail::is_listed(options.transpose, slot.name);
     tensors.insert(std::move(name), transposed ? tensor.t() : tensor);
+    is_saved[i] = true;
   }
   if (tensors.is_empty() && options.only == Only::Trainable)
     detail::fail("The module has no trainable parameter, so there is nothing to save.");
+  Metadata metadata = options.metadata;
+  if (options.only == Only::Trainable && path.extension() == ".safetensors")
+    detail::record_base_digest(tree, is_saved, metadata);
   detail::write_with_shares(tensors, [&](const detail::ValuesOf& values_of) {
-    detail::write_tensors(tensors, path, options.metadata,
+    detail::write_tensors(tensors, path, metadata,
                           {.dtype = options.dtype, .max_shard_bytes = options.max_shard_bytes},
                           values_of);
   });
