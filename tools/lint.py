@@ -21,6 +21,7 @@ ROOMS = [
     "module",
     "graph",
     "inference",
+    "variants",
     "exported",
     *TRAINING,
     "pool",

@@ -88,6 +88,10 @@ torchrig_unit(torchrig_serving exported
   pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp
   pool/workspace_memory.cpp)
 
+torchrig_unit(torchrig_serving variants
+  variants/adapted_layer.cpp variants/changes.cpp
+ 
+ )
 
 # Reading programs and folders, and what only calls other code.
 torchrig_rooms(torchrig_reading)

@@ -106,9 +106,7 @@ void OperatorCall::proceed() {
     return;
   }
   const c10::DebugInfoGuard chain(chain_kind(), extend_chain(nullptr, *watcher_));
-  const auto local = c10::impl::tls_local_dispatch_key_set();
-  const c10::impl::ForceDispatchKeyGuard visible(local.included_,
-                                                 local.excluded_.remove(kInterceptKey));
+  const WithInterception visible;
   op_.redispatchBoxed(below, &stack_);
 }
 

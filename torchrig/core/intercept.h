@@ -107,4 +107,16 @@ class NoInterception : Immovable {
   c10::impl::ExcludeDispatchKeyGuard key_;
 };
 
+/// Undoes that until the scope ends, as an interceptor does whose own operators are to be seen.
+class WithInterception : Immovable {
+ public:
+  [[nodiscard]] WithInterception()
+      : keys_(c10::impl::tls_local_dispatch_key_set().included_,
+              c10::impl::tls_local_dispatch_key_set().excluded_.remove(
+                  c10::DispatchKey::DeferredInit)) {}
+
+ private:
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
 }  // namespace torchrig::detail

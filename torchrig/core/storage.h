@@ -25,8 +25,8 @@ void make_present(const c10::Storage& storage, void* memory, std::shared_ptr<voi
 /// Points the storage at a tensor's memory, and keeps that alive.
 void make_present(const c10::Storage& storage, const at::Tensor& memory);
 
-/// Until the storage gets other memory, `refuse` is called, and must throw, where a pointer to
-/// write through would be given out. Older versions of LibTorch cannot do that.
+/// Until the storage gets other memory, `refuse` is called where a pointer to write through would
+/// be given out. Unless it throws, that is once. Older versions of LibTorch cannot do this.
 void refuse_writes(const c10::Storage& storage, void (*refuse)(c10::StorageImpl*));
 bool can_refuse_writes();
 

@@ -28,6 +28,7 @@ void run_product(const Product& product);
 #include "torchrig/cpu/kernels/elementwise.h"
 #include "torchrig/cpu/kernels/gradients.h"
 #include "torchrig/cpu/kernels/linear.h"
+#include "torchrig/cpu/kernels/low_rank.h"
 #include "torchrig/cpu/kernels/winograd.h"
 #include "torchrig/cpu/kernels/depthwise.h"
 #include "torchrig/cpu/kernels/attention.h"
@@ -35,6 +36,7 @@ void run_product(const Product& product);
 
 namespace torchrig::detail::HWY_NAMESPACE {
 constexpr LayerKernels kLayerKernels{.linear = linear,
+                                     .add_low_rank = add_low_rank,
                                      .convolution = convolution,
                                      .depthwise_convolution = depthwise_convolution,
                                      .max_pool = max_pool,

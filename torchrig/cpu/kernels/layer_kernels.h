@@ -77,6 +77,18 @@ struct InputRows {
   int64_t stride = 0;
 };
 
+/// For some rows of a linear layer: y becomes scale * (y + x * down^T * up) + shift.
+struct LowRankRows {
+  Range rows;
+  /// It may be 0. Both matrices have that many rows, with no gaps.
+  int64_t rank = 0;
+  const float* down = nullptr;
+  const float* up = nullptr;
+  /// For each column, or null.
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+};
+
 /// How a window slides along one side of an image.
 struct WindowAxis {
   int64_t input = 1;
@@ -208,6 +220,9 @@ using LinearKernel = void (*)(const InputRows& input, std::span<const Projection
 struct LayerKernels {
   /// Several layers on one input, which is packed once. Their weights are not int8.
   LinearKernel linear;
+  /// In place, and with no epilogue.
+  void (*add_low_rank)(const InputRows& input, std::span<const LowRankRows> updates,
+                       const Output& output);
   /// The weights are by output, channel, row and column.
   void (*convolution)(const Windows& input, const float* weights, const Output& output);
   void (*depthwise_convolution)(const Windows& input, const float* weights, const Output& output);
