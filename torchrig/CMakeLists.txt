@@ -89,7 +89,7 @@ torchrig_unit(torchrig_serving exported
   pool/workspace_memory.cpp)
 
 torchrig_unit(torchrig_serving variants
-  variants/adapted_layer.cpp variants/changes.cpp
+  variants/adaptation.cpp variants/adapted_layer.cpp variants/changes.cpp
  
  )
 
