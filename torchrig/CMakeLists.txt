@@ -90,7 +90,7 @@ torchrig_unit(torchrig_serving exported
 
 torchrig_unit(torchrig_serving variants
   variants/adaptation.cpp variants/adapted_layer.cpp variants/changes.cpp
- 
+  variants/weight_uses.cpp
  )
 
 # Reading programs and folders, and what only calls other code.

@@ -58,6 +58,8 @@ class RowProof {
     return {};
   }
 
+  bool has_rows_outermost(ValueId value) const { return layouts_[value] == RowLayout(); }
+
  private:
   using Dims = OperatorTraits::Dims;
 
@@ -290,10 +292,9 @@ class RowProof {
   std::vector<std::optional<RowLayout>> layouts_;
 };
 
-}  // namespace
-
-std::string why_rows_may_mix(const Graph& graph, const Values& values,
-                             std::span<const ValueId> batch, const Layers& layers) {
+// Sets `proof`, unless the inputs have no rows.
+std::string prove_rows(const Graph& graph, const Values& values, std::span<const ValueId> batch,
+                       const Layers& layers, std::optional<RowProof>& proof) {
   if (batch.empty()) return "it takes no tensor";
   std::map<std::string, Size> first_sizes;
   for (const ValueId input : batch) {
@@ -309,7 +310,25 @@ std::string why_rows_may_mix(const Graph& graph, const Values& values,
   for (ValueInfo& value : unified) {
     for (Size& size : value.sizes) size = size.with(first_sizes);
   }
-  return RowProof(std::move(unified), rows, layers).fault_of(graph, batch);
+  return proof.emplace(std::move(unified), rows, layers).fault_of(graph, batch);
+}
+
+}  // namespace
+
+std::string why_rows_may_mix(const Graph& graph, const Values& values,
+                             std::span<const ValueId> batch, const Layers& layers) {
+  std::optional<RowProof> proof;
+  return prove_rows(graph, values, batch, layers, proof);
+}
+
+std::vector<bool> values_by_rows(const Graph& graph, const Values& values,
+                                 std::span<const ValueId> batch, const Layers& layers) {
+  std::vector<bool> by_rows(values.size());
+  std::optional<RowProof> proof;
+  if (!prove_rows(graph, values, batch, layers, proof).empty() || !proof) return by_rows;
+  for (ValueId value = 0; value < values.size(); ++value)
+    by_rows[value] = proof->has_rows_outermost(value);
+  return by_rows;
 }
 
 }  // namespace torchrig::detail

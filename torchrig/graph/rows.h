@@ -13,4 +13,9 @@ namespace torchrig::detail {
 std::string why_rows_may_mix(const Graph& graph, const Values& values,
                              std::span<const ValueId> batch, const Layers& layers);
 
+/// For each value, whether its first dimension has those rows outermost, so that each row has one
+/// run of it. None has if rows may mix.
+std::vector<bool> values_by_rows(const Graph& graph, const Values& values,
+                                 std::span<const ValueId> batch, const Layers& layers);
+
 }  // namespace torchrig::detail
