@@ -89,8 +89,9 @@ torchrig_unit(torchrig_serving exported
   pool/workspace_memory.cpp)
 
 torchrig_unit(torchrig_serving variants
-  variants/adaptation.cpp variants/adapted_layer.cpp variants/changes.cpp
-  variants/weight_uses.cpp
+  variants/adaptation.cpp variants/adapted_layer.cpp variants/base.cpp variants/changes.cpp
+  variants/lora_config.cpp variants/names.cpp
+  variants/source.cpp variants/weight_uses.cpp
  )
 
 # Reading programs and folders, and what only calls other code.
