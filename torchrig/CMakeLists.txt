@@ -90,7 +90,7 @@ torchrig_unit(torchrig_serving exported
 
 torchrig_unit(torchrig_serving variants
   variants/adaptation.cpp variants/adapted_layer.cpp variants/base.cpp variants/changes.cpp
-  variants/lora_config.cpp variants/names.cpp
+  variants/lora_config.cpp variants/matching.cpp variants/names.cpp variants/packing.cpp
   variants/source.cpp variants/weight_uses.cpp
  )
 
