@@ -1,16 +1,13 @@
-// Trains a LoRA adapter for distilgpt2:
-// torchrig run -n 2 -- lora MODEL_FOLDER tokens.safetensors runs/lora
+// Trains a LoRA adapter for GPT-2 from export_model.py, which peft and the server both load:
+// torchrig run -n 2 -- lora EXPORTED_FOLDER tokens.safetensors runs/lora
 
 #include <filesystem>
-#include <fstream>
 #include <iomanip>
 #include <iostream>
 
 #include <CLI/CLI.hpp>
 #include <torch/torch.h>
 #include <torchrig/torchrig.h>
-
-#include "models/gpt2.h"
 
 namespace rig = torchrig;
 namespace fs = std::filesystem;
@@ -24,50 +21,12 @@ struct Settings {
   int64_t steps = 200;
   int64_t max_tokens = 256;
   int64_t every = 20;
+  std::vector<std::string> targets = {"c_attn"};
   int64_t lora_rank = 8;
-  int64_t lora_alpha = 16;
+  double lora_alpha = 16;
   double lr = 1e-3;
   double decay = 0.9;
 };
-
-// A layer plus a low-rank update that starts at zero, with peft's names.
-struct LoraLinear : Gpt2LinearImpl {
-  LoraLinear(const Gpt2LinearImpl& base, int64_t rank, int64_t alpha)
-      : Gpt2LinearImpl(base),
-        a(register_module("lora_A", linear(weight.size(0), rank))),
-        b(register_module("lora_B", linear(rank, weight.size(1)))),
-        scale(static_cast<double>(alpha) / static_cast<double>(rank)) {
-    torch::nn::init::zeros_(b->weight);
-  }
-
-  static torch::nn::Linear linear(int64_t in, int64_t out) {
-    return torch::nn::Linear(torch::nn::LinearOptions(in, out).bias(false));
-  }
-
-  torch::Tensor forward(const torch::Tensor& x) override {
-    return Gpt2LinearImpl::forward(x) + b(a(x)) * scale;
-  }
-
-  torch::nn::Linear a;
-  torch::nn::Linear b;
-  double scale;
-};
-
-Gpt2 load_with_lora(const Settings& settings) {
-  Gpt2 net = [] {
-    const rig::SkipInit scope;
-    return Gpt2();
-  }();
-  rig::load(net, settings.model, Gpt2Impl::load_options());
-  for (torch::Tensor& parameter : net->parameters()) parameter.requires_grad_(false);
-  for (const auto& block : net->transformer->h->children()) {
-    Gpt2Attention attn = block->as<Gpt2Block>()->attn;
-    const std::shared_ptr<Gpt2LinearImpl> adapted =
-        std::make_shared<LoraLinear>(*attn->c_attn, settings.lora_rank, settings.lora_alpha);
-    attn->c_attn = attn->replace_module("c_attn", adapted);
-  }
-  return net;
-}
 
 using Lines = std::vector<torch::Tensor>;
 
@@ -76,16 +35,17 @@ using Lines = std::vector<torch::Tensor>;
 std::pair<Lines, Lines> read_lines(const Settings& settings) {
   constexpr int64_t kNewline = 198;
   constexpr int64_t kTwoNewlines = 628;
-  const Gpt2Config config;
+  constexpr int64_t kVocabulary = 50257;
+  constexpr int64_t kPositions = 1024;
   const torch::Tensor tokens =
       rig::TensorFile(settings.tokens).read("tokens").to(torch::kLong).flatten();
   const torch::Tensor ends = ((tokens == kNewline) | (tokens == kTwoNewlines)).nonzero() + 1;
   Lines lines;
   for (const torch::Tensor& line : tokens.tensor_split(ends.flatten())) {
-    for (const torch::Tensor& part : line.split(std::min(settings.max_tokens, config.positions)))
+    for (const torch::Tensor& part : line.split(std::min(settings.max_tokens, kPositions)))
       if (part.numel() > 1) lines.push_back(part);
   }
-  if (lines.size() < 2 || ((tokens < 0) | (tokens >= config.vocabulary)).any().item<bool>()) {
+  if (lines.size() < 2 || ((tokens < 0) | (tokens >= kVocabulary)).any().item<bool>()) {
     throw rig::Error(settings.tokens.string() +
                      " needs GPT-2's tokens, of two lines or more. Use more text.");
   }
@@ -119,24 +79,6 @@ auto padded_loader(const Lines& lines, int64_t max_tokens, rig::LoaderOptions op
   return rig::make_loader(lines, pad, options);
 }
 
-void save_for_peft(const rig::ModuleView& adapter, const Settings& settings) {
-  const fs::path folder = settings.out / "adapter";
-  fs::create_directories(folder);
-  rig::save(adapter, folder / "adapter_model.safetensors",
-            {.rename = [](const std::string& name) { return "base_model.model." + name; }});
-  std::ofstream config(folder / "adapter_config.json");
-  config << R"({
-  "peft_type": "LORA",
-  "task_type": "CAUSAL_LM",
-  "base_model_name_or_path": "distilbert/distilgpt2",
-  "target_modules": ["c_attn"],
-  "fan_in_fan_out": true,
-)";
-  config << "  \"r\": " << settings.lora_rank << ",\n";
-  config << "  \"lora_alpha\": " << settings.lora_alpha << "\n}\n";
-  if (!config.flush()) throw rig::Error("Cannot write adapter_config.json in " + folder.string());
-}
-
 void train(const Settings& settings) {
   const rig::World world;
   rig::improve_reproducibility(0, {.per_rank = true});
@@ -144,11 +86,15 @@ void train(const Settings& settings) {
   auto loader = padded_loader(train_lines, settings.max_tokens, {.shuffle = true});
   auto eval_loader = padded_loader(eval_lines, settings.max_tokens, {.evaluation = true});
 
-  Gpt2 net = load_with_lora(settings);
+  auto net = rig::load_exported(settings.model / "model.pt2");
+  net->add_lora({.target_modules = settings.targets,
+                 .r = settings.lora_rank,
+                 .lora_alpha = settings.lora_alpha});
   rig::move_to(net, world.device());
   const auto model = rig::make_ddp(net);
   const auto loss_of = [&](const Batch& batch) {
-    return torch::cross_entropy_loss(model(batch.inputs).flatten(0, 1), batch.targets.flatten());
+    const auto logits = model(batch.inputs).toGenericDict().at("logits").toTensor();
+    return torch::cross_entropy_loss(logits.flatten(0, 1), batch.targets.flatten());
   };
   torch::optim::AdamW adamw(rig::parameters(net, rig::Only::Trainable), settings.lr);
   rig::Optimizer optimizer(adamw);
@@ -192,7 +138,8 @@ void train(const Settings& settings) {
   const auto best = checkpoints.best();
   if (!best) throw rig::Error("No checkpoint has a finite loss. Start again with a lower --lr.");
   checkpoints.load_weights(best->path);
-  if (world.rank() == 0) save_for_peft(ema.averages(), settings);
+  const auto averages = ema.apply();
+  if (world.rank() == 0) net->save_lora(settings.out / "adapter");
   rig::rank_zero_print("the adapter is from ", best->path.filename().string(), ", with eval/loss ",
                        std::setprecision(7), best->metrics.at("eval/loss"));
 }
@@ -201,9 +148,9 @@ void train(const Settings& settings) {
 
 int main(int argc, char** argv) try {
   Settings s;
-  CLI::App app("Fine-tunes distilgpt2 with LoRA, and writes an adapter that peft loads.");
+  CLI::App app("Fine-tunes an exported GPT-2 with LoRA, for peft and for the server.");
   app.option_defaults()->always_capture_default();
-  app.add_option("MODEL", s.model, "The downloaded folder of distilbert/distilgpt2")
+  app.add_option("MODEL", s.model, "A folder from export_model.py")
       ->required()
       ->check(CLI::ExistingDirectory);
   app.add_option("TOKENS", s.tokens, "A file from make_tokens.py")->required();
@@ -213,6 +160,7 @@ int main(int argc, char** argv) try {
       ->check(CLI::Range(2, 1 << 20));
   app.add_option("--every", s.every, "Steps between evaluations and checkpoints")
       ->check(CLI::PositiveNumber);
+  app.add_option("--targets", s.targets, "The last parts of the names of the layers to adapt");
   app.add_option("--lora-rank", s.lora_rank)->check(CLI::PositiveNumber);
   app.add_option("--lora-alpha", s.lora_alpha)->check(CLI::PositiveNumber);
   app.add_option("--lr", s.lr)->check(CLI::PositiveNumber);

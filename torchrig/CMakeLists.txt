@@ -91,7 +91,7 @@ torchrig_unit(torchrig_serving exported
 torchrig_unit(torchrig_serving variants
   variants/adaptation.cpp variants/adapted_layer.cpp variants/base.cpp variants/changes.cpp
   variants/lora_config.cpp variants/matching.cpp variants/names.cpp variants/packing.cpp
-  variants/source.cpp variants/weight_uses.cpp
+  variants/source.cpp variants/weight_uses.cpp exported/lora_layers.cpp
  )
 
 # Reading programs and folders, and what only calls other code.
@@ -106,7 +106,7 @@ torchrig_unit(torchrig_reading graph
   inference/simplification.cpp)
 torchrig_unit(torchrig_reading reading
   exported/batch_norm_forms.cpp exported/builtin_operators.cpp exported/detection_operators.cpp
-  exported/draft.cpp exported/functionalized.cpp exported/graph_reader.cpp exported/inferences.cpp
+  exported/draft.cpp exported/equal_programs.cpp exported/functionalized.cpp exported/graph_reader.cpp exported/inferences.cpp
   exported/lost_gradients.cpp exported/manifest.cpp exported/mode_comparison.cpp exported/model.cpp
   exported/modes.cpp exported/native_inputs.cpp exported/native_package.cpp exported/operands.cpp
   exported/origins.cpp exported/payloads.cpp exported/quantized_file.cpp

@@ -15,6 +15,7 @@ from files import call
 from processes import finish_all, start_ranks, wait_until
 from published import download, import_without_torchvision
 from safetensors.torch import load_file, save_file
+from serving import Served, body_of, output_in
 
 transformers = import_without_torchvision("transformers")
 peft = importlib.import_module("peft")  # It imports transformers, so it comes second.
@@ -31,7 +32,7 @@ HELD_OUT = LINES[-5:]
 
 
 def lora(tokens, out):
-    return ["lora", download("distilgpt2"), tokens, out, *OPTIONS]
+    return ["lora", tokens.parent / "distilgpt2", tokens, out, *OPTIONS]
 
 
 def run_to_end(ranks, command):
@@ -72,7 +73,10 @@ def tokens(tmp_path_factory):
     text, tokens = folder / "text.txt", folder / "tokens.safetensors"
     text.write_text("".join(LINES))
     call(sys.executable, ROOT / "examples" / "make_tokens.py", download("distilgpt2"), text, tokens)
-    return tokens
+    exporter = ROOT / "examples" / "export_model.py"
+    call(sys.executable, exporter, download("distilgpt2"), folder / "distilgpt2")
+    yield tokens
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +95,18 @@ def test_peft_loads_the_best_adapter_which_beats_the_published_model(unbroken):
     assert after == pytest.approx(unbroken.losses[unbroken.best], abs=1e-4)
     assert after < before - 0.5
     assert checkpoint(unbroken.out, unbroken.best).name in unbroken.output.splitlines()[-1]
+
+
+def test_the_server_takes_the_adapter_as_a_variant(tmp_path, tokens, unbroken):
+    (tmp_path / "distilgpt2").symlink_to(tokens.parent / "distilgpt2")
+    shutil.copytree(unbroken.out / "adapter", tmp_path / "tuned")
+    model = transformers.GPT2LMHeadModel.from_pretrained(download("distilgpt2"))
+    row = torch.tensor([[464, 3788, 318]])
+    with torch.no_grad():
+        expected = peft.PeftModel.from_pretrained(model, tmp_path / "tuned")(row).logits
+    with Served(tmp_path) as server:
+        logits = output_in(server.ask("/v2/models/tuned/infer", body_of(input_ids=row)))
+    torch.testing.assert_close(logits, expected, rtol=0, atol=2e-3)
 
 
 def test_the_best_checkpoint_stays_beside_the_two_newest(unbroken):
@@ -157,5 +173,6 @@ def test_one_rank_goes_on_from_the_checkpoints_of_two(tmp_path, tokens, unbroken
 @pytest.mark.parametrize("ids", [[], [5, 6, 7, 198], [5, 6, 198, 7, 50257, 198]])
 def test_too_few_lines_or_foreign_tokens_are_refused(tmp_path, ids):
     save_file({"tokens": torch.tensor(ids, dtype=torch.int32)}, tmp_path / "tokens.safetensors")
+    (tmp_path / "distilgpt2").mkdir()
     refusal = call(*lora(tmp_path / "tokens.safetensors", tmp_path / "out"), status=1)
     assert "needs GPT-2's tokens, of two lines or more" in refusal.err

@@ -28,14 +28,17 @@ CompiledProgram::CompiledProgram(Graph graph, const Values& values,
                                                        std::move(is_training)});
 }
 
-std::vector<c10::IValue> CompiledProgram::run(std::vector<c10::IValue> inputs) const {
+std::vector<c10::IValue> CompiledProgram::run(std::vector<c10::IValue> inputs,
+                                              std::shared_ptr<const Changes> changes) const {
   const auto is_channels_last = [](const at::Tensor& tensor) {
     return tensor.dim() == 4 && tensor.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
   };
   const bool keeps_channels_last = std::ranges::any_of(
       images_, [&](size_t i) { return is_channels_last(inputs[i].toTensor()); });
   const at::NoGradGuard no_grad;
-  std::vector<c10::IValue> outputs = interpret(setting_, std::move(inputs));
+  const auto adapted = changes ? std::make_shared<CallSetting>(*setting_) : nullptr;
+  if (adapted) adapted->changes = std::move(changes);
+  std::vector<c10::IValue> outputs = interpret(adapted ? adapted : setting_, std::move(inputs));
   for (const auto& [place, dims, layout] : layouts_) {
     if (!outputs[place].isTensor()) continue;
     const at::Tensor& output = outputs[place].toTensor();

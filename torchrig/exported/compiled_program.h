@@ -15,7 +15,8 @@ class CompiledProgram {
 
   const std::vector<bool>& modes() const { return setting_->is_training; }
   const Graph& graph() const { return *setting_->graph; }
-  std::vector<c10::IValue> run(std::vector<c10::IValue> inputs) const;
+  std::vector<c10::IValue> run(std::vector<c10::IValue> inputs,
+                               std::shared_ptr<const Changes> changes = {}) const;
 
  private:
   struct OutputLayout {

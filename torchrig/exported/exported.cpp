@@ -8,9 +8,12 @@
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/unset.h"
 #include "torchrig/core/warnings.h"
+#include "torchrig/exported/equal_programs.h"
+#include "torchrig/exported/lora_layers.h"
 #include "torchrig/exported/module_tree.h"
 #include "torchrig/exported/native_package.h"
 #include "torchrig/exported/payloads.h"
+#include "torchrig/exported/quantized_file.h"
 #include "torchrig/module/key_matching.h"
 #include "torchrig/module/share_files.h"
 
@@ -36,7 +39,9 @@ struct ExportedImpl::State {
     if (first.is_native()) {
       native = std::make_unique<detail::NativePackage>(first);
     } else {
-      model = std::make_unique<detail::ExportedModel>(programs, is_folder, options);
+      model = detail::read_model(programs, is_folder, options);
+      for (const auto& program : programs)
+        original_digests.merge(detail::read_original_digests(program.archive));
       recomputed.resize(model->layers->size());
     }
   }
@@ -113,12 +118,36 @@ struct ExportedImpl::State {
     }
     std::ranges::move(inputs, std::back_inserter(all));
     try {
-      all = program.run(std::move(all), device, std::move(modes), !tree->cast_dtype());
+      all = program.run(std::move(all), device, std::move(modes), !tree->cast_dtype(),
+                        lora ? lora->changes() : nullptr);
     } catch (const c10::Error& error) {
       explain_cast(error);
       throw;
     }
     return arguments.flat ? c10::ivalue::Tuple::create(std::move(all)) : program.form().build(all);
+  }
+
+  void change_lora(const ExportedImpl& module, const char* method,
+                   const std::function<void(detail::LoraLayers&)>& change) {
+    require_graph(method);
+    if (tree->is_parametrized())
+      fail(method, "() needs a module with no parametrized weight. Merge those first.");
+    if (lora) return change(*lora);
+    auto made = std::make_unique<detail::LoraLayers>(
+        detail::VariantBase(detail::ModuleTree(module), detail::stated_weights_of(module)));
+    change(*made);
+    lora = std::move(made);
+  }
+
+  // As a server names the model of that file: NAME.pt2, NAME/model.pt2 or NAME/VERSION/model.pt2.
+  std::string served_name() const {
+    std::filesystem::path path =
+        programs[0].archive.zip().file()->anchored_path().lexically_normal();
+    if (path.stem() != "model") return path.stem();
+    path = path.parent_path();
+    const bool is_version =
+        path.filename().string().find_first_not_of("0123456789") == std::string::npos;
+    return (is_version ? path.parent_path() : path).filename();
   }
 
   static void require_no_gradients(const std::vector<c10::IValue>& inputs) {
@@ -147,9 +176,11 @@ struct ExportedImpl::State {
   std::vector<detail::NamedProgram> programs;
   bool is_folder;
   std::unique_ptr<detail::NativePackage> native;
-  std::unique_ptr<detail::ExportedModel> model;
+  std::shared_ptr<detail::ExportedModel> model;
   std::unique_ptr<detail::ExportedTree> tree;
   std::vector<bool> recomputed;
+  std::map<uint64_t, uint64_t> original_digests;
+  std::unique_ptr<detail::LoraLayers> lora;
   // For eval mode, and for training mode.
   mutable std::array<std::atomic<bool>, 2> has_warned{};
 };
@@ -292,6 +323,7 @@ void ExportedImpl::recompute(const std::string& name) {
 
 void ExportedImpl::parametrize(const std::string& name, detail::ExportedTree::Function function) {
   state_->require_graph("parametrize");
+  if (state_->lora) fail("parametrize() needs a module with no adapter. Load the program again.");
   state_->tree->parametrize(name, std::move(function));
 }
 
@@ -300,10 +332,25 @@ void ExportedImpl::merge_parametrizations() {
   state_->tree->merge_parametrizations();
 }
 
+void ExportedImpl::add_lora(const LoraOptions& options) {
+  state_->change_lora(*this, "add_lora", [&](detail::LoraLayers& lora) { lora.add(options); });
+}
+
+void ExportedImpl::load_lora(const std::filesystem::path& folder, const VariantOptions& options) {
+  state_->change_lora(*this, "load_lora",
+                      [&](detail::LoraLayers& lora) { lora.load(folder, options); });
+}
+
+void ExportedImpl::save_lora(const std::filesystem::path& folder, const std::string& base) const {
+  if (!state_->lora) fail("The module has no adapter to save. Call add_lora() first.");
+  state_->lora->save(folder, base.empty() ? state_->served_name() : base);
+}
+
 void ExportedImpl::save_program(const std::filesystem::path& path) const {
   state_->require_graph("save_program");
   const at::NoGradGuard no_grad;
-  const NamedTensors values = state_->tree->values_to_store();
+  const NamedTensors values = state_->tree->values_to_store(
+      state_->lora ? state_->lora->merged() : std::unordered_map<const void*, at::Tensor>());
   detail::write_with_shares(values, [&](const detail::ValuesOf& values_of) {
     write_programs(state_->programs, state_->is_folder, values, values_of, path);
   });
@@ -328,6 +375,28 @@ detail::ExportedFacts detail::facts_of(const ExportedImpl& module, at::Device de
     if (value.isTensor() && value.toTensor().defined()) facts.constants.push_back(value.toTensor());
   }
   return facts;
+}
+
+detail::StatedWeights detail::stated_weights_of(const ExportedImpl& module) {
+  const ExportedImpl::State& state = *module.state_;
+  state.require_graph("add_variant");
+  StatedWeights stated{{}, {}, state.original_digests};
+  for (const auto& weight : state.model->weights) {
+    if (const auto& depth = weight.payload.quantized_along)
+      stated.quantized_along.emplace(weight.payload.stored.name, *depth);
+  }
+  const std::vector<bool> modes = state.tree->modes();
+  for (const auto& method : state.model->methods) {
+    const auto* found = method.find(modes);
+    if (found == nullptr) continue;
+    StatedWeights::Method& own = stated.methods.emplace_back(method.name);
+    for (const ExportedValue& output : found->program.signature().outputs())
+      own.outputs.push_back(output.name);
+    const std::vector<WeightUse> uses = found->program.weight_uses(modes);
+    for (size_t i = 0; i < uses.size(); ++i)
+      own.uses[state.tree->name_of(found->program.weights()[i])].add(uses[i]);
+  }
+  return stated;
 }
 
 std::vector<std::string> detail::weight_order_of(const ExportedImpl& module) {

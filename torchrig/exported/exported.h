@@ -8,6 +8,7 @@
 
 #include <torch/nn/pimpl.h>
 
+#include "torchrig/exported/lora.h"
 #include "torchrig/exported/values.h"
 #include "torchrig/module/described_layer.h"
 
@@ -53,6 +54,10 @@ struct ExportedFacts {
 ExportedFacts facts_of(const ExportedImpl& module, at::Device device,
                        const std::string& method = "forward");
 
+struct StatedWeights;
+/// For the layers' present modes. A method that does not run in those is left out.
+StatedWeights stated_weights_of(const ExportedImpl& module);
+
 /// The names of the weights in the order of their first use, by forward() and then the other
 /// methods. Empty for native code.
 std::vector<std::string> weight_order_of(const ExportedImpl& module);
@@ -91,7 +96,7 @@ class ExportedMethod {
 
 /// A program from Python's torch.export, with the submodules, parameters and buffers that the model
 /// had there. Only its methods can be called. Any threads may call them at once, though not during
-/// freeze(), recompute(), parametrize() or a merge.
+/// freeze(), recompute(), parametrize(), a merge, or the adding or loading of an adapter.
 class ExportedImpl : public detail::DescribedLayer {
  public:
   explicit ExportedImpl(const std::filesystem::path& path, const ExportedOptions& options = {});
@@ -141,6 +146,17 @@ class ExportedImpl : public detail::DescribedLayer {
   /// the parameters that were registered for them out of the module.
   void merge_parametrizations();
 
+  /// Adds a LoRA adapter with peft's first values and names, and freezes all other parameters.
+  /// Until it is trained, the results stay as they were.
+  void add_lora(const LoraOptions& options);
+  /// The same with an adapter that peft or save_lora() wrote. If the module has one for the same
+  /// layers, that gets the values.
+  void load_lora(const std::filesystem::path& folder, const VariantOptions& options = {});
+  /// Writes the adapter, and any other parameter that is trainable, as a folder that peft loads and
+  /// that is a variant to a pool or a server. `base` is the server's name for this program, by
+  /// default that of its file. If it is fully sharded, all its ranks call this.
+  void save_lora(const std::filesystem::path& folder, const std::string& base = {}) const;
+
   /// Writes a .pt2 that torch.export.load opens, or a folder if one was loaded: the programs as
   /// they were loaded, with the weights that they now compute with, in their exported dtypes. If it
   /// is fully sharded, all its ranks call this.
@@ -150,6 +166,7 @@ class ExportedImpl : public detail::DescribedLayer {
   friend class ExportedMethod;
   friend detail::ExportedFacts detail::facts_of(const ExportedImpl& module, at::Device device,
                                                 const std::string& method);
+  friend detail::StatedWeights detail::stated_weights_of(const ExportedImpl& module);
   friend std::vector<std::string> detail::weight_order_of(const ExportedImpl& module);
   struct State;
   explicit ExportedImpl(std::unique_ptr<State> state);

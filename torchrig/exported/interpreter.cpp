@@ -11,6 +11,7 @@
 #include "torchrig/exported/custom_backward.h"
 #include "torchrig/exported/transforms.h"
 #include "torchrig/module/recompute.h"
+#include "torchrig/variants/adaptation.h"
 
 namespace torchrig::detail {
 namespace {
@@ -113,6 +114,9 @@ class Frame {
     switch (node.kind) {
       case Node::Kind::Operator:
         if (node.checks_rows && trains_on_one_row(stack)) return call_if_synchronised(node, stack);
+        if (auto result =
+                setting_->changes ? adapt(*setting_->changes, node.op(), stack) : std::nullopt)
+          return stack.assign(1, *result);
         return node.op().callBoxed(stack);
       case Node::Kind::Arithmetic:
         stack[0] = node.function->call(stack);

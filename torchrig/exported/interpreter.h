@@ -2,6 +2,7 @@
 
 #include "torchrig/graph/graph.h"
 #include "torchrig/graph/layers.h"
+#include "torchrig/variants/changes.h"
 
 namespace torchrig::detail {
 
@@ -13,6 +14,8 @@ struct CallSetting {
   c10::Device device;
   /// For each layer.
   std::vector<bool> is_training;
+  /// Those of an adapter, or null. See Note [Adaptation].
+  std::shared_ptr<const Changes> changes = {};
 };
 
 /// Runs the setting's graph through the dispatcher, so autograd, autocast and interceptors see what

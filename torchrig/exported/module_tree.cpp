@@ -140,10 +140,15 @@ std::vector<std::pair<size_t, at::Tensor>> ExportedTree::as_stored(size_t weight
   return {{weight, blocks.values.transpose(depth, 1)}, {*scales, blocks.scales}};
 }
 
-NamedTensors ExportedTree::values_to_store() const {
+NamedTensors ExportedTree::values_to_store(
+    const std::unordered_map<const void*, at::Tensor>& merged) const {
   std::vector<size_t> places(weights_.size());
   std::iota(places.begin(), places.end(), 0);
-  const std::vector<c10::IValue> present = values(places, at::kMeta);
+  std::vector<c10::IValue> present = values(places, at::kMeta);
+  for (c10::IValue& value : present) {
+    if (const auto found = merged.find(value.unsafeToTensorImpl()); found != merged.end())
+      value = found->second;
+  }
   NamedTensors all;
   for (const size_t i : places) all.insert(name_of(i), present[i].toTensor());
   for (const size_t i : places) {

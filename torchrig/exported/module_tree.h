@@ -31,8 +31,10 @@ class ExportedTree : Immovable {
 
   void parametrize(const std::string& name, Function function);
   void merge_parametrizations();
+  bool is_parametrized() const { return !functions_.empty(); }
   /// What a file is to hold: the values that programs compute with, quantized where those were.
-  NamedTensors values_to_store() const;
+  /// `merged` has those of some weights, by their TensorImpl.
+  NamedTensors values_to_store(const std::unordered_map<const void*, at::Tensor>& merged) const;
 
   /// Keeps all layers in eval mode, and takes the gradients away. The weights but for `state`
   /// refuse writes from now on.

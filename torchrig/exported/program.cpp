@@ -105,17 +105,28 @@ std::vector<size_t> Program::written(const std::vector<bool>& is_training) const
   return written_in(in_modes(is_training));
 }
 
-ProgramFacts Program::facts(const std::vector<bool>& is_training) const {
-  const Graph graph = in_modes(is_training);
-  ProgramFacts facts{written_in(graph), {}};
+std::vector<ValueId> Program::batch_of(const Graph& graph) const {
   std::vector<ValueId> batch;
   for (size_t i = 0; i < signature().inputs().size(); ++i) {
     if (!signature().inputs()[i].fixed) batch.push_back(graph.inputs[weights_.size() + i]);
   }
+  return batch;
+}
+
+ProgramFacts Program::facts(const std::vector<bool>& is_training) const {
+  const Graph graph = in_modes(is_training);
+  ProgramFacts facts{written_in(graph), {}};
   facts.why_rows_may_mix = facts.written.empty()
-                               ? why_rows_may_mix(graph, *values_, batch, *layers_)
+                               ? why_rows_may_mix(graph, *values_, batch_of(graph), *layers_)
                                : "it writes to its own state";
   return facts;
+}
+
+std::vector<WeightUse> Program::weight_uses(const std::vector<bool>& is_training) const {
+  const Graph graph = in_modes(is_training);
+  return detail::weight_uses(graph, *values_, weights_.size(),
+                             written_in(graph).empty() ? batch_of(graph) : std::vector<ValueId>(),
+                             *layers_);
 }
 
 std::string Program::text() const {
@@ -198,16 +209,19 @@ void Program::arrange(std::vector<c10::IValue>& inputs) const {
 }
 
 std::vector<c10::IValue> Program::run(std::vector<c10::IValue> inputs, c10::Device device,
-                                      std::vector<bool> is_training, bool may_compile) const {
+                                      std::vector<bool> is_training, bool may_compile,
+                                      std::shared_ptr<const Changes> changes) const {
   const bool may_fuse = may_compile && device.is_cpu() && may_use_fused_operators();
-  const bool compiles = may_fuse && std::ranges::all_of(inputs, is_plain_and_needs_no_gradient);
+  const bool compiles = may_fuse && !(changes && changes->needs_gradient()) &&
+                        std::ranges::all_of(inputs, is_plain_and_needs_no_gradient);
   const std::vector<c10::IValue>& constants = constants_->on(device);
   inputs.insert(inputs.end(), constants.begin(), constants.end());
-  if (compiles) return compiled(is_training)->run(std::move(inputs));
+  if (compiles) return compiled(is_training)->run(std::move(inputs), std::move(changes));
   const auto& graph = may_fuse && has_fast_kernels() ? graph_for_training() : graph_;
-  return interpret(std::make_shared<CallSetting>(CallSetting{graph, layers_, values_->size(),
-                                                             device, std::move(is_training)}),
-                   std::move(inputs));
+  return interpret(
+      std::make_shared<CallSetting>(CallSetting{graph, layers_, values_->size(), device,
+                                                std::move(is_training), std::move(changes)}),
+      std::move(inputs));
 }
 
 }  // namespace torchrig::detail

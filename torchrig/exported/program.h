@@ -4,6 +4,7 @@
 #include "torchrig/exported/draft.h"
 #include "torchrig/exported/folded_constants.h"
 #include "torchrig/exported/input_layout.h"
+#include "torchrig/variants/weight_uses.h"
 
 namespace torchrig::detail {
 
@@ -39,6 +40,8 @@ class Program {
 
   std::vector<size_t> written(const std::vector<bool>& is_training) const;
   ProgramFacts facts(const std::vector<bool>& is_training) const;
+  /// For each of weights().
+  std::vector<WeightUse> weight_uses(const std::vector<bool>& is_training) const;
   std::string text() const;
   std::string compiled_text(const std::vector<bool>& is_training) const;
   /// For each of weights(), as in quantization.h.
@@ -54,9 +57,10 @@ class Program {
 
   /// `inputs` are the weights, and then the caller's flat inputs. Returns the flat outputs. With
   /// `may_compile`, which says that the weights have their exported dtypes, a call may run
-  /// on fused operators.
+  /// on fused operators. `changes` may be null.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs, c10::Device device,
-                               std::vector<bool> is_training, bool may_compile) const;
+                               std::vector<bool> is_training, bool may_compile,
+                               std::shared_ptr<const Changes> changes) const;
 
  private:
   struct StridedInput {
@@ -83,6 +87,7 @@ class Program {
   const std::shared_ptr<const Graph>& graph_for_training() const;
   Graph in_modes(const std::vector<bool>& is_training) const;
   std::vector<size_t> written_in(const Graph& graph) const;
+  std::vector<ValueId> batch_of(const Graph& graph) const;
   void find_strided_inputs();
   std::shared_ptr<const CompiledProgram> compiled(const std::vector<bool>& is_training) const;
 

@@ -7,6 +7,7 @@
 #include "torchrig/exported/model.h"
 #include "torchrig/exported/payloads.h"
 #include "torchrig/inference/quantization.h"
+#include "torchrig/module/digest.h"
 
 namespace torchrig::detail {
 namespace {
@@ -57,10 +58,13 @@ class QuantizedWriter {
     texts_["archive_version"] = kQuantizedVersion;
     for (const NamedProgram& program : programs) describe(program.archive);
     const ZipArchive& zip = programs[0].archive.zip();
+    originals_ = read_original_digests(programs[0].archive);
     write_zip(file, [&](const AddRecord& add) {
       for (const std::string& name : zip.names()) {
         // Native code has the old weights in it.
-        if (name == ".data/serialization_id" || name.starts_with("data/aotinductor/")) continue;
+        if (name == ".data/serialization_id" || name.starts_with("data/aotinductor/") ||
+            name == kOriginalsRecord)
+          continue;
         if (weights_.contains(name)) {
           add_weight(name, add);
         } else {
@@ -68,6 +72,7 @@ class QuantizedWriter {
           add(name, std::as_bytes(std::span(bytes)));
         }
       }
+      add(kOriginalsRecord, std::as_bytes(std::span<const char>(originals_text())));
     });
     zip.file()->require_unchanged();
   }
@@ -124,15 +129,23 @@ class QuantizedWriter {
     };
     ++report_.weights;
     report_.bytes_before += static_cast<int64_t>(rows.nbytes());
-    if (dtype_ != at::kChar) return put(record, rows.to(dtype_).contiguous());
-    const auto [values, scales] = quantize_blocks(rows, stored.name);
+    const auto [values, scales] = dtype_ == at::kChar
+                                      ? quantize_blocks(rows, stored.name)
+                                      : QuantizedBlocks{rows.to(dtype_).contiguous(), {}};
     put(record, values);
-    put(record + kScalesSuffix, scales);
+    if (scales.defined()) put(record + kScalesSuffix, scales);
+    const int64_t depth = chosen_.at(stored.name);
+    originals_[digest_of(values.transpose(depth, 1))] = digest_of(rows.transpose(depth, 1));
+  }
+
+  std::string originals_text() const {
+    return dump_json({{"version", 1}, {"digests", originals_}});
   }
 
   at::ScalarType dtype_;
   const std::map<std::string, int64_t>& chosen_;
   QuantizationReport& report_;
+  std::map<uint64_t, uint64_t> originals_;
   // Both by record.
   std::map<std::string, StoredTensor> weights_;
   std::map<std::string, std::string> texts_;
@@ -161,6 +174,15 @@ QuantizationReport quantize_programs(const std::filesystem::path& from,
     QuantizedWriter(dtype, chosen, report).write(some, file);
   });
   return report;
+}
+
+std::map<uint64_t, uint64_t> read_original_digests(const Pt2Archive& archive) {
+  if (!archive.zip().has(kOriginalsRecord)) return {};
+  return archive.expecting_schema([&] {
+    const Json record = archive.read_json_record(kOriginalsRecord);
+    if (record.at("version") != 1) fail_as_newer(archive.path(), "program");
+    return record.at("digests").get<std::map<uint64_t, uint64_t>>();
+  });
 }
 
 bool read_quantized_weights(Draft& draft) {

@@ -18,6 +18,9 @@ struct QuantizationReport {
 QuantizationReport quantize_programs(const std::filesystem::path& from,
                                      const std::filesystem::path& to, at::ScalarType dtype);
 
+/// By the digest of each quantized weight, the one that it had before. See Note [Digests].
+std::map<uint64_t, uint64_t> read_original_digests(const Pt2Archive& archive);
+
 /// Has the graph convert the weights that are stored so. Returns whether it has any.
 bool read_quantized_weights(Draft& draft);
 
