@@ -56,6 +56,12 @@ c10::IValue map_tensors(const c10::IValue& value,
   return list;
 }
 
+// The normalisations update their statistics without saying so in their schemas.
+bool is_written(const c10::Argument& formal) {
+  return (formal.alias_info() != nullptr && formal.alias_info()->isWrite()) ||
+         formal.name().starts_with("running_");
+}
+
 // One call of an operator.
 class Launch {
  public:
@@ -107,14 +113,12 @@ class Launch {
                                  ? at::globalContext().defaultGenerator(device_.value_or(kType))
                                  : value.toGenerator());
     } else {
-      // The normalisations update their statistics without saying so in their schemas.
-      const bool is_written = (formal.alias_info() != nullptr && formal.alias_info()->isWrite()) ||
-                              formal.name().starts_with("running_");
+      const bool writes = is_written(formal);
       const bool are_indices = value.isOptionalTensorList() && !value.isTensorList();
       value = map_tensors(value, [&](const at::Tensor& tensor) {
         waits_ = waits_ || (are_indices && (tensor.is_cpu() || tensor.dtype() == at::kBool));
-        if (!tensor.is_cpu()) return alias_of(tensor, is_written);
-        if (!are_indices && (tensor.dim() > 0 || is_written))
+        if (!tensor.is_cpu()) return alias_of(tensor, writes);
+        if (!are_indices && (tensor.dim() > 0 || writes))
           machine_.fault(
               c10::str(name_, " has tensors of two devices: ", formal.name(), " is the CPU's"));
         return tensor;
@@ -180,6 +184,15 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string& name = op.schema().name();
   if ((alias != nullptr && !alias->isWrite()) || name == "aten::set_" || name == "aten::is_set_to")
     return op.redispatchBoxed(kHostKeys, stack);
+  // As a real kernel does, so that a storage which copies itself on a write can.
+  const auto given = torch::jit::last(*stack, formals.size());
+  for (size_t i = 0; i < formals.size(); ++i) {
+    if (!is_written(formals[i])) continue;
+    map_tensors(given[i], [](const at::Tensor& tensor) {
+      tensor.storage().mutable_data();
+      return tensor;
+    });
+  }
   const InsideKernel inside;
   Launch(op).run(*stack);
 }

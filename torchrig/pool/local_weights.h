@@ -21,6 +21,8 @@ class LocalWeights : public WeightSource {
 
   /// Puts a region's copy last.
   void postpone(const Region& region);
+  /// For a call that is no forward pass.
+  void stop_learning() { learns_ = false; }
   bool learns() const { return learns_; }
 
   /// After a first pass that went well, sets the order of use and the groups. Needs the mutex.

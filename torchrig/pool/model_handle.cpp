@@ -7,8 +7,10 @@
 #include "torchrig/core/debug.h"
 #include "torchrig/core/environment.h"
 #include "torchrig/core/values.h"
+#include "torchrig/pool/comparison.h"
 #include "torchrig/pool/local_weights.h"
 #include "torchrig/pool/pool_entry.h"
+#include "torchrig/pool/variant_slot.h"
 
 namespace torchrig::detail {
 namespace {
@@ -19,12 +21,26 @@ thread_local int pool_depth = 0;
 class Access : Immovable {
  public:
   explicit Access(PoolEntry& entry, bool only_runs = false)
-      : model_(take(entry.model)), lock_(entry.pool->mutex) {
+      : entry_(entry), model_(take(entry.model)), lock_(entry.pool->mutex) {
     if (!only_runs || !entry.pool->residency.is_ready_and_pinned(entry.model))
       ticket_.emplace(entry.pool->ticket_lock, lock_);
   }
 
   PoolLock& lock() { return lock_; }
+
+  // Makes the model's source ready, and finds the resident blocks that it can share.
+  void prepare() {
+    Pool& pool = *entry_.pool;
+    pool.residency.recover(entry_.model, lock_);
+    {
+      Comparison comparison(pool, entry_.model);
+      if (!comparison.is_needed()) return;
+      ticket_.reset();
+      comparison.run(lock_);
+    }
+    ticket_.emplace(pool.ticket_lock, lock_);
+    pool.residency.recover(entry_.model, lock_);
+  }
 
   // Lets others go on, and keeps only the model.
   void leave_pool() {
@@ -44,6 +60,7 @@ class Access : Immovable {
     return PoolLock(model.call_mutex);
   }
 
+  PoolEntry& entry_;
   PoolLock model_;
   PoolLock lock_;
   std::optional<TicketLock::Ticket> ticket_;
@@ -81,12 +98,11 @@ void bind_all(Pool& pool, PooledModel& model, PoolLock& lock) {
 
 // Gives the model its memory, and returns whether its weights have to be waited for one by one.
 bool admit(Pool& pool, PooledModel& model, PoolLock& lock) {
-  pool.residency.recover(model, lock);
   static const int cores = usable_cores();
   model.copies_on_demand = pool.route.is_direct() && at::get_num_threads() >= cores;
   if (model.placed == model.regions()) {
     pool.count(model, &PoolStats::hits);
-  } else if (model.weights->room() > pool.residency.room_for(model)) {
+  } else if (!pool.residency.can_fit(model)) {
     if (!model.pipelined) reject_size(pool, model, "it is not pipelined");
     if (!pool.residency.clear_for_streaming(model, lock))
       reject_size(pool, model, "pinned models are in the way");
@@ -112,19 +128,29 @@ InsidePool::~InsidePool() {
   --pool_depth;
 }
 
-void call_in_pool(PoolEntry& entry, const std::function<void(LocalWeights*)>& body) {
+void call_in_pool(PoolEntry& entry, const std::function<void(LocalWeights*)>& body,
+                  std::vector<PooledModel*> beside) {
   Pool& pool = *entry.pool;
   PooledModel& model = entry.model;
   const Request request(pool);
-  Access access(entry, /*only_runs=*/true);
+  Access access(entry, /*only_runs=*/beside.empty());
   const AtExit hand_over([&] {
     if (!access.lock().owns_lock()) access.lock().lock();
     pool.transfers.end_call(model);
   });
+  for (PooledModel* other : beside) pool.residency.recover(*other, access.lock());
+  access.prepare();
   std::optional<LocalWeights> arriving;
   if (admit(pool, model, access.lock())) arriving.emplace(pool, model);
   pool.residency.begin_call(model);
-  const bool must_settle = !arriving && !model.is_settled;
+  // Those that have a place are held first, so that they do not make room for the others.
+  std::ranges::partition(beside, [](const PooledModel* other) { return other->placed > 0; });
+  for (PooledModel* other : beside) pool.residency.begin_call_beside(*other, access.lock());
+  std::vector<PooledModel*> unsettled;
+  if (!arriving && !model.is_settled) unsettled.push_back(&model);
+  std::ranges::copy_if(beside, std::back_inserter(unsettled), [](const PooledModel* other) {
+    return other->placed > 0 && !other->is_settled;
+  });
   // One event must stand for all earlier calls too, whatever their streams.
   const Event earlier = model.last_compute;
   access.leave_pool();
@@ -139,10 +165,14 @@ void call_in_pool(PoolEntry& entry, const std::function<void(LocalWeights*)>& bo
     if (model.last_compute != earlier) pool.route.compute_waits_for(model.last_compute);
     model.last_compute = pool.route.after_compute();
     pool.residency.end_call(model);
+    for (PooledModel* other : beside) {
+      other->last_compute = model.last_compute;
+      pool.residency.end_call(*other);
+    }
   });
-  if (must_settle) {
+  for (PooledModel* each : unsettled) {
     PoolLock lock(pool.mutex);
-    bind_all(pool, model, lock);
+    bind_all(pool, *each, lock);
   }
   if (model.concurrent && !arriving) access.share_model();
   pool.route.compute_waits_for(earlier);
@@ -156,15 +186,62 @@ void call_in_pool(PoolEntry& entry, const std::function<void(LocalWeights*)>& bo
   succeeded = true;
 }
 
-void HandleCore::call(const std::function<void()>& body) const {
-  call_in_pool(*entry_, [&](LocalWeights* arriving) {
+std::shared_ptr<void> lend(const std::shared_ptr<PoolEntry>& entry) {
+  Pool& pool = *entry->pool;
+  PooledModel& model = entry->model;
+  const Request request(pool);
+  Access access(*entry);
+  if (model.is_lent) fail(quote(model.name), " is being trained. Stop that task first.");
+  access.prepare();
+  if (!pool.residency.can_fit(model) || !pool.residency.bring_in(model, true, access.lock()))
+    reject_size(pool, model, "it is to be trained");
+  bind_all(pool, model, access.lock());
+  pool.route.compute_waits_for(model.last_compute);
+  pool.residency.set_lent(model, true);
+  return {entry.get(), [entry](void* /*lent*/) {
+            const std::scoped_lock lock(entry->pool->mutex);
+            entry->pool->residency.set_lent(entry->model, false);
+          }};
+}
+
+HandleCore HandleCore::with_variant(const std::filesystem::path& path,
+                                    const VariantOptions& options) const {
+  if (variant_)
+    fail("The base of ", quote(path.string()), " is itself a variant. Give it that one's base.");
+  HandleCore handle(entry_);
+  handle.variant_ = std::make_shared<VariantSlot>(entry_, path, options);
+  return handle;
+}
+
+void HandleCore::call(const std::function<void()>& body,
+                      const std::vector<const HandleCore*>& rows) const {
+  const auto run = [&](LocalWeights* arriving) {
     const c10::InferenceMode inference;
     // A kernel that TorchScript has fused would read weights outside any operator.
     const torch::jit::GraphOptimizerEnabledGuard plain_graphs(false);
     std::optional<Pipeline> pipeline;
     if (arriving != nullptr) pipeline.emplace(*entry_->model.weights, *arriving);
     body();
-  });
+  };
+  if (rows.empty() && !variant_) return call_in_pool(*entry_, run);
+  std::vector<VariantSlot*> slots;
+  for (const HandleCore* row : rows.empty() ? std::vector{this} : rows) {
+    if (row->entry_ != entry_)
+      fail("call_mixed() was given both ", quote(entry_->model.name), " and ",
+           quote(row->entry_->model.name), " as bases. Give it the variants of one.");
+    slots.push_back(row->variant_.get());
+  }
+  call_variants(*entry_, slots, run);
+}
+
+void HandleCore::require_rows(const c10::IValue& input, size_t rows) {
+  if (input.isList() || input.isTuple()) {
+    for (const c10::IValue& item : items_of(input, "")) require_rows(item, rows);
+  } else if (input.isTensor() && input.toTensor().dim() > 0 &&
+             std::cmp_not_equal(input.toTensor().size(0), rows)) {
+    fail("call_mixed() was given ", rows, " handles, and an input of shape ",
+         input.toTensor().sizes(), ". Give it a handle for each row.");
+  }
 }
 
 bool HandleCore::is_inside_call() {
@@ -195,25 +272,26 @@ void HandleCore::post(std::function<void()> task) const {
 }
 
 bool HandleCore::prefetch() const {
+  if (variant_)
+    return HandleCore(entry_).prefetch() && HandleCore(variant_->ready()->block).prefetch();
   Pool& pool = *entry_->pool;
   PooledModel& model = entry_->model;
   Access access(*entry_);
-  pool.residency.recover(model, access.lock());
-  if (model.weights->room() > pool.residency.room_for(model) ||
-      !pool.residency.bring_in(model, false, access.lock()))
+  access.prepare();
+  if (!pool.residency.can_fit(model) || !pool.residency.bring_in(model, false, access.lock()))
     return false;
   if (debug_mode()) bind_all(pool, model, access.lock());
   return true;
 }
 
 void HandleCore::pin() const {
+  if (variant_) return HandleCore(variant_->ready()->block).pin();
   Pool& pool = *entry_->pool;
   PooledModel& model = entry_->model;
   const Request request(pool);
   Access access(*entry_);
-  pool.residency.recover(model, access.lock());
-  if (model.weights->room() > pool.residency.room_for(model) ||
-      !pool.residency.bring_in(model, true, access.lock())) {
+  access.prepare();
+  if (!pool.residency.can_fit(model) || !pool.residency.bring_in(model, true, access.lock())) {
     reject_size(pool, model, "it is to be pinned");
   }
   pool.residency.set_pinned(model, true);
@@ -226,17 +304,24 @@ void HandleCore::pin() const {
 }
 
 void HandleCore::unpin() const {
+  if (variant_) return HandleCore(variant_->latest()->block).unpin();
   const std::scoped_lock lock(entry_->pool->mutex);
   entry_->pool->residency.set_pinned(entry_->model, false);
 }
 
 void HandleCore::evict() const {
+  if (variant_) return HandleCore(variant_->latest()->block).evict();
   Access access(*entry_);
+  if (entry_->model.is_lent)
+    fail(quote(entry_->model.name), " is being trained, and so stays. Stop that task first.");
   entry_->pool->residency.set_pinned(entry_->model, false);
   entry_->pool->residency.evict(entry_->model, access.lock());
 }
 
 bool HandleCore::is_resident() const {
+  if (variant_)
+    return variant_->is_up_to_date() && HandleCore(variant_->latest()->block).is_resident() &&
+           HandleCore(entry_).is_resident();
   const std::scoped_lock lock(entry_->pool->mutex);
   const PooledModel& model = entry_->model;
   return model.placed == model.regions() && model.pending == 0 && !model.error &&
@@ -244,12 +329,17 @@ bool HandleCore::is_resident() const {
 }
 
 void HandleCore::replace(const std::filesystem::path& path, const LoadOptions& options) const {
+  if (variant_ && (!options.strict || !options.key.empty() || !options.skip.empty() ||
+                   options.rename || !options.transpose.empty() || options.only == Only::Frozen))
+    fail("A variant is replaced as it was saved. Leave out the LoadOptions.");
+  if (variant_) return variant_->replace(path);
   std::optional sources = entry_->model.weights->sources_in(path, options);
   const std::scoped_lock lock(entry_->pool->mutex);
   entry_->model.replacement.swap(sources);
 }
 
 void HandleCore::replace(const NamedTensors& tensors) const {
+  if (variant_) return variant_->replace(tensors);
   const NoInterception hidden;
   std::optional sources = entry_->model.weights->sources_in(tensors);
   const std::scoped_lock lock(entry_->pool->mutex);
@@ -257,14 +347,16 @@ void HandleCore::replace(const NamedTensors& tensors) const {
 }
 
 PoolStats HandleCore::stats() const {
+  if (variant_) return HandleCore(variant_->latest()->block).stats();
   const std::scoped_lock lock(entry_->pool->mutex);
   PoolStats stats = entry_->model.stats;
   for (const Region* region : entry_->model.weights->order())
-    stats.bytes_in_use += region->is_placed() ? region->room() : 0;
+    stats.bytes_in_use += region->is_placed() ? region->room() / region->block->holders : 0;
   return stats;
 }
 
 int64_t HandleCore::bytes() const {
+  if (variant_) return HandleCore(variant_->latest()->block).bytes();
   return entry_->model.weights->room();
 }
 

@@ -6,12 +6,15 @@
 #include <memory>
 #include <tuple>
 
+#include "torchrig/core/error.h"
 #include "torchrig/core/scope.h"
+#include "torchrig/exported/lora.h"
 #include "torchrig/module/state_dict.h"
 #include "torchrig/pool/plan.h"
 
 namespace torchrig::detail {
 struct PoolEntry;
+class VariantSlot;
 }  // namespace torchrig::detail
 
 #pragma GCC visibility push(default)
@@ -22,6 +25,7 @@ struct PoolStats {
   int64_t loads = 0;  ///< Times that a model was brought in, or streamed.
   int64_t evictions = 0;
   int64_t bytes_loaded = 0;
+  /// A weight that several models share counts for each in equal parts.
   int64_t bytes_in_use = 0;
   int64_t waits = 0;  ///< Times that an operator waited for a weight.
   double wait_seconds = 0;
@@ -31,7 +35,8 @@ struct PoolStats {
 
 namespace detail {
 
-/// All of a handle that does not depend on the module's type.
+/// All of a handle that does not depend on the module's type. For a variant, pin(), unpin(),
+/// evict(), replace(), stats() and bytes() are about its own tensors, and not its base's.
 class HandleCore {
  public:
   explicit HandleCore(std::shared_ptr<PoolEntry> entry) : entry_(std::move(entry)) {}
@@ -62,7 +67,11 @@ class HandleCore {
  protected:
   friend std::shared_ptr<PoolEntry> entry_of(const HandleCore& handle) { return handle.entry_; }
 
-  void call(const std::function<void()>& body) const;
+  HandleCore with_variant(const std::filesystem::path& path, const VariantOptions& options) const;
+  /// With `rows`, each row of the batch gets the answer of its handle.
+  void call(const std::function<void()>& body,
+            const std::vector<const HandleCore*>& rows = {}) const;
+  static void require_rows(const c10::IValue& input, size_t rows);
   void post(std::function<void()> task) const;
   static bool is_inside_call();
   /// Inside a call, throws unless a submitted one soon starts or ends. It may need this one's turn.
@@ -85,7 +94,9 @@ class HandleCore {
   }
 
  private:
+  /// For a variant, its base's.
   std::shared_ptr<PoolEntry> entry_;
+  std::shared_ptr<VariantSlot> variant_;
 };
 
 }  // namespace detail
@@ -125,14 +136,7 @@ class ModelHandle : public detail::HandleCore {
   /// a view, and using it while the model is out of memory is an error.
   template <typename Function>
   auto run(Function&& function) const {
-    using Result = std::remove_cvref_t<std::invoke_result_t<Function, Impl&>>;
-    if constexpr (std::is_void_v<Result>) {
-      call([&] { function(*module_); });
-    } else {
-      std::optional<Result> result;
-      call([&] { detach(result.emplace(function(*module_))); });
-      return std::move(*result);  // NOLINT(bugprone-unchecked-optional-access)
-    }
+    return run_on({}, std::forward<Function>(function));
   }
 
   /// The module's forward(), on one of the pool's workers. The future has its result or exception.
@@ -166,8 +170,52 @@ class ModelHandle : public detail::HandleCore {
   }
 
  private:
+  friend class ModelPool;
+  template <typename Module, typename... Args>
+  friend auto call_mixed(const std::vector<ModelHandle<Module>>& rows, Args&&... args);
+
+  ModelHandle(HandleCore core, Impl& module) : HandleCore(std::move(core)), module_(&module) {}
+
+  template <typename Function>
+  auto run_on(const std::vector<const HandleCore*>& rows, Function&& function) const {
+    using Result = std::remove_cvref_t<std::invoke_result_t<Function, Impl&>>;
+    if constexpr (std::is_void_v<Result>) {
+      call([&] { function(*module_); }, rows);
+    } else {
+      std::optional<Result> result;
+      call([&] { detach(result.emplace(function(*module_))); }, rows);
+      return std::move(*result);  // NOLINT(bugprone-unchecked-optional-access)
+    }
+  }
+
   Impl* module_;
 };
+
+/// One forward() of a base, in which row i of the inputs gets the answer of `rows[i]`: a variant of
+/// that base, or the base itself. The base's products are done once. A head with fewer labels than
+/// another has minus infinity for the rest.
+///
+/// An exported program's graph must prove that this is right. With another module the caller says
+/// so: each layer that a variant changes must get the rows along its input's first dimension.
+template <typename Module, typename... Args>
+auto call_mixed(const std::vector<ModelHandle<Module>>& rows, Args&&... args) {
+  if (rows.empty()) throw Error("call_mixed() needs a handle for each row, but was given none.");
+  const auto check = [&](const auto& input) {
+    if constexpr (requires { input.name.size() + input.value.isTensor(); }) {
+      ModelHandle<Module>::require_rows(input.value, rows.size());
+    } else if constexpr (std::is_convertible_v<decltype(input), at::Tensor> ||
+                         std::is_same_v<decltype(input), const c10::IValue&>) {
+      ModelHandle<Module>::require_rows(input, rows.size());
+    }
+  };
+  (check(args), ...);
+  std::vector<const detail::HandleCore*> cores;
+  cores.reserve(rows.size());
+  for (const ModelHandle<Module>& row : rows) cores.push_back(&row);
+  return rows[0].run_on(cores, [&](Module& module) {
+    return detail::call_forward(module, std::forward<Args>(args)...);
+  });
+}
 
 }  // namespace torchrig
 #pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include "torchrig/exported/exported.h"
 #include "torchrig/module/evaluation.h"
+#include "torchrig/pool/comparison.h"
 #include "torchrig/pool/pool_entry.h"
 
 namespace torchrig {
@@ -64,6 +65,7 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
       detail::ModuleTree(module), path, options.load, options.keep_in_host_memory,
       pool_->options.device, pool_->arena.capacity(), name);
   for (const auto& node : weights->tree().nodes) detail::set_training(node.module, false);
+  detail::renew_blocks(*weights, *pool_);
   if (options.plan) weights->follow(*options.plan);
   const bool has_plan = options.plan || follow_stated_order(module, *weights);
 
@@ -83,6 +85,19 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
 TrainingTask ModelPool::train(const ModuleView& module, std::function<void(int64_t)> step,
                               const TrainingOptions& options) {
   return {pool_, module, std::move(step), options};
+}
+
+TrainingTask ModelPool::train(const detail::HandleCore& model, std::function<void(int64_t)> step,
+                              const TrainingOptions& options) {
+  require_own(model);
+  const std::shared_ptr<detail::PoolEntry> entry = entry_of(model);
+  return {pool_, entry->model.weights->tree().nodes[0].module, std::move(step), options,
+          detail::lend(entry)};
+}
+
+void ModelPool::require_own(const detail::HandleCore& model) const {
+  if (entry_of(model)->pool != pool_)
+    detail::fail(detail::quote(entry_of(model)->model.name), " is in another pool. Use that one.");
 }
 
 PoolStats ModelPool::stats() const {

@@ -65,13 +65,30 @@ class ModelPool : detail::Immovable {
     return ModelHandle(add_entry(*shared, shared, path, options), *shared);
   }
 
+  /// A model that is `base` but for what `path` has: a folder with a LoRA adapter, or a file with
+  /// some replaced tensors. Only those take memory of their own. If the base gets other weights,
+  /// its calls throw, unless it is to follow them.
+  template <typename Impl>
+  ModelHandle<Impl> add_variant(const ModelHandle<Impl>& base, const std::filesystem::path& path,
+                                const VariantOptions& options = {}) {
+    require_own(base);
+    return {base.with_variant(path, options), *base.module_};
+  }
+
   /// Trains a module that is not in the pool, in the background. One task at a time.
   [[nodiscard]] TrainingTask train(const ModuleView& module, std::function<void(int64_t)> step,
+                                   const TrainingOptions& options = {});
+
+  /// The same for the parameters that a pooled module has got since it was added, such as an
+  /// adapter's. Its own weights are pinned meanwhile, and the steps may use it directly.
+  [[nodiscard]] TrainingTask train(const detail::HandleCore& model,
+                                   std::function<void(int64_t)> step,
                                    const TrainingOptions& options = {});
 
   PoolStats stats() const;
 
  private:
+  void require_own(const detail::HandleCore& model) const;
   std::shared_ptr<detail::PoolEntry> add_entry(const ModuleView& module,
                                                std::shared_ptr<void> owner,
                                                const std::filesystem::path& path,

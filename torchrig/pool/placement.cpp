@@ -25,20 +25,38 @@ bool Placement::map_if_warm(PooledModel& model, Region& region) const {
 }
 
 bool Placement::place(PooledModel& model, const std::vector<Region*>& regions) {
+  std::vector<Region*> to_copy;
   for (size_t i = 0; i < regions.size(); ++i) {
-    regions[i]->offset = pool_.arena.allocate(regions[i]->room()).value_or(-1);
-    if (regions[i]->is_placed()) continue;
-    for (size_t k = 0; k < i; ++k)
-      pool_.arena.free(std::exchange(regions[k]->offset, -1), regions[k]->room());
+    if (Blocks::join(*regions[i])) continue;
+    to_copy.push_back(regions[i]);
+    if (pool_.blocks.allocate(*regions[i])) continue;
+    for (size_t k = 0; k < i; ++k) pool_.blocks.leave(*regions[k]);
     return false;
   }
   model.placed += regions.size();
-  std::vector<Region*> to_copy;
-  for (Region* region : regions) {
-    if (!map_if_warm(model, *region)) to_copy.push_back(region);
+  if (to_copy.size() < regions.size()) {
+    const Event arrival = pool_.route.after_copies();
+    for (Region* region : regions) region->arrival = arrival;
   }
+  std::erase_if(to_copy, [&](Region* region) { return map_if_warm(model, *region); });
   pool_.transfers.add(model, to_copy);
   return true;
+}
+
+std::vector<Region*> Placement::join_resident(PooledModel& model) {
+  std::vector<Region*> others;
+  Event arrival;
+  for (Region* region : model.weights->order()) {
+    if (region->is_placed()) continue;
+    if (!Blocks::join(*region)) {
+      others.push_back(region);
+      continue;
+    }
+    if (!arrival) arrival = pool_.route.after_copies();
+    region->arrival = arrival;
+    ++model.placed;
+  }
+  return others;
 }
 
 void Placement::unbind(PooledModel& model, Region& region) const {
@@ -47,6 +65,7 @@ void Placement::unbind(PooledModel& model, Region& region) const {
 }
 
 std::byte* Placement::address_of(const Region& region) const {
+  if (region.copy.defined()) return static_cast<std::byte*>(region.copy.data_ptr());
   return region.mapped != nullptr ? region.mapped : pool_.arena.address(region.offset);
 }
 
@@ -84,19 +103,23 @@ void Placement::keep_writes(const PooledModel& model, Region& region) const {
         at::empty({region.bytes}, at::dtype(at::kByte).pinned_memory(!pool_.route.is_direct()));
   wait_on_host(pool_.route.after_copies());
   pool_.route.compute_waits_for(model.last_compute);
-  region.host.copy_(region.mapped != nullptr
+  region.host.copy_(region.copy.defined() ? region.copy
+                    : region.mapped != nullptr
                         ? at::from_blob(region.mapped, {region.bytes}, at::kByte)
                         : pool_.arena.bytes(region.offset, region.bytes));
-  region.verified = true;
+  region.verified = region.is_private = true;
 }
 
 void Placement::unplace(PooledModel& model, Region& region) {
   keep_writes(model, region);
   unbind(model, region);
   if (region.mapped != nullptr) discard_pages(std::exchange(region.mapped, nullptr), region.bytes);
-  if (pool_.hooks.poison && pool_.route.is_direct())
-    std::memset(pool_.arena.address(region.offset), 0xff, region.room());
-  pool_.arena.free(std::exchange(region.offset, -1), region.room());
+  const int64_t offset = region.offset;
+  pool_.blocks.leave(region);
+  if (pool_.hooks.poison && pool_.route.is_direct() && !region.block->is_resident())
+    std::memset(pool_.arena.address(offset), 0xff, region.room());
+  if (std::exchange(region.copy, {}).defined()) region.is_private = true;
+  if (region.is_private) region.block = std::make_shared<Block>();
   region.arrival = nullptr;
   --model.placed;
 }
@@ -104,6 +127,7 @@ void Placement::unplace(PooledModel& model, Region& region) {
 void Placement::bind(Region& region) const {
   if (std::exchange(region.bound, true) || region.has_left()) return;
   make_present(region.storage, address_of(region));
+  copy_on_write(region);
   if (!region.mark) region.mark = fingerprint(region);
 }
 
@@ -114,6 +138,7 @@ void Placement::unplace_all(PooledModel& model, PoolLock& lock) {
     if (region->is_placed()) unplace(model, *region);
   }
   model.maps_files = false;
+  model.weights->has_copies = false;
 }
 
 }  // namespace torchrig::detail

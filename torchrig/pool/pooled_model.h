@@ -50,6 +50,7 @@ struct PooledModel {
   // Guarded by the pool's mutex.
   int calls = 0;  ///< That are running.
   bool pinned = false;
+  bool is_lent = false;  ///< To a training task, which uses it outside any call.
   bool maps_files = false;
   /// Set for a call whose compute takes all cores. Copies from memory would only get in its way in
   /// the background, so its own threads do them, just before each use.
@@ -59,11 +60,14 @@ struct PooledModel {
   bool is_settled = false;  ///< Whether all regions are bound, and their copies have ended.
   int pending = 0;
   std::optional<Weights::Sources> replacement;  ///< For the next call.
+  /// Grows whenever its source may have become another.
+  uint64_t generation = 0;
   PoolStats stats;
   std::exception_ptr error = nullptr;  ///< Of a transfer. The next call starts afresh.
   Event last_compute = nullptr;
   TransferCosts costs = {};
 
+  bool is_kept() const { return pinned || is_lent; }
   size_t regions() const { return weights->order().size(); }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <span>
 
@@ -7,6 +8,8 @@
 #include "torchrig/io/stored_tensor.h"
 
 namespace torchrig::detail {
+
+struct Block;
 
 /// One storage of a pooled model: the unit that is placed, copied and waited for.
 struct Region {
@@ -40,6 +43,12 @@ struct Region {
   std::optional<uint64_t> mark = {};  ///< Its fingerprint when it arrived.
   bool is_dirty = false;              ///< Whether an operator was seen to write to it since.
 
+  // See Note [Equal weights].
+  std::shared_ptr<Block> block = {};
+  std::vector<std::weak_ptr<Block>> unequal = {};
+  bool is_private = false;  ///< Whether it is never to be shared, since it may be written to.
+  at::Tensor copy = {};     ///< Where it is since a write, if its block had other holders.
+
   /// Whether the model has resized it, and so given it memory that is not the pool's.
   bool has_left() const { return std::cmp_not_equal(storage.nbytes(), bytes); }
   const std::string& name() const { return parts[0].name; }
@@ -50,6 +59,13 @@ struct Region {
   uint64_t file_offset() const { return parts[0].stored.blob->offset + parts[0].stored.start; }
   /// Fills CPU memory with its bytes, from its file.
   void read(std::span<std::byte> out) const;
+};
+
+/// The Ownership record that leads from a storage to its region.
+struct RegionRecord {
+  Region* region;
+  /// Set when any region of its model gets a `copy`.
+  std::atomic<bool>* has_copies;
 };
 
 /// The tensor that `layout` describes, in the CPU memory of `bytes`.

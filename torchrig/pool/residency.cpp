@@ -1,5 +1,7 @@
 #include "torchrig/pool/residency.h"
 
+#include "torchrig/pool/comparison.h"
+
 namespace torchrig::detail {
 
 void Residency::add(PooledModel& model) {
@@ -22,10 +24,14 @@ void Residency::keep_open(PooledModel& model) {
 }
 
 void Residency::set_pinned(PooledModel& model, bool pinned) {
-  if (std::exchange(model.pinned, pinned) == pinned) return;
-  pinned_bytes_ += (pinned ? 1 : -1) * model.weights->room();
-  pinned ? pinned_.touch(&model) : pinned_.erase(&model);
+  model.pinned = pinned;
+  model.is_kept() ? kept_.touch(&model) : kept_.erase(&model);
   pool_.changed.notify_all();
+}
+
+void Residency::set_lent(PooledModel& model, bool lent) {
+  model.is_lent = lent;
+  set_pinned(model, model.pinned);
 }
 
 void Residency::begin_call(PooledModel& model) {
@@ -59,8 +65,31 @@ void Residency::remove(PooledModel& model) {
   pool_.changed.notify_all();
 }
 
+std::unordered_set<const Block*> Residency::kept_by_others(const PooledModel& model,
+                                                           int64_t& room_left) const {
+  std::unordered_set<const Block*> blocks;
+  room_left = pool_.arena.capacity();
+  for (const PooledModel* other : kept_) {
+    if (other == &model) continue;
+    for (const Region* region : other->weights->order())
+      room_left -= blocks.insert(region->block.get()).second ? region->room() : 0;
+  }
+  return blocks;
+}
+
 int64_t Residency::room_for(const PooledModel& model) const {
-  return pool_.arena.capacity() - pinned_bytes_ + (model.pinned ? model.weights->room() : 0);
+  int64_t room = 0;
+  kept_by_others(model, room);
+  return room;
+}
+
+bool Residency::can_fit(const PooledModel& model) const {
+  if (model.weights->room() <= pool_.arena.free_bytes()) return true;
+  int64_t room = 0;
+  const auto kept = kept_by_others(model, room);
+  for (const Region* region : model.weights->order())
+    room -= kept.contains(region->block.get()) ? 0 : region->room();
+  return room >= 0;
 }
 
 void Residency::evict(PooledModel& model, PoolLock& lock) {
@@ -79,11 +108,17 @@ void Residency::evict(PooledModel& model, PoolLock& lock) {
 
 void Residency::recover(PooledModel& model, PoolLock& lock) {
   being_admitted_ = &model;
+  if (model.is_lent) return;
+  if (model.weights->has_copies) evict(model, lock);
   if (!model.error && !model.replacement && !model.maps_files && model.placed == model.regions())
     return;
   keep_open(model);
   if (!model.error && !model.replacement && !model.weights->source_has_changed()) return;
   evict(model, lock);
+  const AtExit renew([&] {
+    ++model.generation;
+    renew_blocks(*model.weights, pool_);
+  });
   if (std::optional sources = std::exchange(model.replacement, std::nullopt)) {
     // Copies may still be reading the host memory that goes.
     wait_on_host(pool_.route.after_copies());
@@ -95,7 +130,7 @@ void Residency::recover(PooledModel& model, PoolLock& lock) {
 
 PooledModel* Residency::least_recently_used(const PooledModel* spared) const {
   const auto found = std::ranges::find_if(with_memory_, [&](const PooledModel* model) {
-    return model != spared && model->calls == 0 && !model->pinned && model->placed > 0;
+    return model != spared && model->calls == 0 && !model->is_kept() && model->placed > 0;
   });
   return found != with_memory_.end() ? *found : nullptr;
 }
@@ -103,17 +138,32 @@ PooledModel* Residency::least_recently_used(const PooledModel* spared) const {
 // Pinned models can leave only small free ranges between them. Loading them again closes the gaps.
 void Residency::compact_pinned(PoolLock& lock) {
   const auto next_pinned = [&](bool placed) {
-    const auto found = std::ranges::find_if(pinned_, [&](const PooledModel* m) {
-      return m->regions() > 0 && (m->placed > 0) == placed;
+    const auto found = std::ranges::find_if(kept_, [&](const PooledModel* m) {
+      return !m->is_lent && m->regions() > 0 && (m->placed > 0) == placed;
     });
-    return found != pinned_.end() ? *found : nullptr;
+    return found != kept_.end() ? *found : nullptr;
   };
   while (PooledModel* model = next_pinned(true)) evict(*model, lock);
   while (PooledModel* model = next_pinned(false)) {
     keep_open(*model);
     with_memory_.touch(model);
     if (!placement_.place(*model, model->weights->order())) break;
+    wait_for_shared(*model, lock);
   }
+}
+
+// Others can join only a block that has arrived.
+void Residency::wait_for_shared(PooledModel& model, PoolLock& lock) try {
+  evicting_ = &model;
+  const AtExit done([&] {
+    evicting_ = nullptr;
+    pool_.changed.notify_all();
+  });
+  for (const Region* region : std::vector(model.weights->order())) {
+    // The region has one reference, and the list of resident blocks another.
+    if (region->block.use_count() > 2) pool_.transfers.wait_for(model, *region, lock);
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its next call tries again.
 }
 
 // Gives up, in this order: idle models, the training task's blocks, and the pinned models' places.
@@ -143,20 +193,47 @@ bool Residency::bring_in(PooledModel& model, bool may_wait, PoolLock& lock) {
   with_memory_.touch(&model);
   if (model.placed == model.regions()) return true;
   evict(model, lock);
-  const bool placed = make_room(model, may_wait, lock, [&] {
-    return model.placed == model.regions() || (pool_.arena.free_bytes() >= model.weights->room() &&
-                                               placement_.place(model, model.weights->order()));
-  });
+  const auto place = [&](const std::vector<Region*>& regions) {
+    int64_t room = 0;
+    for (const Region* region : regions) room += region->block->is_resident() ? 0 : region->room();
+    return model.placed == model.regions() ||
+           (pool_.arena.free_bytes() >= room && placement_.place(model, regions));
+  };
+  // What it shares is held first, so that it stays when the others that have it make room.
+  bool placed =
+      make_room(model, may_wait, lock, [&] { return place(placement_.join_resident(model)); });
+  if (!placed && model.placed > 0) {
+    // Those blocks may lie so that the rest fits nowhere between them.
+    placement_.unplace_all(model, lock);
+    placed =
+        may_wait && make_room(model, true, lock, [&] { return place(model.weights->order()); });
+  }
   with_memory_.touch(&model);
   if (placed) pool_.count(model, &PoolStats::loads);
   return placed;
 }
 
+void Residency::begin_call_beside(PooledModel& model, PoolLock& lock) {
+  if (model.placed == model.regions()) {
+    pool_.count(model, &PoolStats::hits);
+  } else {
+    being_admitted_ = &model;
+    keep_open(model);
+    // One that can never fit would evict all others in vain.
+    if (!can_fit(model) || !bring_in(model, false, lock)) pool_.count(model, &PoolStats::loads);
+  }
+  begin_call(model);
+}
+
 bool Residency::clear_for_streaming(PooledModel& model, PoolLock& lock) {
   evict(model, lock);
-  if (!make_room(model, true, lock,
-                 [&] { return pool_.arena.largest_free_range() >= room_for(model); }))
-    return false;
+  // A lent model cannot move, so the free room may stay in pieces.
+  const auto is_clear = [&] {
+    const bool in_pieces = std::ranges::any_of(kept_, &PooledModel::is_lent);
+    return (in_pieces ? pool_.arena.free_bytes() : pool_.arena.largest_free_range()) >=
+           room_for(model);
+  };
+  if (!make_room(model, true, lock, is_clear)) return false;
   pool_.streaming = &model;
   pool_.count(model, &PoolStats::loads);
   return true;

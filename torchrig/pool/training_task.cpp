@@ -20,8 +20,13 @@ namespace torchrig {
 class TrainingTask::State : detail::Interceptor {
  public:
   State(std::shared_ptr<detail::Pool> pool, const ModuleView& module,
-        std::function<void(int64_t)> step, const TrainingOptions& options)
-      : pool_(std::move(pool)), tree_(module), step_(std::move(step)), options_(options) {
+        std::function<void(int64_t)> step, const TrainingOptions& options,
+        std::shared_ptr<void> loan)
+      : pool_(std::move(pool)),
+        loan_(std::move(loan)),
+        tree_(module),
+        step_(std::move(step)),
+        options_(options) {
     const at::Device device = pool_->options.device;
     const at::Generator& of_cpu = at::detail::getDefaultCPUGenerator();
     random_ = {of_cpu.current_seed(), {of_cpu}, random_engine()};
@@ -96,6 +101,7 @@ class TrainingTask::State : detail::Interceptor {
     }
     // Afterwards the module may be used on any stream.
     if (stream_) stream_->synchronize();
+    loan_.reset();
   }
 
   void drop_gradients() const {
@@ -205,6 +211,7 @@ class TrainingTask::State : detail::Interceptor {
   }
 
   std::shared_ptr<detail::Pool> pool_;
+  std::shared_ptr<void> loan_;
   detail::ModuleTree tree_;
   std::function<void(int64_t)> step_;
   TrainingOptions options_;
@@ -222,8 +229,10 @@ class TrainingTask::State : detail::Interceptor {
 };
 
 TrainingTask::TrainingTask(std::shared_ptr<detail::Pool> pool, const ModuleView& module,
-                           std::function<void(int64_t)> step, const TrainingOptions& options)
-    : state_(std::make_unique<State>(std::move(pool), module, std::move(step), options)) {}
+                           std::function<void(int64_t)> step, const TrainingOptions& options,
+                           std::shared_ptr<void> loan)
+    : state_(std::make_unique<State>(std::move(pool), module, std::move(step), options,
+                                     std::move(loan))) {}
 
 TrainingTask::TrainingTask(TrainingTask&& other) noexcept = default;
 TrainingTask& TrainingTask::operator=(TrainingTask&& other) noexcept = default;

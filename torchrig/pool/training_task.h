@@ -32,8 +32,10 @@ struct TrainingOptions {
 /// copies of the generators as they were at the start.
 class TrainingTask {
  public:
+  /// `loan` is kept until the last step has ended.
   TrainingTask(std::shared_ptr<detail::Pool> pool, const ModuleView& module,
-               std::function<void(int64_t)> step, const TrainingOptions& options);
+               std::function<void(int64_t)> step, const TrainingOptions& options,
+               std::shared_ptr<void> loan = {});
   TrainingTask(TrainingTask&& other) noexcept;
   TrainingTask& operator=(TrainingTask&& other) noexcept;
   /// Stops, and warns of an exception that nobody was given.

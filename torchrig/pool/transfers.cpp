@@ -4,6 +4,7 @@
 
 #include "torchrig/core/debug.h"
 #include "torchrig/core/intercept.h"
+#include "torchrig/pool/blocks.h"
 
 namespace torchrig::detail {
 namespace {
@@ -56,6 +57,7 @@ void Transfers::add(PooledModel& model, const std::vector<Region*>& regions) {
       queue_.push_back({&model, {region}, from, std::min(step, region->bytes - from), from_memory});
       ++region->pending;
       ++model.pending;
+      if (from > 0) ++region->block->missing;
     }
   }
   if (debug_mode()) return;
@@ -137,6 +139,7 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
   for (Region* region : transfer.regions) {
     --region->pending;
     region->arrival = arrival;
+    if (!error) --region->block->missing;
     if (!error && !region->verified) region->verified = true;
   }
   if (error) {

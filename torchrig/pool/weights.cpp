@@ -134,10 +134,22 @@ Weights::Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions
              return true;
            })});
   }
-  for (const Region& region : regions_) {
+  for (Region& region : regions_) {
     make_absent(region);
     owned_.emplace_back(region.storage, PooledStorage());
+    owned_.emplace_back(region.storage, RegionRecord{&region, &has_copies});
   }
+}
+
+Weights::Weights(ModuleTree tree, const StoredTensor& source, at::Device device)
+    : tree_(std::move(tree)),
+      path_(source.blob->file->anchored_path()),
+      device_(device),
+      is_fixed_(true),
+      absent_message_("torchrig: this tensor is not in memory.") {
+  const ModuleTree::Slot& slot = tree_.slots.at(0);
+  add_region({&slot}, rehome({slot.tensor}, device, absent_message_));
+  use_sources({{&slot, source}});
 }
 
 Weights::~Weights() {

@@ -31,6 +31,8 @@ class Weights : Immovable {
   Weights(ModuleTree tree, const std::filesystem::path& path, LoadOptions options,
           bool keep_in_memory, at::Device device, int64_t capacity, const std::string& name);
 
+  /// For a module with one tensor, which has no values. A change of the file is an error.
+  Weights(ModuleTree tree, const StoredTensor& source, at::Device device);
   /// Gives the module back the values that no file has.
   ~Weights();
 
@@ -63,6 +65,9 @@ class Weights : Immovable {
   std::byte* mapping_of(const Region& region);
 
   void make_absent(const Region& region) const;
+
+  /// Whether a region has a `copy`, which lies outside the arena.
+  std::atomic<bool> has_copies = false;
 
   LoadPlan plan() const;
   void follow(const LoadPlan& plan);
