@@ -114,7 +114,7 @@ torchrig_unit(torchrig_reading reading
 
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_serving requests
-    server/scheduling/binding.cpp server/scheduling/log.cpp server/scheduling/runner.cpp
+    server/scheduling/batch.cpp server/scheduling/binding.cpp server/scheduling/log.cpp server/scheduling/runner.cpp
     server/scheduling/scheduler.cpp server/scheduling/sequences.cpp
     server/scheduling/served_model.cpp server/scheduling/statistics.cpp server/scheduling/status.cpp
     server/scheduling/tensors.cpp server/http/compression.cpp server/http/curl_command.cpp
@@ -130,6 +130,7 @@ if(TORCHRIG_BUILD_SERVER)
     server/workers/worker_pool.cpp server/workers/worker_process.cpp server/models/description.cpp
     server/models/file_model.cpp server/models/folder.cpp server/models/method_binding.cpp
     server/models/model_host.cpp server/models/model_record.cpp server/models/repository.cpp
+    server/models/bases.cpp server/models/folder_model.cpp server/models/variant_model.cpp
     server/models/text_proto.cpp server/models/triton_config.cpp server/models/upkeep.cpp
     server/server.cpp server/service.cpp)
   # It needs Boost's headers, and none of LibTorch's.

@@ -87,6 +87,28 @@ class Scheduling : public testing::Test {
        }}};
 };
 
+TEST_F(Scheduling, ATurnTakesAlongItsFamilyAndEachMemberPaysForItsRows) {
+  add("base", 1);
+  run();
+  add("first", 1);
+  add("second", 6);
+  add("third", 1);
+  Scheduler::Turn turn = taken();
+  std::vector batch{turn.first};
+  std::vector<Scheduler::Waiting> others = scheduler_.waiting_beside(turn.first);
+  ASSERT_EQ(others.size(), 2);
+  for (const char* name : {"first", "second", "third"}) scheduler_.join_family(name, "base");
+  for (auto& other : others) other.most_rows = other.model == "second" ? 64 : 4;
+  // Only the base has been measured, and the third allows no batch that is as large.
+  scheduler_.take_along(turn, batch, 64, others);
+  EXPECT_EQ(batch.size(), 7);
+  now_ += 70ms;
+  scheduler_.end(turn);
+
+  for (const char* name : {"second", "first"}) add(name, 1);
+  for (const char* name : {"third", "first", "second"}) EXPECT_EQ(run()[0].model, name);
+}
+
 TEST_F(Scheduling, ModelsShareTheTimeAndNotTheTurns) {
   add("slow", 10);
   add("quick", 500);

@@ -68,6 +68,11 @@ void write_requests(MetricsWriter& writer) {
                   for (const auto& [status, count] : model.requests.answers)
                     writer.sample(count, "", concat("code=\"", http_status(status), '"'));
                 });
+  writer.family("mixed_requests_total", "counter",
+                "Requests that ran in one call with those for other variants, or for their base.",
+                [&](const VersionReport& model) {
+                  if (model.requests.mixed > 0) writer.sample(model.requests.mixed);
+                });
   writer.family("request_seconds", "histogram", "The time from a request's arrival to its answer.",
                 [&](const VersionReport& model) {
                   const RequestStatistics& all = model.requests;

@@ -52,6 +52,7 @@ std::vector<Description::StatePair> described_state(const Json& list) {
 
 void add_key(Description& all, const std::string& key, const Json& value) {
   static const std::map<std::string, bool Description::*> flags{
+      {"follow_base", &Description::follows_base},
       {"pin", &Description::is_pinned},
       {"shared_state", &Description::has_shared_state},
       {"stateful", &Description::is_stateful},
@@ -59,6 +60,17 @@ void add_key(Description& all, const std::string& key, const Json& value) {
   if (const auto flag = flags.find(key); flag != flags.end()) {
     if (!value.is_boolean()) fail(quote(key), " must be true or false.");
     all.*flag->second = value.get<bool>();
+  } else if (key == "base") {
+    if (!value.is_string() || value == "")
+      fail("\"base\" must be the name of a model in the folder.");
+    all.base = value;
+  } else if (key == "base_version") {
+    if (!value.is_number_unsigned() && (!value.is_string() || value == ""))
+      fail("\"base_version\" must be the number of a version.");
+    all.base_version = value.is_string() ? value.get<std::string>() : value.dump();
+  } else if (key == "prefix") {
+    if (!value.is_string()) fail("\"prefix\" must be the name of a module of the base.");
+    all.prefix = value.get<std::string>();
   } else if (key == "max_batch") {
     if (!value.is_number_integer() || value < 1 || value > 1'000'000)
       fail("\"max_batch\" must be a whole number from 1 to 1000000.");
@@ -79,7 +91,7 @@ void add_key(Description& all, const std::string& key, const Json& value) {
   } else if (key != "version") {
     fail("it has the key ", quote(key),
          ", but may have only version, max_batch, inputs, outputs, state, sequence_idle_seconds, "
-         "stateful, shared_state, warm and pin.");
+         "stateful, shared_state, warm, pin, base, base_version, follow_base and prefix.");
   }
 }
 
@@ -92,6 +104,8 @@ void Description::add_json(const std::filesystem::path& path) {
     if (json.value("version", Json(1)) != 1)
       fail("this torchrig reads only \"version\": 1. Update torchrig.");
     for (const auto& [key, value] : json.items()) add_key(*this, key, value);
+    if (base.empty() && (follows_base || prefix || !base_version.empty()))
+      fail("it has keys that are for a variant, but no \"base\". Add that.");
     if (has_shared_state && !(state.empty() && controls.empty()))
       fail("a model with \"shared_state\" has no sequences, and so no pairs of state. Choose one.");
   } catch (const Error& error) {

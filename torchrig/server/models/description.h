@@ -33,9 +33,15 @@ struct Description {
   std::optional<std::vector<InputPort>> inputs;
   std::optional<std::vector<OutputPort>> outputs;
   std::vector<StatePair> state;
-  Seconds sequence_idle_time = std::chrono::minutes(1);
+  std::optional<Seconds> sequence_idle_time;
   bool is_kept_warm = false;
   bool is_pinned = false;
+
+  // These are a variant's.
+  std::string base;
+  std::string base_version;
+  bool follows_base = false;
+  std::optional<std::string> prefix;
 
   // These come only from Triton's.
   bool is_tritons = false;

@@ -8,13 +8,15 @@
 namespace torchrig::detail {
 
 FileModel::FileModel(ModelHost& host, std::string name, const VersionFiles& files)
-    : host_(host),
-      name_(std::move(name)),
+    : FolderModel(host, std::move(name)),
+      description_(files.describe()),
       remote_(std::make_shared<RemoteModel>(host.new_model_id(),
                                             ProgramFile::at(files.path, files.stamp))) {
   using enum ProgramFile::Kind;
-  const Description description = files.describe();
   const ProgramFile& file = remote_->file;
+  if (!description_.base.empty())
+    fail_on(files.json, "it names a \"base\", but ", quote(file.path.filename().string()),
+            " is a whole model. Take one of the two out.");
   if (file.kind == Native && !host.options().trust_native_code)
     fail_on(file.path,
             "an AOTInductor package, which holds native code. If you trust its source as you "
@@ -24,7 +26,7 @@ FileModel::FileModel(ModelHost& host, std::string name, const VersionFiles& file
                                    : "pytorch_export";
   identity = files.identity();
   if (file.kind != Native || host.worker_pool() == nullptr)
-    backend_ = Backend::load(file, host.options().device, description.has_shared_state);
+    backend_ = Backend::load(file, host.options().device, description_.has_shared_state);
   if (file.kind != Native) {
     const ModuleView module = backend_->module();
     const ModelOptions options{.name = name_, .concurrent = true};
@@ -33,34 +35,14 @@ FileModel::FileModel(ModelHost& host, std::string name, const VersionFiles& file
                          : entry_of(host.pool().add(*module.native(), file.path, options));
     remote_->entry->model.weights->keep_to_this_version();
   }
-  std::vector<MethodFacts> facts = backend_ ? backend_->prepare() : std::vector<MethodFacts>();
+  if (backend_) facts_ = backend_->prepare();
   try {
-    bind_methods(*this, file.kind, std::move(facts), description);
-    choose_sequencing(description);
-    for (ServedMethod& each : methods)
-      each.binding.most_state_bytes = host.options().max_state_bytes / 4;
+    bind(file.kind, facts_, description_);
   } catch (const Error& error) {
     fail_on(file.path, error.what());
   }
+  for (ServedMethod& each : methods) each.family = remote_->id + 1;
   file.require_unchanged();
-}
-
-void FileModel::choose_sequencing(const Description& description) {
-  using enum ProgramFile::Kind;
-  const ProgramFile::Kind kind = remote_->file.kind;
-  shares_state = description.has_shared_state;
-  if (description.is_stateful && !shares_state) fail(kStateIsNotShared);
-  can_keep_writes = !shares_state && kind != Native;
-  has_own_state = can_keep_writes && std::ranges::any_of(methods, [](const ServedMethod& each) {
-                    return each.writes.load();
-                  });
-  sequence_idle_time = std::chrono::ceil<ServerClock::duration>(description.sequence_idle_time);
-  const bool has_pairs = !description.state.empty() || !description.controls.empty();
-  if (!shares_state && (has_pairs || has_own_state || kind == Script)) {
-    sequencing = Sequencing::Kept;
-  } else if (shares_state || kind == Exported) {
-    sequencing = Sequencing::Ignored;
-  }
 }
 
 void FileModel::check(const ServedMethod& method, const TensorsByName& inputs) const {
@@ -68,8 +50,12 @@ void FileModel::check(const ServedMethod& method, const TensorsByName& inputs) c
 }
 
 Outcome FileModel::run(const Invocation& call) {
+  std::vector<VariantRows> variants;
+  for (const auto& [model, rows] : call.models)
+    variants.push_back({dynamic_cast<const FolderModel&>(*model).variant(), rows});
   try {
-    return host_.worker_pool() != nullptr ? run_in_worker(call) : run_here(call);
+    return host_.worker_pool() != nullptr ? run_in_worker(call, variants)
+                                          : run_here(call, variants);
   } catch (const WritesToItself&) {
     throw;
   } catch (const NoWorker&) {
@@ -81,7 +67,7 @@ Outcome FileModel::run(const Invocation& call) {
   }
 }
 
-Outcome FileModel::run_here(const Invocation& call) {
+Outcome FileModel::run_here(const Invocation& call, std::span<const VariantRows> variants) {
   // A model may write to its inputs and its state, which are needed again if the call fails.
   TensorsByName inputs = call.inputs;
   for (auto& input : inputs) input.second = input.second.clone();
@@ -103,22 +89,30 @@ Outcome FileModel::run_here(const Invocation& call) {
     outcome.outputs = backend_->call(own);
     outcome.time = ServerClock::now() - start;
   };
-  remote_->entry ? call_in_pool(*remote_->entry, run) : run(nullptr);
+  const auto run_variants = [&](LocalWeights* arriving, std::vector<HeldRows>& held) {
+    const PoolEntry& entry = *remote_->entry;
+    const VariantScope scope(entry.model.weights->tree(), held, entry.pool->arena.address(0),
+                             entry.pool->options.device);
+    run(arriving);
+  };
+  remote_->entry ? call_with_variants(*remote_->entry, variants, run_variants) : run(nullptr);
   return outcome;
 }
 
-Outcome FileModel::run_in_worker(const Invocation& call) {
+Outcome FileModel::run_in_worker(const Invocation& call, std::span<const VariantRows> variants) {
   using enum WorkerLost::Cause;
   WorkerPool& workers = *host_.worker_pool();
   for (int attempt = 0;; ++attempt) {
     try {
-      Outcome outcome = workers.worker_of(call.runner)
-                            ->run(remote_, {.method = call.method.name,
-                                            .may_write = shares_state,
-                                            .inputs = call.inputs,
-                                            .has_own_state = call.own_state != nullptr,
-                                            .own_state = call.own_state != nullptr ? *call.own_state
-                                                                                   : Tensors()});
+      Outcome outcome =
+          workers.worker_of(call.runner)
+              ->run(remote_,
+                    {.method = call.method.name,
+                     .may_write = shares_state,
+                     .inputs = call.inputs,
+                     .has_own_state = call.own_state != nullptr,
+                     .own_state = call.own_state != nullptr ? *call.own_state : Tensors()},
+                    variants);
       breaker_.record_survival();
       // A standby cannot take over during a warm-up.
       const bool warms_up = !shares_state && outcome.time < std::chrono::milliseconds(100);
@@ -161,47 +155,60 @@ std::string FileModel::obstacle() const {
 }
 
 ResidencyStatistics FileModel::residency() const {
-  if (!remote_->entry) return {.workers_lost = workers_lost_};
-  const HandleCore handle(remote_->entry);
-  const PoolStats stats = handle.stats();
-  return {stats.loads, stats.evictions, workers_lost_, stats.bytes_in_use, handle.is_resident()};
+  ResidencyStatistics all = FolderModel::residency();
+  all.workers_lost = workers_lost_;
+  return all;
 }
 
-void FileModel::warm(bool pins) {
-  if (remote_->entry) {
-    const HandleCore handle(remote_->entry);
+uint64_t FileModel::digest() const {
+  PooledBase& base = PooledBase::of(*remote_->entry);
+  uint64_t sum = 0;
+  const auto add_up = [&](const PooledBase::Digests& all) { sum = all.values.without({})[0]; };
+  const auto known = base.known_digests();
+  known ? add_up(*known) : base.with_values(add_up);
+  return sum;
+}
+
+void FileModel::load_in_workers() {
+  WorkerPool* const workers = host_.worker_pool();
+  if (workers == nullptr) return;
+  for (const std::shared_ptr<WorkerProcess>& worker : workers->living()) {
     try {
-      // Only a pin waits for the weights.
-      if (pins || handle.prefetch()) handle.pin();
-    } catch (const Error& error) {
-      if (pins || error.kind() != Error::Kind::Capacity) throw;
+      worker->load(remote_);
+    } catch (const WorkerLost& lost) {
+      if (lost.cause == WorkerLost::Cause::Loading) throw record_loss(lost, true);
     }
-    if (!pins && !is_pinned_) handle.unpin();
   }
+  workers->remember(remote_, nullptr);
+}
+
+void FileModel::make_warm(bool pins) {
+  bring_in_weights(pins);
   is_pinned_ = is_pinned_ || pins;
-  if (WorkerPool* workers = host_.worker_pool()) {
-    for (const std::shared_ptr<WorkerProcess>& worker : workers->living()) {
-      try {
-        worker->load(remote_);
-      } catch (const WorkerLost& lost) {
-        if (lost.cause == WorkerLost::Cause::Loading) throw record_loss(lost, true);
-      }
-    }
-    workers->remember(remote_, nullptr);
+  load_in_workers();
+}
+
+std::shared_ptr<void> FileModel::warm_for_variant(bool pins) {
+  std::shared_ptr<void> pin;
+  if (pins) {
+    ++pinned_variants_;
+    pin = {this, [weak = weak_from_this()](void* /*base*/) {
+             if (const auto base = weak.lock(); base && --base->pinned_variants_ == 0)
+               base->unpin_if_unwanted();
+           }};
   }
-  if (!is_warm_)
-    host_.log().write(LogLevel::Info, "warm", name_,
-                      is_pinned_ ? "A version is warm, and pinned." : "A version is warm.");
-  is_warm_ = true;
+  bring_in_weights(pins);
+  load_in_workers();
+  return pin;
+}
+
+void FileModel::unpin_if_unwanted() const {
+  if (remote_->entry && !is_pinned()) HandleCore(remote_->entry).unpin();
 }
 
 void FileModel::cool() {
   is_warm_ = false;
-  if (is_pinned_.exchange(false) && remote_->entry) HandleCore(remote_->entry).unpin();
-}
-
-void FileModel::evict() {
-  if (remote_->entry && !is_pinned_) HandleCore(remote_->entry).evict();
+  if (is_pinned_.exchange(false)) unpin_if_unwanted();
 }
 
 }  // namespace torchrig::detail

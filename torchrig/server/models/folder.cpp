@@ -3,6 +3,7 @@
 #include <set>
 
 #include "torchrig/graph/operators.h"
+#include "torchrig/variants/source.h"
 
 namespace torchrig::detail {
 namespace {
@@ -44,6 +45,21 @@ std::optional<VersionFiles> file_at(const fs::path& stem, const std::string& ver
   return std::nullopt;
 }
 
+// Tensors are a variant only with a description, which may be in the model's folder too.
+std::optional<VersionFiles> variant_in(const fs::path& place, const fs::path& folder,
+                                       const std::string& version) {
+  for (const char* name : kVariantFiles) {
+    VersionFiles files{version, place / name, FileStamp::of(place / name)};
+    if (!files.stamp) continue;
+    if (!FileStamp::of(place / "model.json") && !FileStamp::of(folder / "model.json")) break;
+    files.is_variant = true;
+    files.adapter_stamps = {FileStamp::of(place / kAdapterConfig),
+                            FileStamp::of(place / kVariantFiles.back())};
+    return files;
+  }
+  return std::nullopt;
+}
+
 void describe_by(VersionFiles& files, const fs::path& json) {
   files.json = json;
   files.json_stamp = FileStamp::of(json);
@@ -58,7 +74,7 @@ bool is_model_name(const std::string& name) {
 
 std::string VersionFiles::identity() const {
   static_assert(std::has_unique_object_representations_v<FileStamp>);
-  const std::array all{stamp, json_stamp, config_stamp};
+  const std::array all{stamp, json_stamp, config_stamp, adapter_stamps[0], adapter_stamps[1]};
   return {reinterpret_cast<const char*>(all.data()), sizeof all};
 }
 
@@ -96,13 +112,17 @@ std::vector<VersionFiles> ModelFolder::versions_in_folder(const std::string& nam
                                      ? FileStamp::of(place / "model.pt")
                                      : FileStamp())
       return VersionFiles{version, place / "model.pt", script};
-    if (choice.filename.empty()) return file_at(place / "model", version);
+    if (choice.filename.empty()) {
+      const std::optional<VersionFiles> program = file_at(place / "model", version);
+      return program ? program : variant_in(place, folder, version);
+    }
     const FileStamp stamp = FileStamp::of(place / choice.filename);
     return stamp ? std::optional(VersionFiles{version, place / choice.filename, stamp})
                  : std::nullopt;
   };
-  const std::string wanted =
-      choice.filename.empty() ? "model.pt2 or model.pt" : quote(choice.filename);
+  const std::string wanted = choice.filename.empty()
+                                 ? "model.pt2 or model.pt (or a variant's tensors and model.json)"
+                                 : quote(choice.filename);
   std::vector<VersionFiles> all;
   for (const std::string& entry : entries_of(folder)) {
     if (!is_version_number(entry)) {
@@ -121,6 +141,8 @@ std::vector<VersionFiles> ModelFolder::versions_in_folder(const std::string& nam
     passed_over.erase(name + '/' + own->path.filename().string());
     all.push_back(std::move(*own));
   }
+  if (all.empty() && FileStamp::of(folder / "model.json"))
+    passed_over[name] = "it has a model.json, but no " + wanted + '.';
   if (all.empty() && config_stamp)
     passed_over[name] = !choice.problem.empty()
                             ? choice.problem

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 
 #include "torchrig/io/file.h"
@@ -22,6 +23,10 @@ struct VersionFiles {
   FileStamp json_stamp = {};
   std::filesystem::path config = {};
   FileStamp config_stamp = {};
+  /// Whether `path` has a variant's tensors, and not a program.
+  bool is_variant = false;
+  /// Of peft's config, and of a file that would make the variant ambiguous.
+  std::array<FileStamp, 2> adapter_stamps = {};
 };
 
 /// The reasons why what looks like a model is not served, by its path in the folder.

@@ -288,6 +288,8 @@ void bind_methods(ServedModel& model, ProgramFile::Kind kind, std::vector<Method
     method.name = facts.name;
     method.problem = facts.problem;
     method.writes = facts.writes;
+    for (const ServedTensor& output : facts.outputs)
+      method.last_sizes.push_back(output.shape.size() > 1 ? output.shape.back() : -1);
     if (facts.is_main) model.main_method = facts.name;
     try {
       if (method.problem.empty()) MethodBinder(facts, kind, description).bind(method, used);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torchrig/server/models/file_model.h"
+#include "torchrig/server/models/variant_model.h"
 
 namespace torchrig::detail {
 
@@ -13,8 +14,18 @@ class ModelRecord : public Tally {
     std::shared_ptr<ServedModel> model;
     /// Empty unless it is known that it cannot.
     std::string problem;
-    /// Of the files that these two are about.
+    /// Of the files that these two are about, and then of a variant's base.
     std::string identity;
+  };
+
+  /// What a variant's files say of its base, and what has been seen of that.
+  struct Link {
+    std::string identity;
+    FileStamp stamp;
+    Description description;
+    /// Why the description cannot be read, if so.
+    std::string problem = {};
+    NotedBase noted = {};
   };
 
   using Tally::Tally;
@@ -22,7 +33,15 @@ class ModelRecord : public Tally {
   View view() const;
   ResidencyStatistics residency() const;
   /// Whether those files have been loaded, or have failed in a way that another try would not mend.
-  bool has_tried(const VersionFiles& files) const;
+  bool has_tried(const std::string& identity) const;
+  /// Null unless it is in the folder, and can be served.
+  std::shared_ptr<FolderModel> folder_model() const;
+  /// Reads the description, unless it has those files'.
+  std::shared_ptr<const Link> link_for(const VersionFiles& files);
+  /// Null if it has never been a variant.
+  std::shared_ptr<const Link> latest_link() const;
+  /// Does nothing if the files have changed since `link`.
+  void note_base(const Link& link, const NotedBase& noted);
 
   /// With neither a model nor a problem, it is as if it had never been loaded.
   void set(View view, ServerClock::time_point retry = ServerClock::time_point::max());
@@ -34,6 +53,7 @@ class ModelRecord : public Tally {
  private:
   mutable std::mutex mutex_;
   View view_;
+  std::shared_ptr<const Link> link_;
   ServerClock::time_point retry_;
   /// Of the models that it had before.
   ResidencyStatistics earlier_;

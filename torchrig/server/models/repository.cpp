@@ -3,8 +3,9 @@
 namespace torchrig::detail {
 namespace {
 
-std::shared_ptr<FileModel> file_model_of(const ModelRecord& record) {
-  return std::dynamic_pointer_cast<FileModel>(record.view().model);
+StatusError being_written(const std::string& name) {
+  return StatusError(Status::Unavailable, "The file of ", quote(name),
+                     " is being written. Try again.");
 }
 
 Catalog::Found found_in(const std::shared_ptr<ModelRecord>& record) {
@@ -32,6 +33,8 @@ std::string describe_methods(const ServedModel& model) {
     } else {
       text += method.is_batched ? concat("is batched, up to ", method.max_batch, " rows.")
                                 : concat("is not batched: ", method.why_not_batched, '.');
+      if (method.is_batched && !method.why_not_mixed.empty())
+        text += concat(" It is not batched with other variants: ", method.why_not_mixed, '.');
     }
   }
   return text;
@@ -41,7 +44,7 @@ std::string describe_methods(const ServedModel& model) {
 
 std::string Repository::Located::known_problem() const {
   const ModelRecord::View view = record->view();
-  return !files || view.identity == files->identity() ? view.problem : "";
+  return !files || view.identity.starts_with(files->identity()) ? view.problem : "";
 }
 
 Repository::Repository(ModelHost* host) : host_(host) {
@@ -127,8 +130,11 @@ std::vector<Repository::Located> Repository::all(PassedOver* passed_over) {
 std::vector<std::shared_ptr<ModelRecord>> Repository::loaded() const {
   std::vector<std::shared_ptr<ModelRecord>> records;
   const std::scoped_lock lock(mutex_);
-  for (const auto& each : loaded_) {
-    if (auto record = each.lock()) records.push_back(std::move(record));
+  std::erase_if(loaded_variants_, [](const auto& each) { return each.expired(); });
+  for (const Records* all : {&loaded_programs_, &std::as_const(loaded_variants_)}) {
+    for (const auto& each : *all) {
+      if (auto record = each.lock()) records.push_back(std::move(record));
+    }
   }
   return records;
 }
@@ -137,58 +143,71 @@ std::shared_ptr<Tally> Repository::tally_of(const std::string& name, const std::
   return locate(name, version)[0].record;
 }
 
-void Repository::load(const Located& located, const std::function<void(FileModel&)>& prepare) {
-  ModelRecord& record = *located.record;
-  if (!located.files || record.has_tried(*located.files)) return;
-  const VersionFiles& files = *located.files;
-  const ProgramFile file{files.path, files.stamp};
+void Repository::load(const Recipe& recipe, const std::function<void(FolderModel&)>& prepare) {
+  ModelRecord& record = *recipe.record;
+  if (record.has_tried(recipe.identity)) return;
+  const ProgramFile file{recipe.files.path, recipe.files.stamp};
   file.require_unchanged();
   const ModelRecord::View before = record.view();
-  std::shared_ptr<FileModel> model;
+  std::shared_ptr<FolderModel> model;
   try {
-    model = std::make_shared<FileModel>(*host_, record.name, files);
+    if (!recipe.problem.empty()) throw Error(recipe.problem);
+    if (recipe.base) {
+      model =
+          std::make_shared<VariantModel>(*host_, record.name, recipe.files,
+                                         recipe.link->description, recipe.base, recipe.link->noted);
+      record.note_base(*recipe.link, {.digest = model->variant()->base_digest});
+    } else {
+      model = std::make_shared<FileModel>(*host_, record.name, recipe.files);
+    }
+  } catch (const FileHasChanged&) {
+    throw;
   } catch (const std::exception& error) {
     file.require_unchanged();
+    if (recipe.base) recipe.base->remote().file.require_unchanged();
     const std::string problem = problem_in(error, host_->options().folder);
     if (problem != before.problem)
       host_->log().write(LogLevel::Error, "broken", record.name,
                          concat("Version ", record.version, " cannot be served: ", problem));
-    return record.set({nullptr, problem, files.identity()},
-                      kind_of(error) == Error::Kind::System
-                          ? ServerClock::now() + std::chrono::seconds(2)
-                          : ServerClock::time_point::max());
+    const bool may_pass = kind_of(error) == Error::Kind::System ||
+                          (recipe.base && kind_of(error) == Error::Kind::Capacity);
+    return record.set(
+        {nullptr, problem, recipe.identity},
+        may_pass ? ServerClock::now() + std::chrono::seconds(2) : ServerClock::time_point::max());
   }
   const AtExit publish([&] {
     record.last_use = ServerClock::now();
-    record.set({model, {}, files.identity()});
-    host_->log().write(LogLevel::Info, "version", record.name,
-                       concat("Version ", record.version,
-                              before.identity.empty() ? " is loaded." : " has a new file.",
-                              describe_methods(*model)));
-    drop_unused_programs(located.record);
+    record.set({model, {}, recipe.identity});
+    const bool is_new =
+        before.identity.empty() || before.identity.starts_with(recipe.files.identity());
+    host_->log().write(
+        LogLevel::Info, "version", record.name,
+        concat("Version ", record.version, is_new ? " is loaded." : " has a new file.",
+               describe_methods(*model)));
+    std::unique_lock lock(mutex_);
+    (recipe.base ? loaded_programs_ : loaded_variants_).erase(recipe.record);
+    (recipe.base ? loaded_variants_ : loaded_programs_).insert(recipe.record);
+    lock.unlock();
+    if (!recipe.base) drop_unused_programs(recipe.record);
   });
   if (prepare) prepare(*model);
 }
 
 void Repository::drop_unused_programs(const std::shared_ptr<ModelRecord>& newest) {
-  const auto forget = [&](const std::shared_ptr<ModelRecord>& record) {
-    std::erase_if(loaded_, [&](const auto& each) {
-      return each.expired() || !(each.owner_before(record) || record.owner_before(each));
-    });
-  };
+  std::vector<std::pair<ServerClock::time_point, std::shared_ptr<ModelRecord>>> by_age;
   {
     const std::scoped_lock lock(mutex_);
-    forget(newest);
-    loaded_.push_back(newest);
-    if (loaded_.size() <= host_->options().max_programs) return;
+    std::erase_if(loaded_programs_, [](const auto& each) { return each.expired(); });
+    if (loaded_programs_.size() <= host_->options().max_programs) return;
+    for (const auto& each : loaded_programs_) {
+      if (auto record = each.lock()) by_age.emplace_back(record->last_use, std::move(record));
+    }
   }
-  std::vector<std::pair<ServerClock::time_point, std::shared_ptr<ModelRecord>>> by_age;
-  for (auto& record : loaded()) by_age.emplace_back(record->last_use, std::move(record));
   std::ranges::sort(by_age);
   for (const auto& [last_use, record] : by_age) {
     if (record == newest) continue;
     const std::unique_lock loading(record->loading, std::try_to_lock);
-    const auto model = file_model_of(*record);
+    const auto model = record->folder_model();
     // What a model has written, and its circuit breaker, would be lost with it.
     if (!loading || !record->view().problem.empty() ||
         (model && (model->shares_state || model->is_pinned())))
@@ -201,7 +220,8 @@ void Repository::drop_unused_programs(const std::shared_ptr<ModelRecord>& newest
                        concat("The program of version ", record->version,
                               " is dropped for that of another model."));
     const std::scoped_lock lock(mutex_);
-    return forget(record);
+    loaded_programs_.erase(record);
+    return;
   }
 }
 
@@ -210,26 +230,34 @@ std::optional<Catalog::Found> Repository::find_warm(const std::string& name,
   const std::scoped_lock lock(mutex_);
   const auto found = kept_warm_.find(name);
   if (found == kept_warm_.end() || !found->second.model) return std::nullopt;
-  const auto& model = dynamic_cast<const FileModel&>(*found->second.model);
+  const auto& model = dynamic_cast<const FolderModel&>(*found->second.model);
   const bool serves = model.is_warm() && !model.is_outdated() && model.obstacle().empty() &&
                       (version.empty() || version == found->second.tally->version);
   return serves ? std::optional(found->second) : std::nullopt;
 }
 
 Catalog::Found Repository::find(const std::string& name, const std::string& version) {
+  return find_in_folder(name, version, /*as_base=*/false);
+}
+
+Catalog::Found Repository::find_in_folder(const std::string& name, const std::string& version,
+                                          bool as_base) {
   if (std::optional<Found> warm = find_warm(name, version)) return std::move(*warm);
   for (int attempt = 0; attempt < 20; ++attempt) {
     try {
-      const std::vector<Located> versions = locate(name, version);
       std::optional<Found> newest;
-      for (const Located& located : versions) {
-        std::unique_lock loading(located.record->loading, std::defer_lock);
-        Found found = found_in(located.record);
-        if (located.files && !(found.model && found.model->identity == located.files->identity())) {
-          loading.lock();
-          load(located, nullptr);
-          found = found_in(located.record);
+      for (const Located& located : locate(name, version)) {
+        if (!located.files) return found_in(located.record);
+        if (as_base && located.files->is_variant) return {located.record, nullptr, {}};
+        const Recipe recipe = recipe_for(located, *located.files);
+        ModelRecord::View view = located.record->view();
+        if (!view.model || view.identity != recipe.identity) {
+          const std::scoped_lock loading(located.record->loading);
+          load(recipe, nullptr);
+          view = located.record->view();
         }
+        located.record->last_use = ServerClock::now();
+        Found found{located.record, std::move(view.model), std::move(view.problem)};
         if (found.model) return found;
         if (!newest) newest = std::move(found);
       }
@@ -238,24 +266,23 @@ Catalog::Found Repository::find(const std::string& name, const std::string& vers
       continue;
     }
   }
-  throw StatusError(Status::Unavailable, "The file of ", quote(name),
-                    " is being written. Try again.");
+  throw being_written(name);
 }
 
 void Repository::warm(const std::string& name, bool pins, bool again) try {
   if (host_ == nullptr) return static_cast<void>(locate(name, ""));
   const std::optional<Found> before = find_warm(name, "");
-  const auto earlier = before ? std::dynamic_pointer_cast<FileModel>(before->model) : nullptr;
+  const auto earlier = before ? std::dynamic_pointer_cast<FolderModel>(before->model) : nullptr;
   if (earlier && locate_all(name, nullptr).empty()) earlier->cool();
   const std::vector<Located> versions = locate(name, "");
-  const auto cool_all_but = [&](const FileModel& chosen) {
+  const auto cool_all_but = [&](const FolderModel& chosen) {
     if (earlier && earlier.get() != &chosen) earlier->cool();
     for (const Located& located : versions) {
-      if (const auto other = file_model_of(*located.record); other && other.get() != &chosen)
+      if (const auto other = located.record->folder_model(); other && other.get() != &chosen)
         other->cool();
     }
   };
-  const auto prepare = [&](FileModel& model) {
+  const auto prepare = [&](FolderModel& model) {
     try {
       model.warm(pins);
     } catch (const Error& error) {
@@ -266,9 +293,11 @@ void Repository::warm(const std::string& name, bool pins, bool again) try {
     }
   };
   for (const Located& located : versions) {
+    if (!located.files) continue;
+    const Recipe recipe = recipe_for(located, *located.files);
     const std::scoped_lock loading(located.record->loading);
-    load(located, prepare);
-    const auto model = file_model_of(*located.record);
+    load(recipe, prepare);
+    const auto model = located.record->folder_model();
     if (!model) continue;
     if (again || !model->is_warm() || (pins && !model->is_pinned())) prepare(*model);
     // The one before is destroyed after the lock.
@@ -281,8 +310,7 @@ void Repository::warm(const std::string& name, bool pins, bool again) try {
 } catch (const StatusError&) {
   throw;
 } catch (const FileHasChanged&) {
-  throw StatusError(Status::Unavailable, "The file of ", quote(name),
-                    " is being written. Try again.");
+  throw being_written(name);
 } catch (const std::exception& error) {
   throw StatusError(Status::Unavailable, problem_in(error, host_->options().folder));
 }
@@ -298,7 +326,7 @@ void Repository::keep_warm(const std::set<std::string>& names) {
 void Repository::evict(const std::string& name) {
   for (const Located& located : locate(name, "")) {
     const std::scoped_lock loading(located.record->loading);
-    const auto model = file_model_of(*located.record);
+    const auto model = located.record->folder_model();
     if (!model || model->is_pinned()) continue;
     model->evict();
     if (const std::scoped_lock lock(mutex_); !kept_warm_.contains(name)) model->cool();

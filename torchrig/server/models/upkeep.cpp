@@ -58,6 +58,7 @@ void Upkeep::scan() {
   }
   passed_over_ = std::move(passed_over);
   read_wishes(all);
+  repository_.note_bases(all);
   are_all_broken_ = !all.empty() && !has_a_working_model(all);
 }
 
@@ -86,8 +87,7 @@ void Upkeep::read_wishes(const std::vector<Repository::Located>& all) {
     if (before == kept_warm_.end() ||
         (kept.contains(record->name) && kept[record->name] == before->second))
       continue;
-    if (const auto model = std::dynamic_pointer_cast<FileModel>(record->view().model))
-      model->cool();
+    if (const auto model = record->folder_model()) model->cool();
   }
   kept_warm_ = std::move(kept);
   std::set<std::string> names;
@@ -106,7 +106,7 @@ bool Upkeep::has_a_working_model(const std::vector<Repository::Located>& all) {
   };
   const auto is_loaded = [](const Repository::Located& each) {
     const ModelRecord::View view = each.record->view();
-    return view.model && each.files && view.identity == each.files->identity();
+    return view.model && each.files && view.identity.starts_with(each.files->identity());
   };
   return std::ranges::any_of(all, is_loaded) || std::ranges::any_of(all, works);
 }

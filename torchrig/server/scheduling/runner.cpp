@@ -1,8 +1,11 @@
 #include "torchrig/server/scheduling/runner.h"
 
+#include <map>
 #include <ranges>
 
 #include <ATen/ATen.h>
+
+#include "torchrig/server/scheduling/batch.h"
 
 namespace torchrig::detail {
 namespace {
@@ -13,69 +16,35 @@ constexpr const char* kNeedsSequence =
     "put "
     "\"shared_state\": true in the model's .json file.";
 
-// A request that is ready to run.
-struct PreparedRequest {
-  Request request;
-  TensorsByName inputs = {};
-  bool keeps_sequence = false;
-  bool has_own_state = false;
-};
-
-using Batch = std::span<PreparedRequest>;
-
-TensorsByName joined_inputs(Batch batch) {
-  TensorsByName joined = batch[0].inputs;
-  for (size_t i = 0; batch.size() > 1 && i < joined.size(); ++i) {
-    Tensors parts;
-    for (const PreparedRequest& each : batch)
-      parts.push_back(*find_tensor(each.inputs, joined[i].first));
-    joined[i].second = at::cat(parts);
-  }
-  return joined;
-}
-
-// Empty unless each output has a row for each row of the inputs.
-std::vector<TensorsByName> split_outputs(TensorsByName outputs, Batch batch, int64_t rows) {
-  if (batch.size() == 1) return {std::move(outputs)};
-  std::vector<TensorsByName> all(batch.size());
-  for (const auto& [name, output] : outputs) {
-    if (output.dim() == 0 || output.size(0) != rows) return {};
-    int64_t start = 0;
-    for (size_t i = 0; i < batch.size(); ++i) {
-      const int64_t own = batch[i].inputs[0].second.size(0);
-      all[i].emplace_back(name, output.narrow(0, std::exchange(start, start + own), own));
-    }
-  }
-  return all;
-}
-
 // Runs one batch of one method's requests on a runner.
 class BatchRun {
  public:
-  BatchRun(int runner, Scheduler& scheduler, Catalog::Found found, const std::string& method)
-      : runner_(runner),
-        scheduler_(scheduler),
-        found_(std::move(found)),
-        model_(found_.ready()),
-        method_(model_.method(method)) {}
+  BatchRun(int runner, Scheduler& scheduler, Catalog& catalog, Catalog::Found found,
+           const std::string& method)
+      : runner_(runner), scheduler_(scheduler), catalog_(catalog), own_(std::move(found), method) {}
 
-  void take(Request first) {
-    if (int owner = -1; model_.shares_state && !model_.is_exclusive &&
-                        !model_.affinity.compare_exchange_strong(owner, runner_) &&
+  void take(Scheduler::Turn& turn) {
+    ServedModel& model = own_.model;
+    if (int owner = -1; model.shares_state && !model.is_exclusive &&
+                        !model.affinity.compare_exchange_strong(owner, runner_) &&
                         owner != runner_) {
-      first.runner = owner;
-      return scheduler_.put_back(std::move(first));
+      turn.first.runner = owner;
+      return scheduler_.put_back(std::move(turn.first));
     }
-    if (model_.is_exclusive) scheduler_.keep_to_one_runner(first.model);
+    if (model.is_exclusive) scheduler_.keep_to_one_runner(turn.model);
     std::vector<Request> requests;
-    requests.push_back(std::move(first));
-    if (method_.is_batched) scheduler_.fill(requests, method_.max_batch);
+    requests.push_back(std::move(turn.first));
+    const std::vector<Scheduler::Waiting> relatives = find_relatives(requests[0]);
+    if (own_.method.is_batched) scheduler_.fill(requests, own_.method.max_batch);
+    if (!relatives.empty()) scheduler_.take_along(turn, requests, own_.method.max_batch, relatives);
+
     std::vector<PreparedRequest> all;
     for (Request& request : requests) {
+      const Callee* callee = request.model == turn.model ? &own_ : &relatives_.at(request.model);
       try {
-        prepare(all.emplace_back(std::move(request)));
+        prepare(all.emplace_back(std::move(request), callee));
       } catch (const std::exception& error) {
-        fail_request(all.back().request, error);
+        fail_request(all.back(), error);
         all.pop_back();
       }
     }
@@ -91,15 +60,43 @@ class BatchRun {
   }
 
  private:
-  void prepare(PreparedRequest& prepared) const {
+  // The other models of its family whose requests can be in this call. It loads their variants.
+  std::vector<Scheduler::Waiting> find_relatives(const Request& first) {
+    std::vector<Scheduler::Waiting> found;
+    const bool is_variant = !own_.model.base_name.empty();
+    const std::string& base = is_variant ? own_.model.base_name : first.model;
+    if (is_variant) scheduler_.join_family(first.model, base);
+    if (!own_.method.is_batched || (!is_variant && !own_.model.has_variants)) return found;
+    for (Scheduler::Waiting& other : scheduler_.waiting_beside(first)) {
+      if (other.model != base && catalog_.base_of(other.model, other.version) != base) continue;
+      scheduler_.join_family(other.model, base);
+      if (!other.can_join || own_.method.family == 0 ||
+          std::ssize(found) + 1 >= own_.method.max_batch)
+        continue;
+      try {
+        const Callee& callee =
+            relatives_
+                .try_emplace(other.model, catalog_.find(other.model, other.version), first.method)
+                .first->second;
+        other.most_rows = callee.method.max_batch;
+        if (callee.method.is_batched && callee.method.family == own_.method.family)
+          found.push_back(std::move(other));
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its own turn reports it.
+      }
+    }
+    return found;
+  }
+
+  static void prepare(PreparedRequest& prepared) {
+    const auto& [found, model, method] = *prepared.callee;
     using enum ServedModel::Sequencing;
     Request& request = prepared.request;
     if (!request.responder->start()) throw given_up();
-    if (request.state && (request.state->identity != model_.identity ||
-                          request.state->version != found_.tally->version)) {
-      if (request.state->version != found_.tally->version && !is_start(request))
+    if (request.state && (request.state->identity != model.identity ||
+                          request.state->version != found.tally->version)) {
+      if (request.state->version != found.tally->version && !is_start(request))
         bad_request("The sequence began on version ", request.state->version, '.');
-      if (request.state->version == found_.tally->version) {
+      if (request.state->version == found.tally->version) {
         // It can never go on, so its id is free again.
         request.state.reset();
         if (!is_start(request))
@@ -108,21 +105,21 @@ class BatchRun {
               "The sequence has ended, since the model's file has been replaced. Start a new one.");
       }
     }
-    if (request.step && model_.sequencing == Refused)
+    if (request.step && model.sequencing == Refused)
       bad_request(
           "The server can keep no state apart for this model. Leave out the sequence_id, and send "
           "the state as an input.");
-    prepared.keeps_sequence = request.step && model_.sequencing == Kept;
+    prepared.keeps_sequence = request.step && model.sequencing == Kept;
     if (prepared.keeps_sequence) {
       check_step(request);
-    } else if (model_.needs_sequence(method_)) {
+    } else if (model.needs_sequence(method)) {
       bad_request(kNeedsSequence);
     }
     prepared.has_own_state =
         prepared.keeps_sequence &&
-        (model_.has_own_state || (request.state && !request.state->own.empty()));
-    prepared.inputs = method_.binding.arrange(request);
-    model_.check(method_, prepared.inputs);
+        (model.has_own_state || (request.state && !request.state->own.empty()));
+    prepared.inputs = method.binding.arrange(request);
+    model.check(method, prepared.inputs);
   }
 
   static bool is_start(const Request& request) { return request.step && request.step->starts; }
@@ -141,19 +138,22 @@ class BatchRun {
   void run(Batch batch) {
     static const Tensors from_file;
     const auto start = ServerClock::now();
+    const std::vector<Batch> parts = parts_of(batch);
     RequestStatistics::Times times{};
     std::vector<TensorsByName> outputs;
     Outcome outcome;
-    int64_t rows = 0;
     try {
       const TensorsByName inputs = joined_inputs(batch);
-      rows = rows_of(inputs);
+      std::vector<ModelRows> models;
+      for (size_t i = 0; parts.size() > 1 && i < parts.size(); ++i)
+        models.push_back({&parts[i][0].callee->model, count_rows(parts[i])});
       const auto& state = batch[0].request.state;
       const Tensors* own = !batch[0].has_own_state ? nullptr : state ? &state->own : &from_file;
+      const Callee& callee = *batch[0].callee;
       times[0] = ServerClock::now() - start;
-      outcome = model_.run({method_, inputs, own, runner_, batch.size()});
+      outcome = callee.model.run({callee.method, inputs, own, runner_, batch.size(), models});
       times[1] = ServerClock::now() - start - times[0];
-      outputs = split_outputs(std::move(outcome.outputs), batch, rows);
+      outputs = split_outputs(std::move(outcome.outputs), batch, rows_of(inputs));
     } catch (const WritesToItself&) {
       return handle_write(batch);
     } catch (const FileHasChanged&) {
@@ -161,72 +161,84 @@ class BatchRun {
     } catch (const NoWorker&) {
       return try_later(batch);
     } catch (const std::exception& error) {
-      return batch.size() == 1 ? fail_request(batch[0].request, error) : run_one_by_one(batch);
+      return batch.size() == 1 ? fail_request(batch[0], error) : run_one_by_one(batch);
     }
     if (outputs.empty()) {
-      method_.is_batched = false;
+      for (const Batch part : parts) part[0].callee->method.is_batched = false;
       return run_one_by_one(batch);
     }
     times[2] = ServerClock::now() - start - times[0] - times[1];
+
     std::vector<const Request*> requests;
     for (const PreparedRequest& each : batch) requests.push_back(&each.request);
     scheduler_.record_call(requests, outcome.time);
-    found_.tally->count([&](RequestStatistics& statistics) {
-      for (const Request* each : requests) statistics.queue.add(start - each->arrival);
-      const bool has_rows = method_.is_batched || method_.binding.max_batch_size > 0;
-      statistics.add_execution(has_rows ? std::max<int64_t>(rows, 1) : 1, std::ssize(batch), times);
-    });
+    for (const Batch part : parts) count_execution(part, start, times, parts.size() > 1);
     for (size_t i = 0; i < batch.size(); ++i)
       answer(batch[i], std::move(outputs[i]), outcome.own_state);
+  }
+
+  static void count_execution(Batch part, ServerClock::time_point start,
+                              const RequestStatistics::Times& times, bool is_mixed) {
+    const ServedMethod& method = part[0].callee->method;
+    const bool has_rows = method.is_batched || method.binding.max_batch_size > 0;
+    const int64_t rows = has_rows ? std::max<int64_t>(count_rows(part), 1) : 1;
+    part[0].callee->found.tally->count([&](RequestStatistics& statistics) {
+      for (const PreparedRequest& each : part) statistics.queue.add(start - each.request.arrival);
+      statistics.add_execution(rows, std::ssize(part), times);
+      if (is_mixed) statistics.mixed += std::ssize(part);
+    });
   }
 
   // A sequence moves on if and only if its client gets the answer.
   void answer(const PreparedRequest& prepared, TensorsByName outputs, const Tensors& own_state) {
     const Request& request = prepared.request;
+    const auto& [found, model, method] = *prepared.callee;
     std::shared_ptr<const SequenceState> state;
     try {
       TensorsByName pairs = request.state ? request.state->pairs : TensorsByName();
-      outputs = method_.binding.present(std::move(outputs), pairs);
+      outputs = method.binding.present(std::move(outputs), pairs);
       if (prepared.keeps_sequence && request.step && !request.step->ends) {
         state =
-            std::make_shared<SequenceState>(found_.tally->version, model_.identity,
-                                            model_.sequence_idle_time, std::move(pairs), own_state);
+            std::make_shared<SequenceState>(found.tally->version, model.identity,
+                                            model.sequence_idle_time, std::move(pairs), own_state);
         scheduler_.make_room(request, state->bytes());
       }
       request.responder->accept(outputs);
     } catch (const std::exception& error) {
-      return fail_request(request, error);
+      return fail_request(prepared, error);
     }
     if (request.step) scheduler_.advance(request, std::move(state));
-    count_answer(request, Status::Ok);
-    request.responder->succeed(found_.tally->version, std::move(outputs));
+    count_answer(prepared, Status::Ok);
+    request.responder->succeed(found.tally->version, std::move(outputs));
   }
 
   // Counted first, so that a client that has its answer finds it in the statistics.
-  void count_answer(const Request& request, Status status) const {
-    found_.tally->count([&](RequestStatistics& all) { all.add_answer(status, request.arrival); });
+  static void count_answer(const PreparedRequest& prepared, Status status) {
+    prepared.callee->found.tally->count(
+        [&](RequestStatistics& all) { all.add_answer(status, prepared.request.arrival); });
   }
 
-  void fail_request(const Request& request, const std::exception& error) const {
+  void fail_request(const PreparedRequest& prepared, const std::exception& error) const {
+    const Request& request = prepared.request;
     const StatusError failure = status_error_for(error);
     if (request.step && request.state) scheduler_.fail_step(request, failure.status);
     if (request.step && !request.state) scheduler_.advance(request, nullptr);
-    count_answer(request, failure.status);
+    count_answer(prepared, failure.status);
     request.responder->fail(failure);
   }
 
   // TorchScript's writes to its tensors show only in a call.
   void handle_write(Batch batch) {
     if (batch.size() > 1) return run_one_by_one(batch);
-    method_.is_batched = false;
-    if (!model_.can_keep_writes || batch[0].has_own_state) {
-      return fail_request(
-          batch[0].request,
-          StatusError(Status::Unavailable, "The model cannot be served: ", kStateIsNotShared));
+    PreparedRequest& only = batch[0];
+    only.callee->method.is_batched = false;
+    if (!only.callee->model.can_keep_writes || only.has_own_state) {
+      return fail_request(only, StatusError(Status::Unavailable,
+                                            "The model cannot be served: ", kStateIsNotShared));
     }
-    if (!batch[0].keeps_sequence)
-      return fail_request(batch[0].request, StatusError(Status::InvalidArgument, kNeedsSequence));
-    batch[0].has_own_state = model_.has_own_state = true;
+    if (!only.keeps_sequence)
+      return fail_request(only, StatusError(Status::InvalidArgument, kNeedsSequence));
+    only.has_own_state = only.callee->model.has_own_state = true;
     run(batch);
   }
 
@@ -236,7 +248,7 @@ class BatchRun {
         scheduler_.put_back(std::move(each.request));
       } else {
         fail_request(
-            each.request,
+            each,
             StatusError(Status::Unavailable,
                         "The model's file keeps changing, or its workers keep ending. Try again."));
       }
@@ -253,9 +265,9 @@ class BatchRun {
 
   int runner_;
   Scheduler& scheduler_;
-  Catalog::Found found_;
-  ServedModel& model_;
-  ServedMethod& method_;
+  Catalog& catalog_;
+  Callee own_;
+  std::map<std::string, Callee> relatives_;
 };
 
 }  // namespace
@@ -281,7 +293,7 @@ void run_turn(Scheduler::Turn turn, int runner, Scheduler& scheduler, Catalog& c
     is_gone = first.state && first.state->version == first.version;
     Catalog::Found found = catalog.find(first.model, first.version);
     is_gone = false;
-    batch_run.emplace(runner, scheduler, std::move(found), first.method);
+    batch_run.emplace(runner, scheduler, catalog, std::move(found), first.method);
   } catch (const std::exception& error) {
     const StatusError failure = status_error_for(error);
     // A sequence ends with its version.
@@ -292,7 +304,7 @@ void run_turn(Scheduler::Turn turn, int runner, Scheduler& scheduler, Catalog& c
     }
     return refuse(first, failure, catalog);
   }
-  batch_run->take(std::move(first));
+  batch_run->take(turn);
 }
 
 }  // namespace torchrig::detail

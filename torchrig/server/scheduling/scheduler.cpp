@@ -17,12 +17,23 @@ double count_elements(const Request& request) {
   return static_cast<double>(std::max({elements, rows_of(request.inputs), int64_t{1}}));
 }
 
+bool could_join(const Request& first, const Request& other) {
+  return !other.runs_alone && other.method == first.method && can_join(first.inputs, other.inputs);
+}
+
 }  // namespace
 
 void Scheduler::requeue(Model& model) {
   if (model.place) turns_.erase(*model.place);
   model.place.reset();
   if (!model.ready.empty()) model.place = turns_.emplace(model.virtual_time, &model);
+}
+
+void Scheduler::note_use(const Model& model) {
+  if (!recent_.empty() && recent_.back() == &model) return;
+  std::erase_if(recent_, [&](const Model* other) { return other->costs == model.costs; });
+  if (recent_.size() == kMostRecentModels) recent_.erase(recent_.begin());
+  recent_.push_back(&model);
 }
 
 void Scheduler::make_ready(std::optional<Request> request) {
@@ -46,11 +57,8 @@ std::vector<std::pair<Request, StatusError>> Scheduler::add(Request request) {
   if (now >= next_tidying_) tidy_at(now);
   Model& model = models_[request.model];
   model.last_use = now;
-  if (recent_.empty() || recent_.back() != &model) {
-    std::erase(recent_, &model);
-    if (recent_.size() == kMostRecentModels) recent_.erase(recent_.begin());
-    recent_.push_back(&model);
-  }
+  note_use(model);
+
   // A step that has had its error for waiting too long makes way for its next try.
   const auto earlier = !request.step ? model.ready.end()
                                      : std::ranges::find_if(model.ready, [&](const Request& old) {
@@ -127,28 +135,31 @@ Seconds Scheduler::time_for_batch(const Model& model, const Cost& cost) const {
   Seconds most = std::min(limit / 4, std::max(limit / 100, 2 * cost.shortest));
   const auto now = options_.now();
   for (const Model* other : recent_) {
-    if (other == &model || (other->waiting == 0 && now - other->last_use > kInUse)) continue;
-    Seconds its_call = other->costs.empty() ? Seconds() : limit;
-    for (const auto& entry : other->costs) its_call = std::min(its_call, entry.second.for_request);
+    if (other->costs == model.costs || (other->waiting == 0 && now - other->last_use > kInUse))
+      continue;
+    Seconds its_call = other->costs->empty() ? Seconds() : limit;
+    for (const auto& entry : *other->costs) its_call = std::min(its_call, entry.second.for_request);
     most = std::min(most, std::max(limit / 1000, 4 * its_call));
   }
   return most;
 }
 
-void Scheduler::fill(std::vector<Request>& batch, int64_t most_rows) {
-  const std::scoped_lock lock(mutex_);
-  Model& model = models_.at(batch[0].model);
-  const auto cost = model.costs.find(batch[0].method);
-  if (model.ready.empty() || batch[0].runs_alone || cost == model.costs.end()) return;
+int64_t Scheduler::add_requests(Model& model, const std::string& version,
+                                std::vector<Request>& batch, int64_t most_rows) {
+  const auto cost = model.costs->find(batch[0].method);
+  if (model.ready.empty() || batch[0].runs_alone || cost == model.costs->end()) return 0;
   const Seconds time = time_for_batch(model, cost->second);
-  int64_t rows = rows_of(batch[0].inputs);
-  double elements = count_elements(batch[0]);
+  int64_t rows = 0;
+  double elements = 0;
+  for (const Request& request : batch) {
+    rows += rows_of(request.inputs);
+    elements += count_elements(request);
+  }
+  const int64_t rows_before = rows;
   model.waiting -= static_cast<int64_t>(std::erase_if(model.ready, [&](Request& other) {
-    const Request& first = batch[0];
-    if (rows >= most_rows || other.runs_alone || other.version != first.version ||
-        other.method != first.method || rows + rows_of(other.inputs) > most_rows ||
-        (elements + count_elements(other)) * cost->second.for_element > time ||
-        !can_join(first.inputs, other.inputs))
+    if (rows >= most_rows || other.version != version || !could_join(batch[0], other) ||
+        rows + rows_of(other.inputs) > most_rows ||
+        (elements + count_elements(other)) * cost->second.for_element > time)
       return false;
     rows += rows_of(other.inputs);
     elements += count_elements(other);
@@ -156,6 +167,57 @@ void Scheduler::fill(std::vector<Request>& batch, int64_t most_rows) {
     return true;
   }));
   if (model.ready.empty()) requeue(model);
+  return rows - rows_before;
+}
+
+void Scheduler::fill(std::vector<Request>& batch, int64_t most_rows) {
+  const std::scoped_lock lock(mutex_);
+  add_requests(models_.at(batch[0].model), std::string(batch[0].version), batch, most_rows);
+}
+
+std::vector<Scheduler::Waiting> Scheduler::waiting_beside(const Request& first) const {
+  constexpr size_t kMostLookedAt = 256;
+  std::vector<Waiting> all;
+  const std::scoped_lock lock(mutex_);
+  for (auto next = turns_.begin(); next != turns_.end() && all.size() < kMostLookedAt; ++next) {
+    const std::list<Request>& ready = next->second->ready;
+    if (ready.front().model == first.model) continue;
+    const auto joining =
+        std::ranges::find_if(ready, [&](const Request& other) { return could_join(first, other); });
+    const Request& request = joining != ready.end() ? *joining : ready.front();
+    all.push_back({request.model, request.version, joining != ready.end() && !first.runs_alone});
+  }
+  return all;
+}
+
+void Scheduler::join_family(const std::string& variant, const std::string& base) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = models_.find(variant);
+  if (found == models_.end()) return;
+  Model& own = found->second;
+  Model& of_base = models_[base];
+  of_base.last_use = std::max(of_base.last_use, own.last_use);
+  if (own.costs == of_base.costs) return;
+  own.costs = of_base.costs;
+  note_use(own);
+}
+
+void Scheduler::take_along(Turn& turn, std::vector<Request>& batch, int64_t most_rows,
+                           std::span<const Waiting> others) {
+  int64_t own_rows = 0;
+  for (const Request& request : batch) own_rows += rows_of(request.inputs);
+  const std::scoped_lock lock(mutex_);
+  for (const Waiting& other : others) {
+    const auto found = models_.find(other.model);
+    if (found == models_.end()) continue;
+    const int64_t most = std::min(most_rows, other.most_rows);
+    const int64_t rows = add_requests(found->second, other.version, batch, most);
+    if (rows == 0) continue;
+    most_rows = most;
+    ++found->second.running;
+    turn.rows.emplace_back(other.model, rows);
+  }
+  if (!turn.rows.empty()) turn.rows.emplace_back(turn.model, own_rows);
 }
 
 void Scheduler::record_call(std::span<const Request* const> batch, ServerClock::duration time) {
@@ -163,7 +225,7 @@ void Scheduler::record_call(std::span<const Request* const> batch, ServerClock::
   for (const Request* request : batch) elements += count_elements(*request);
   const std::scoped_lock lock(mutex_);
   Cost& cost = models_.at(batch[0]->model)
-                   .costs.try_emplace(batch[0]->method, Cost{{}, {}, time})
+                   .costs->try_emplace(batch[0]->method, Cost{{}, {}, time})
                    .first->second;
   cost = {Seconds(time) / elements, Seconds(time) / batch.size(),
           std::min<Seconds>(cost.shortest, time)};
@@ -179,6 +241,18 @@ void Scheduler::end(const Turn& turn) {
   Model& model = models_.at(turn.model);
   model.last_use = options_.now();
   model.last_turn = model.last_use - turn.start;
+  int64_t all_rows = 0;
+  for (const auto& entry : turn.rows) all_rows += entry.second;
+  const Seconds for_row = model.last_turn / std::max<int64_t>(all_rows, 1);
+  for (const auto& [name, rows] : turn.rows) {
+    Model& each = models_.at(name);
+    each.last_use = model.last_use;
+    each.last_turn = for_row * rows;
+    if (&each == &model) continue;
+    each.virtual_time += each.last_turn;
+    --each.running;
+    requeue(each);
+  }
   model.virtual_time += model.last_turn - turn.charged;
   --model.running;
   requeue(model);

@@ -27,6 +27,9 @@ struct SchedulerOptions {
 /// from the virtual time of the latest turn, so it saves up nothing, and waits for one turn at
 /// most. A turn cannot be interrupted, so batches are kept short, and shorter while a quick model
 /// is in use. A request's priority counts only within its model, since clients choose it.
+///
+/// A base and its variants are a family. Each has its own queue and virtual time, but a turn of one
+/// takes along the requests of the others, and its time is divided among them by their rows.
 class Scheduler : Immovable {
  public:
   /// One runner's use of one model, which starts with this request.
@@ -35,6 +38,17 @@ class Scheduler : Immovable {
     std::string model;
     ServerClock::time_point start;
     Seconds charged;
+    /// The rows of each model, if it has taken along the requests of others.
+    std::vector<std::pair<std::string, int64_t>> rows = {};
+  };
+
+  /// A model that has requests waiting.
+  struct Waiting {
+    std::string model;
+    std::string version;
+    /// Whether one that asks for this version could join the batch.
+    bool can_join = false;
+    int64_t most_rows = 0;
   };
 
   struct Load {
@@ -55,6 +69,13 @@ class Scheduler : Immovable {
   /// Adds the waiting requests that can join the batch's first, as far as the model's measured time
   /// allows. A model that is not yet measured runs one request.
   void fill(std::vector<Request>& batch, int64_t most_rows);
+  /// The other models whose turns come next.
+  std::vector<Waiting> waiting_beside(const Request& first) const;
+  /// From now on, the two have one measured time, and neither keeps the other's batches short.
+  void join_family(const std::string& variant, const std::string& base);
+  /// As fill(), after it, with the requests of these models.
+  void take_along(Turn& turn, std::vector<Request>& batch, int64_t most_rows,
+                  std::span<const Waiting> others);
   void record_call(std::span<const Request* const> batch, ServerClock::duration time);
   /// From now on, the model has one turn at a time.
   void keep_to_one_runner(const std::string& model);
@@ -89,13 +110,18 @@ class Scheduler : Immovable {
     Seconds virtual_time = {};
     Seconds last_turn = {};
     ServerClock::time_point last_use;
-    /// Of the latest call, by method.
-    std::map<std::string, Cost> costs;
+    /// Of the latest call, by method. The models of a family have the same.
+    std::shared_ptr<std::map<std::string, Cost>> costs =
+        std::make_shared<std::map<std::string, Cost>>();
     std::optional<Turns::iterator> place;
   };
 
   void make_ready(std::optional<Request> request);
   void requeue(Model& model);
+  void note_use(const Model& model);
+  /// Returns how many rows it has added.
+  int64_t add_requests(Model& model, const std::string& version, std::vector<Request>& batch,
+                       int64_t most_rows);
   Seconds time_for_batch(const Model& model, const Cost& cost) const;
   void tidy_at(ServerClock::time_point now);
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <deque>
+#include <span>
 
 #include "torchrig/server/scheduling/binding.h"
 #include "torchrig/server/scheduling/statistics.h"
@@ -34,8 +35,22 @@ struct ServedMethod {
   /// Why waiting requests are not joined, if that is known from the start.
   std::string why_not_batched;
   std::atomic<bool> is_batched = false;
+  /// If not 0, its requests can be in one call with those of other models that have this number.
+  int64_t family = 0;
+  /// For a variant that has no family.
+  std::string why_not_mixed;
+  /// By the places of the model's outputs, or -1. In such a call, they may come out wider.
+  std::vector<int64_t> last_sizes;
   /// Whether it is known to change the model.
   std::atomic<bool> writes = false;
+};
+
+class ServedModel;
+
+/// Adjacent rows of a batch that are for one model.
+struct ModelRows {
+  const ServedModel* model;
+  int64_t rows;
 };
 
 /// One call of a model, for one request or a batch.
@@ -46,6 +61,8 @@ struct Invocation {
   const Tensors* own_state = nullptr;
   int runner = 0;
   size_t requests = 1;
+  /// Empty unless the batch has rows for several models of one family.
+  std::span<const ModelRows> models = {};
 };
 
 /// Its tensors are on the CPU.
@@ -94,6 +111,9 @@ class ServedModel : Immovable {
   std::atomic<int> affinity = -1;
   /// Whether it runs on one runner at a time, which may be any.
   bool is_exclusive = false;
+  /// For a variant, the name of its base.
+  std::string base_name;
+  std::atomic<bool> has_variants = false;
 };
 
 /// Where runners get their models. Any thread may call it.
@@ -116,6 +136,8 @@ class Catalog {
   virtual Found find(const std::string& name, const std::string& version) = 0;
   /// Loads nothing.
   virtual std::shared_ptr<Tally> tally_of(const std::string& name, const std::string& version) = 0;
+  /// The name of its base, as far as that is known without loading it. Empty if it is no variant.
+  virtual std::string base_of(const std::string& name, const std::string& version) = 0;
 };
 
 }  // namespace torchrig::detail

@@ -49,6 +49,8 @@ struct RequestStatistics {
   Stages compute;
   std::map<int64_t, Stages> executions;  ///< By rows.
   int64_t rows = 0;
+  /// Requests that ran in one call with those of other models.
+  int64_t mixed = 0;
   ServerClock::time_point last_answer;
   double rate_at_last_answer = 0;
 };

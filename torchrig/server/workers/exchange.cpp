@@ -36,15 +36,21 @@ class MessageCodec {
     code_bytes(text.data(), text.size());
   }
 
-  void code(std::vector<int64_t>& numbers) {
-    code_size(numbers);
-    code_bytes(numbers.data(), numbers.size() * sizeof(int64_t));
-  }
-
   template <typename Item>
   void code(std::vector<Item>& items) {
     code_size(items);
-    for (Item& item : items) code(item);
+    if constexpr (std::has_unique_object_representations_v<Item> &&
+                  std::is_trivially_copyable_v<Item>) {
+      code_bytes(items.data(), items.size() * sizeof(Item));
+    } else {
+      for (Item& item : items) code(item);
+    }
+  }
+
+  template <typename Record>
+    requires requires(Record& record) { record.fields(); }
+  void code(Record& record) {
+    std::apply([&](auto&... field) { (this->code(field), ...); }, record.fields());
   }
 
   void code(std::pair<std::string, at::Tensor>& named) {
@@ -66,11 +72,7 @@ class MessageCodec {
     code(kind);
     if constexpr (kReads)
       any = empty_message(kind, std::make_index_sequence<std::variant_size_v<message::Any>>());
-    std::visit(
-        [&](auto& each) {
-          std::apply([&](auto&... field) { (this->code(field), ...); }, each.fields());
-        },
-        any);
+    std::visit([&](auto& each) { this->code(each); }, any);
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "torchrig/pool/pooled_variant.h"
 #include "torchrig/server/backends/backend.h"
 
 // Note [The front and a worker]
@@ -46,7 +47,8 @@ struct Load {
 
 struct Run {
   auto fields() {
-    return std::tie(model, method, may_write, streams, places, inputs, has_own_state, own_state);
+    return std::tie(model, method, may_write, streams, places, inputs, has_own_state, own_state,
+                    variants);
   }
 
   int64_t model = 0;
@@ -57,6 +59,8 @@ struct Run {
   TensorsByName inputs = {};
   bool has_own_state = false;
   Tensors own_state = {};
+  /// A worker keeps nothing of a variant between calls.
+  std::vector<HeldRows> variants = {};
 };
 
 /// Asks for the regions of one operator, and ends the use of those that were asked for last.

@@ -12,6 +12,7 @@ class RemoteWeights : public WeightSource, Immovable {
   RemoteWeights(const ModuleView& module, const ProgramFile& file, Exchange& exchange,
                 std::byte* arena, at::Device device);
 
+  const ModuleTree& tree() const { return weights_.tree(); }
   /// Points the module's storages to those places.
   void follow(const message::Offsets& places, bool streams);
   /// Fills in the page tables, which the first call would otherwise wait for.

@@ -108,6 +108,7 @@ class Worker : Immovable {
     weights.follow(order.places, order.streams);
     // Also after an exception, the front may reuse the weights' memory.
     const AtExit finish([&] { finish_work_on_device(); });
+    const VariantScope variants(weights.tree(), order.variants, arena_.get(), device_);
     std::optional<Pipeline> pipeline;
     weights.open_pipeline(pipeline);
     BackendCall call{order.method, order.inputs, order.has_own_state ? &order.own_state : nullptr};

@@ -197,14 +197,19 @@ void WorkerProcess::load(const std::shared_ptr<const RemoteModel>& model) {
   loaded_[model->id] = model;
 }
 
-Outcome WorkerProcess::run(const std::shared_ptr<const RemoteModel>& model, message::Run order) {
+Outcome WorkerProcess::run(const std::shared_ptr<const RemoteModel>& model, message::Run order,
+                           std::span<const VariantRows> variants) {
   const std::scoped_lock lock(working_);
   load(model);
   const AtExit trim([&] { exchange_->trim(); });
   order.model = model->id;
   if (!model->entry) return run_in_pool(*model, std::move(order), nullptr);
   Outcome outcome;
-  call_in_pool(*model->entry, [&](LocalWeights* arriving) {
+  call_with_variants(*model->entry, variants, [&](LocalWeights* arriving, auto& held) {
+    order.variants = std::move(held);
+    for (HeldRows& rows : order.variants) {
+      if (!rows.own.defined()) rows.own = at::empty({0}, at::kByte);
+    }
     order.streams = arriving != nullptr && arriving->streams();
     order.places = readable_places(*model->entry, arriving);
     outcome = run_in_pool(*model, std::move(order), arriving);

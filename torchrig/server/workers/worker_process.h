@@ -49,7 +49,8 @@ class WorkerProcess : Immovable {
 
   /// These throw WorkerLost, or as ServedModel::run(). `order` needs only what the call is.
   void load(const std::shared_ptr<const RemoteModel>& model);
-  Outcome run(const std::shared_ptr<const RemoteModel>& model, message::Run order);
+  Outcome run(const std::shared_ptr<const RemoteModel>& model, message::Run order,
+              std::span<const VariantRows> variants = {});
   bool has(const RemoteModel& model) const;
 
  private:
