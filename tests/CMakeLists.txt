@@ -58,7 +58,7 @@ torchrig_test_program(device_rank_tests "torchrig_objects;simulated_device;rank_
 
 torchrig_test_program(scenario "torchrig_objects;simulated_device")
 torchrig_unit(scenario scenario
-  scenario/exported.cpp scenario/files.cpp scenario/jobs.cpp scenario/main.cpp
+  scenario/exported.cpp scenario/files.cpp scenario/jobs.cpp scenario/lora.cpp scenario/main.cpp
   scenario/peers.cpp scenario/sharded.cpp scenario/training.cpp)
 
 torchrig_test_program(fuzz_files torchrig_objects EXCLUDE_FROM_ALL io/fuzz_main.cpp)

@@ -71,6 +71,8 @@ int main(int argc, char** argv) try {
                                                                {"capped", capped},
                                                                {"load_files", load_files},
                                                                {"exported", run_exported},
+                                                               {"lora", train_lora},
+                                                               {"mixed", mixed_variants},
                                                                {"job", resumable_job},
                                                                {"save_memory", save_memory}};
   Args args;

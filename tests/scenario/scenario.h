@@ -67,3 +67,5 @@ void resumable_job(const Args& args);
 void save_memory(const Args& args);
 void load_files(const Args& args);
 void run_exported(const Args& args);
+void train_lora(const Args& args);
+void mixed_variants(const Args& args);
