@@ -63,7 +63,7 @@ class Running:
             "mean": statistics.fmean(map(abs, data)),
         }
 
-    def load(self, name: str, connections: int, seconds: int) -> Result:
+    def load(self, name: str, connections: int, seconds: int, among: int = 0) -> Result:
         url = f"http://127.0.0.1:{self.port}/v2/models/{name}/infer"
         return run(
             [
@@ -78,6 +78,7 @@ class Running:
                 url,
                 "--",
                 self.body,
+                among,
             ]
         )
 
@@ -337,10 +338,17 @@ def main() -> None:
         "neighbour": ["mlp", "bert"],
         "evicted": ["bert"],
         "death": ["minilm", "bert"],
+        "variants": ["minilm"],
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--measure",
+        action="append",
+        choices=["memory", "throughput", "first", "exports", "scale"],
+        help="of the part variants; may be repeated; by default all",
+    )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown part '{unknown.pop()}'")
@@ -363,6 +371,11 @@ def main() -> None:
                     print_analyzed(folder, model, args.rounds)
             elif part == "neighbour":
                 print_beside_bert(folder, args.rounds)
+            elif part == "variants":
+                # Not at the top, since that module imports this one.
+                from variants import print_variants
+
+                print_variants(folder, args.measure, args.rounds)
             elif part == "evicted":
                 sides: dict[str, Side] = {
                     "the pool, in its program": partial(
