@@ -330,6 +330,56 @@ TEST(Docs, AFrozenProgramNeedsNoScope) {
   EXPECT_FALSE(net(torch::arange(3)).toTensor().requires_grad());
 }
 
+TEST(Docs, EachRowGetsTheHeadOfItsVariant) {
+  const TempFolder folder;
+  const auto input = torch::randn({4, 8});
+  const auto answer_with_head = [&](const char* name, double bias) {
+    auto tuned = make_mlp(0);
+    for (const auto& weight : tuned[0]->parameters()) weight.requires_grad_(false);
+    tuned->parameters().back().detach().fill_(bias);
+    std::filesystem::create_directory(folder / name);
+    rig::save(tuned, folder / name / "model.safetensors", {.only = rig::Only::Trainable});
+    return tuned->forward(input).detach();
+  };
+  const auto of_acme = answer_with_head("acme", 1);
+  const auto of_globex = answer_with_head("globex", 2);
+  auto net = make_mlp(0);
+  const auto of_base = net->forward(input).detach();
+  rig::save(net, folder / "base.safetensors");
+
+  rig::ModelPool pool({.capacity_bytes = 64 << 20});
+  const auto base = pool.add(net, folder / "base.safetensors");
+  const auto acme = pool.add_variant(base, folder / "acme");
+  const auto globex = pool.add_variant(base, folder / "globex");
+  const auto output = acme(input);
+  EXPECT_TRUE(close(output, of_acme));
+
+  const auto& four_rows = input;
+  const auto outputs = rig::call_mixed(std::vector{acme, acme, base, globex}, four_rows);
+  EXPECT_TRUE(close(outputs, torch::stack({of_acme[0], of_acme[1], of_base[2], of_globex[3]})));
+}
+
+TEST(Docs, ATrainedAdapterIsSavedAndLoaded) {
+  const TempFolder folder;
+  std::filesystem::create_directory(folder / "models");
+  std::filesystem::copy(STORED_PROGRAMS "/net-2.14.pt2", folder / "models/base.pt2");
+  const auto tokens = torch::arange(3);
+  auto net = rig::load_exported(folder / "models/base.pt2");
+  net->add_lora({.target_modules = {"fc"}, .r = 4});
+  torch::optim::AdamW adamw(rig::parameters(net, rig::Only::Trainable), 1e-3);
+  net->eval();
+  const auto untrained = net(tokens).toTensor();
+  untrained.square().sum().backward();
+  adamw.step();
+  net->save_lora(folder / "models/acme");
+
+  auto tuned = rig::load_exported(folder / "models/base.pt2");
+  tuned->load_lora(folder / "models/acme");
+  tuned->eval();
+  EXPECT_TRUE(same(tuned(tokens).toTensor(), net(tokens).toTensor()));
+  EXPECT_FALSE(same(tuned(tokens).toTensor(), untrained));
+}
+
 TEST(Docs, AGroupLeavesItsBlockAndComesBack) {
   const nn::Linear first(8, 4);
   const nn::Linear second(4, 2);
