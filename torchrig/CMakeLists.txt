@@ -82,7 +82,7 @@ torchrig_unit(torchrig_serving exported
   exported/compiled_program.cpp exported/exported.cpp exported/folded_constants.cpp exported/input_layout.cpp
   exported/interpreter.cpp exported/module_tree.cpp exported/program.cpp exported/signature.cpp
   cpu/kernels/work.cpp cpu/activation_memory.cpp cpu/smooth_chains.cpp module/losses.cpp inference/fused_calls.cpp
-  inference/fused_operators.cpp exported/structure.cpp pool/arena.cpp pool/blocks.cpp pool/comparison.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
+  inference/fused_operators.cpp exported/structure.cpp pool/allocations.cpp pool/arena.cpp pool/comparison.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
   pool/model_handle.cpp pool/model_pool.cpp pool/local_weights.cpp pool/pack.cpp pool/pipeline.cpp pool/placement.cpp
   pool/plan.cpp pool/region.cpp pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp
   pool/timeline.cpp pool/training_task.cpp pool/transfers.cpp pool/weights.cpp pool/workspace.cpp

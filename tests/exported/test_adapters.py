@@ -106,7 +106,8 @@ def test_the_saved_names_lack_a_wrappers_prefix(tmp_path):
     program = publish(tmp_path / "bert" / "3" / "model.pt2", exported("bert", wrapped=True))
     call(*training(tmp_path, "head", program=program, prefix="net"))
     assert_is_as_peft_trains(tmp_path, "head")
-    assert json.loads((tmp_path / "out" / "model.json").read_text()) == {"base": "bert"}
+    description = json.loads((tmp_path / "out" / "model.json").read_text())
+    assert description == {"base": "bert", "base_version": "3"}
 
 
 def test_save_program_merges_the_adapter_unless_its_weight_is_tied(tmp_path):
@@ -127,6 +128,14 @@ def test_an_adapter_from_peft_is_loaded_over_another_and_saved_again(tmp_path, f
     again = load_lora(tmp_path / "out", build("bert"))
     for logits in logits_in(tmp_path), logits_of(again, inputs_for("bert")):
         assert_close(logits, logits_of(oracle, inputs_for("bert")), rtol=0, atol=TOLERANCE)
+
+
+def test_a_table_that_peft_saves_but_does_not_train_stays_frozen(tmp_path):
+    save_lora(tmp_path / "first", build("llama"), target_modules=["embed_tokens", "q_proj"])
+    call(*command("lora", tmp_path, "llama", load=tmp_path / "first", steps=2))
+    before, after = (load_file(tmp_path / name / WEIGHTS) for name in ("first", "out"))
+    unchanged = [name for name in before if torch.equal(before[name], after[name])]
+    assert unchanged == ["base_model.model.model.embed_tokens.base_layer.weight"]
 
 
 def test_a_saved_adapter_knows_its_base_also_in_int8(tmp_path):
@@ -162,7 +171,7 @@ def test_an_adapter_trains_on_an_int8_base(tmp_path):
     ("options", "cause"),
     [
         ({"target_modules": ["query", "LayerNorm"]}, "LayerNorm"),
-        ({"modules_to_save": ["nothing"]}, "nothing"),
+        ({"modules_to_save": ["ifier"]}, "ifier"),
         ({"r": 0}, "LoraOptions::r"),
     ],
 )

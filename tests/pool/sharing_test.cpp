@@ -53,6 +53,7 @@ TEST(Pool, CountsEqualWeightsOfPinnedModelsOnce) {
   const TempFolder folder;
   rig::ModelPool pool({.device = here::device(), .capacity_bytes = kBackbone + (3 * kHead)});
   std::vector<SiblingHandle> all;
+  all.reserve(4);
   for (uint64_t i = 0; i < 4; ++i)
     all.push_back(add_sibling(pool, Sibling(0, i), folder / (std::to_string(i) + ".safetensors")));
   for (size_t i = 0; i < 3; ++i) all[i].pin();

@@ -1,5 +1,6 @@
 // Variants of modules that are written in C++. Python's tests have those of exported programs.
 
+#include "tests/exported/fuzzer.h"
 #include "tests/pool/siblings.h"
 
 namespace {
@@ -138,6 +139,35 @@ TEST(Pool, AVariantNeverAnswersAsTheBareBase) {
       error_of([&] { variant.run([](SiblingImpl& model) { model.hidden->weight.zero_(); }); }),
       HasSubstr("writes to a tensor"));
   EXPECT_TRUE(same(base(sibling_tokens()), answer_of(Sibling(0))));
+  EXPECT_THAT(error_of([&] { return pool.train(variant, [](int64_t) {}); }),
+              HasSubstr("load_lora"));
+  const auto with_pointers = pool.add(Sibling(0), "", {.pipelined = false});
+  EXPECT_THAT(error_of([&] { return pool.add_variant(with_pointers, folder / "adapter"); }),
+              HasSubstr("not pipelined"));
+}
+
+TEST(Exported, AnAdapterThatWasTrainedOnAnyDeviceIsAVariantThere) {
+  const TempFolder folder;
+  const Tensor tokens = here::arange(6);
+  auto net = here::placed(rig::load_exported(stored_program()));
+  net->eval();
+  const Tensor bare = net(tokens).toTensor();
+  net->add_lora({.target_modules = {"embed", "fc"}, .r = 2, .use_dora = true});
+  EXPECT_TRUE(close(net(tokens).toTensor(), bare));
+  torch::optim::SGD sgd(rig::parameters(net, rig::Only::Trainable), 0.5);
+  // Its BatchNorm moves too.
+  net->train();
+  net(tokens).toTensor().sin().mean().backward();
+  sgd.step();
+  net->eval();
+  net->save_lora(folder / "adapter");
+  const Tensor trained = net(tokens).toTensor();
+  EXPECT_FALSE(close(trained, bare, 1e-3));
+
+  rig::ModelPool pool({.device = here::device(), .capacity_bytes = 1 << 20});
+  const auto base =
+      pool.add(rig::load_exported(stored_program(), {.load_weights = false}), stored_program());
+  EXPECT_TRUE(close(pool.add_variant(base, folder / "adapter")(tokens).toTensor(), trained));
 }
 
 }  // namespace

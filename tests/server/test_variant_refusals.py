@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+import time
 
 import pytest
 import torch
@@ -251,6 +252,7 @@ def test_other_weights_in_the_base_refuse_a_variant_unless_it_follows(tmp_path, 
     new = load_lora(folder / "following", new_base)
     assert exported("bert", rows=3) != exported("bert")
     with Served(folder, "--workers", workers) as server:
+        assert_answers(server, "strict", old)
         for content in exported("bert"), exported("bert", rows=3):
             publish(base, content)
             for name in "strict", "following":
@@ -263,8 +265,27 @@ def test_other_weights_in_the_base_refuse_a_variant_unless_it_follows(tmp_path, 
             assert_answers(server, "following", new, unlike=old)
             assert_answers(server, "bert", new_base)
             server.ask("/v2/repository/models/strict/unload", "")
+            publish(folder / "strict" / WEIGHTS, (folder / "strict" / WEIGHTS).read_bytes())
             assert_refused(server, "strict", "follow_base")
 
         retrained = save_lora(tmp_path / "retrained", new_base, 1, **options)
         (tmp_path / "retrained" / WEIGHTS).rename(folder / "strict" / WEIGHTS)
         assert_answers(server, "strict", retrained, unlike=new)
+
+
+def test_a_base_that_was_never_loaded_cannot_be_swapped_unseen(tmp_path):
+    for name in "another", "cold":
+        publish(tmp_path / f"{name}.pt2", exported("bert"))
+    ADAPTER.put(tmp_path / "tuned", base="cold")
+    time.sleep(1.1)  # A younger file may be half written.
+    with Served(tmp_path) as server:
+        publish(tmp_path / "cold.pt2", exported("bert", 1))
+        assert_refused(server, "tuned", "follow_base")
+
+
+def test_a_refused_version_does_not_fall_back_to_its_base(server, folder):
+    publish(folder / "both/1/model.pt2", exported("bert"))
+    oracle = ADAPTER.put(folder / "both/2", base="both", base_version=1)
+    assert_answers(server, "both", oracle)
+    publish(folder / "both/2" / CONFIG, {"peft_type": "IA3"})
+    assert call(server, "both", inputs_for("bert"))[0] == 503

@@ -1,6 +1,7 @@
 """A variant answers as peft does with its base and its adapter."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -23,9 +24,10 @@ from adapters import (
     quietly,
     replaced,
     save_lora,
+    start_call,
 )
 from processes import run, wait_until
-from serving import Served, output_in
+from serving import Served, answer_on, output_in
 from torch import nn
 
 import torchrig
@@ -274,3 +276,30 @@ def test_a_variant_has_its_bases_methods_and_sequences_of_its_own(server, folder
             assert_close(server.step(name, 7, x, start=step == 0), expected)
             assert_close(server.step(f"{name}:tally", 7, x), model.tally(x))
     assert [server.metric("sequences", model=name) for name in models] == [1, 1, 1]
+
+
+def test_a_head_may_have_more_labels_than_its_bases_description_says(tmp_path):
+    publish(tmp_path / "bert/1/model.pt2", exported("bert"))
+    ports = [("input", "input_ids", "INT64", -1), ("input", "attention_mask", "INT64", -1)]
+    ports.append(("output", "logits", "FP32", 3))
+    lines = [
+        f'{side} {{name: "{name}" data_type: TYPE_{t} dims: {n}}}' for side, name, t, n in ports
+    ]
+    publish(tmp_path / "bert/config.pbtxt", "\n".join(["max_batch_size: 8", *lines]).encode())
+    oracle = replaced("bert", "classifier.", labels=5).put(tmp_path / "wide")
+    with Served(tmp_path) as server:
+        assert_answers(server, "wide", oracle)
+
+
+def test_peft_may_save_into_a_folder_that_is_being_served(tmp_path):
+    publish(tmp_path / "bert.pt2", exported("bert"))
+    oracle = lora("bert", ["query"]).put(tmp_path / "tuned")
+    config = tmp_path / "tuned" / CONFIG
+    with Served(tmp_path) as server:
+        assert_answers(server, "tuned", oracle)
+        text = config.read_text()
+        with config.open("w") as file:
+            waiting = start_call(server, "tuned", inputs_for("bert"))
+            time.sleep(0.02)
+            file.write(text)
+        assert_close(answer_on(waiting), logits_of(oracle, inputs_for("bert")))

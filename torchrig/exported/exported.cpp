@@ -139,15 +139,13 @@ struct ExportedImpl::State {
     lora = std::move(made);
   }
 
-  // As a server names the model of that file: NAME.pt2, NAME/model.pt2 or NAME/VERSION/model.pt2.
-  std::string served_name() const {
-    std::filesystem::path path =
-        programs[0].archive.zip().file()->anchored_path().lexically_normal();
-    if (path.stem() != "model") return path.stem();
-    path = path.parent_path();
-    const bool is_version =
-        path.filename().string().find_first_not_of("0123456789") == std::string::npos;
-    return (is_version ? path.parent_path() : path).filename();
+  // As a server knows the model of that file: NAME.pt2, NAME/model.pt2 or NAME/VERSION/model.pt2.
+  detail::Json as_served_base() const {
+    const auto path = programs[0].archive.zip().file()->anchored_path().lexically_normal();
+    if (path.stem() != "model") return {{"base", path.stem()}};
+    const std::string folder = path.parent_path().filename();
+    if (folder.find_first_not_of("0123456789") != std::string::npos) return {{"base", folder}};
+    return {{"base", path.parent_path().parent_path().filename()}, {"base_version", folder}};
   }
 
   static void require_no_gradients(const std::vector<c10::IValue>& inputs) {
@@ -343,7 +341,8 @@ void ExportedImpl::load_lora(const std::filesystem::path& folder, const VariantO
 
 void ExportedImpl::save_lora(const std::filesystem::path& folder, const std::string& base) const {
   if (!state_->lora) fail("The module has no adapter to save. Call add_lora() first.");
-  state_->lora->save(folder, base.empty() ? state_->served_name() : base);
+  state_->lora->save(folder,
+                     base.empty() ? state_->as_served_base() : detail::Json{{"base", base}});
 }
 
 void ExportedImpl::save_program(const std::filesystem::path& path) const {

@@ -17,7 +17,7 @@ struct LoraOptions {
   double lora_alpha = 8;
   bool use_rslora = false;
   bool use_dora = false;
-  /// The ends of the names of modules that are trained whole, such as a head.
+  /// The last parts of the names of modules that are trained whole, such as a head.
   std::vector<std::string> modules_to_save = {};
   /// If the model was exported inside a wrapper, its name there. The saved names lack it.
   std::string prefix = {};

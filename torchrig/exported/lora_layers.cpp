@@ -95,7 +95,7 @@ void LoraLayers::add(const LoraOptions& options) {
     for (; node != 0; node = tree.nodes[node].parent) {
       const std::string& name = tree.nodes[node].name;
       if (name.starts_with(prefix) && std::ranges::any_of(options.modules_to_save, [&](auto& end) {
-            return name.substr(prefix.size()).ends_with(end);
+            return ('.' + name.substr(prefix.size())).ends_with('.' + end);
           }))
         return true;
     }
@@ -126,7 +126,8 @@ void LoraLayers::add(const LoraOptions& options) {
            quote(pattern), ". summary() lists those that it has.");
   }
   for (const std::string& end : options.modules_to_save) {
-    if (std::ranges::none_of(saved, [&](auto& name) { return name.find(end + '.') != name.npos; }))
+    if (std::ranges::none_of(
+            saved, [&](auto& name) { return ('.' + name).find('.' + end + '.') != name.npos; }))
       fail("The exported program has no module with weights that ends with ", quote(end),
            ". summary() lists those that it has.");
   }
@@ -202,6 +203,9 @@ void LoraLayers::install(const VariantSource& source, const VariantMatch& match)
   const bool is_first = config_.empty();
   const ModuleTree& tree = base_.tree();
   for (size_t i = 0; is_first && i < tree.slots.size(); ++i) {
+    if (counts_in_digest(tree.slots[i]) && !tree.slots[i].is_parameter &&
+        !tree.slots[i].tensor.is_meta())
+      statistics_[i] = digest_of(tree.slots[i].tensor);
     if (tree.slots[i].tensor.requires_grad()) tree.slots[i].tensor.requires_grad_(false);
   }
   size_t next = 0;
@@ -209,7 +213,8 @@ void LoraLayers::install(const VariantSource& source, const VariantMatch& match)
     const ModuleTree::Slot& slot = tree.slots[change.slot];
     if (change.value) {
       slot.tensor.copy_(values[*change.value]);
-      if (slot.is_parameter && slot.tensor.is_floating_point()) slot.tensor.requires_grad_(true);
+      if (change.is_trained && slot.is_parameter && slot.tensor.is_floating_point())
+        slot.tensor.requires_grad_(true);
       continue;
     }
     if (is_first) layers_.emplace_back();
@@ -237,7 +242,7 @@ void LoraLayers::install(const VariantSource& source, const VariantMatch& match)
   prefix_ = match.prefix;
 }
 
-void LoraLayers::save(const std::filesystem::path& folder, const std::string& base) const {
+void LoraLayers::save(const std::filesystem::path& folder, const Json& description) const {
   const ModuleTree tree(base_.tree().nodes[0].module);
   std::unordered_set<const void*> own;
   std::unordered_set<std::string> adapted;
@@ -248,6 +253,10 @@ void LoraLayers::save(const std::filesystem::path& folder, const std::string& ba
   std::unordered_set<const void*> replaced;
   for (const size_t slot : replaced_)
     replaced.insert(base_.tree().slots[slot].tensor.unsafeGetTensorImpl());
+  for (const auto& [slot, digest] : statistics_) {
+    const at::Tensor& tensor = base_.tree().slots[slot].tensor;
+    if (digest_of(tensor.clone()) != digest) replaced.insert(tensor.unsafeGetTensorImpl());
+  }
 
   // With whatever else the caller has made trainable.
   std::unordered_map<std::string, std::string> names;
@@ -280,8 +289,7 @@ void LoraLayers::save(const std::filesystem::path& folder, const std::string& ba
     file.commit();
   }
   // It comes last, since it makes the folder a variant.
-  if (!base.empty() && !FileStamp::of(folder / "model.json"))
-    write_json({{"base", base}}, folder / "model.json");
+  if (!FileStamp::of(folder / "model.json")) write_json(description, folder / "model.json");
 }
 
 WeightChange LoraLayers::change_of(const Layer& layer) const {

@@ -19,8 +19,8 @@ class LoraLayers : Immovable {
   /// Both change nothing if they throw.
   void add(const LoraOptions& options);
   void load(const std::filesystem::path& folder, const VariantOptions& options);
-  /// `base` is what the server calls the base, or empty to write no model.json.
-  void save(const std::filesystem::path& folder, const std::string& base) const;
+  /// `description` is written as the model.json, unless the folder has one.
+  void save(const std::filesystem::path& folder, const Json& description) const;
 
   /// For one call, with gradients if those are on.
   std::shared_ptr<const Changes> changes() const;
@@ -41,6 +41,8 @@ class LoraLayers : Immovable {
   VariantBase base_;
   std::vector<Layer> layers_;
   std::vector<size_t> replaced_;
+  /// The digests of the norms' running statistics when the adapter came, by slot.
+  std::unordered_map<size_t, uint64_t> statistics_;
   std::string config_;
   std::string prefix_;
 };

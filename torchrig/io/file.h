@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -43,6 +44,11 @@ struct FileStamp {
 
   explicit operator bool() const { return inode != 0; }
   bool operator==(const FileStamp& other) const = default;
+  /// The time since its last change.
+  std::chrono::nanoseconds age() const {
+    return std::chrono::system_clock::now().time_since_epoch() -
+           std::chrono::nanoseconds(changed_ns);
+  }
   bool is_same_file(const FileStamp& other) const {
     return device == other.device && inode == other.inode;
   }

@@ -20,6 +20,10 @@ constexpr std::string_view kDigestVersion = "1:";
 
 }  // namespace
 
+bool counts_in_digest(const ModuleTree::Slot& slot) {
+  return slot.is_parameter || slot.key == "running_mean" || slot.key == "running_var";
+}
+
 uint64_t digest_of(const at::Tensor& tensor) {
   const at::Tensor values = plain_cpu(tensor.layout() == at::kStrided ? tensor : tensor.to_dense());
   // Not through bytes_of(), which counts as a write to a weight that is shared.
@@ -36,7 +40,7 @@ void record_base_digest(const ModuleTree& tree, const std::vector<bool>& is_save
   }
   std::vector<at::Tensor> others;
   for (size_t i = 0; i < tree.slots.size(); ++i) {
-    if (tree.slots[i].is_parameter && tree.slots[i].first == i && !is_replaced[i])
+    if (counts_in_digest(tree.slots[i]) && tree.slots[i].first == i && !is_replaced[i])
       others.push_back(tree.slots[i].tensor);
   }
   const auto lacks_values = [](const at::Tensor& tensor) {

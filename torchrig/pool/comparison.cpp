@@ -67,7 +67,7 @@ bool has_equal_bytes(const Region& region, const at::Tensor& resident) try {
 
 }  // namespace
 
-void renew_blocks(Weights& weights, const PoolResources& pool) {
+void renew_allocations(Weights& weights, const PoolResources& pool) {
   // Workers cannot write to the arena. In this process, a write must be seen before it happens.
   const bool may_share = pool.hooks.is_shared || can_refuse_writes();
   for (const Region& region : weights.regions()) {
@@ -75,8 +75,8 @@ void renew_blocks(Weights& weights, const PoolResources& pool) {
       region.parts[0].stored.blob->file->will_read(range->first, range->second);
   }
   for (Region& region : weights.regions()) {
-    region.block =
-        std::make_shared<Block>(may_share && !region.is_private ? sample_of(region) : std::nullopt);
+    region.allocation = std::make_shared<Allocation>(
+        may_share && !region.is_private ? sample_of(region) : std::nullopt);
     region.unequal.clear();
   }
 }
@@ -85,8 +85,8 @@ Comparison::Comparison(Pool& pool, PooledModel& model) : pool_(pool), model_(mod
   // A model that streams needs all the room that it was given.
   if (model.placed > 0 || pool.streaming != nullptr) return;
   for (Region* region : model.weights->order()) {
-    if (auto blocks = pool.blocks.begin_reading(*region); !blocks.empty())
-      pairs_.emplace_back(region, std::move(blocks));
+    if (auto allocations = pool.allocations.begin_reading(*region); !allocations.empty())
+      pairs_.emplace_back(region, std::move(allocations));
   }
   // As a call, it keeps its files open, and others wait for it before they give up on room.
   if (is_needed()) pool.residency.begin_call(model);
@@ -94,7 +94,7 @@ Comparison::Comparison(Pool& pool, PooledModel& model) : pool_(pool), model_(mod
 
 Comparison::~Comparison() {
   for (const auto& entry : pairs_) {
-    for (const auto& block : entry.second) pool_.blocks.end_reading(*block);
+    for (const auto& allocation : entry.second) pool_.allocations.end_reading(*allocation);
   }
   if (is_needed()) pool_.residency.end_call(model_);
 }
@@ -103,28 +103,28 @@ void Comparison::run(PoolLock& lock) {
   // Another model's call may do its own copies, and may be held up for any time.
   constexpr std::chrono::duration<double> kLongestWait(2);
   std::chrono::duration<double> waited{};
-  const auto is_equal = [&](Region& region, const std::shared_ptr<Block>& block) {
+  const auto is_equal = [&](Region& region, const std::shared_ptr<Allocation>& allocation) {
     const Moment start = now();
-    while (block->is_arriving() && !debug_mode() && waited + (now() - start) < kLongestWait)
+    while (allocation->is_arriving() && !debug_mode() && waited + (now() - start) < kLongestWait)
       pool_.changed.wait_for(lock, std::chrono::milliseconds(1));
     waited += now() - start;
-    if (block == region.block || block->missing > 0) return false;
+    if (allocation == region.allocation || allocation->missing > 0) return false;
     const Event arrival = pool_.route.after_copies();
     lock.unlock();
     const AtExit relock([&] { lock.lock(); });
     wait_on_host(arrival);
-    const bool equal = has_equal_bytes(region, pool_.arena.bytes(block->offset, region.bytes));
+    const bool equal = has_equal_bytes(region, pool_.arena.bytes(allocation->offset, region.bytes));
     pool_.timeline.add("compare", region.name(), start);
-    const std::scoped_lock writing(block->writing);
-    if (!equal) region.unequal.push_back(block);
+    const std::scoped_lock writing(allocation->writing);
+    if (!equal) region.unequal.push_back(allocation);
     // What was written to is no longer what its other regions have in their sources.
-    return equal && !block->is_written;
+    return equal && !allocation->is_written;
   };
-  for (auto& [region, blocks] : pairs_) {
-    std::erase_if(region->unequal, [](const auto& block) { return block.expired(); });
-    for (const auto& block : blocks) {
-      if (!is_equal(*region, block)) continue;
-      region->block = block;
+  for (auto& [region, allocations] : pairs_) {
+    std::erase_if(region->unequal, [](const auto& allocation) { return allocation.expired(); });
+    for (const auto& allocation : allocations) {
+      if (!is_equal(*region, allocation)) continue;
+      region->allocation = allocation;
       break;
     }
   }

@@ -28,7 +28,7 @@ class Access : Immovable {
 
   PoolLock& lock() { return lock_; }
 
-  // Makes the model's source ready, and finds the resident blocks that it can share.
+  // Makes the model's source ready, and finds the resident allocations that it can share.
   void prepare() {
     Pool& pool = *entry_.pool;
     pool.residency.recover(entry_.model, lock_);
@@ -351,7 +351,7 @@ PoolStats HandleCore::stats() const {
   const std::scoped_lock lock(entry_->pool->mutex);
   PoolStats stats = entry_->model.stats;
   for (const Region* region : entry_->model.weights->order())
-    stats.bytes_in_use += region->is_placed() ? region->room() / region->block->holders : 0;
+    stats.bytes_in_use += region->is_placed() ? region->room() / region->allocation->holders : 0;
   return stats;
 }
 

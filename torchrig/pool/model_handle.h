@@ -67,6 +67,7 @@ class HandleCore {
  protected:
   friend std::shared_ptr<PoolEntry> entry_of(const HandleCore& handle) { return handle.entry_; }
 
+  friend bool is_variant(const HandleCore& handle) { return handle.variant_ != nullptr; }
   HandleCore with_variant(const std::filesystem::path& path, const VariantOptions& options) const;
   /// With `rows`, each row of the batch gets the answer of its handle.
   void call(const std::function<void()>& body,

@@ -65,7 +65,7 @@ std::shared_ptr<detail::PoolEntry> ModelPool::add_entry(const ModuleView& module
       detail::ModuleTree(module), path, options.load, options.keep_in_host_memory,
       pool_->options.device, pool_->arena.capacity(), name);
   for (const auto& node : weights->tree().nodes) detail::set_training(node.module, false);
-  detail::renew_blocks(*weights, *pool_);
+  detail::renew_allocations(*weights, *pool_);
   if (options.plan) weights->follow(*options.plan);
   const bool has_plan = options.plan || follow_stated_order(module, *weights);
 
@@ -90,6 +90,10 @@ TrainingTask ModelPool::train(const ModuleView& module, std::function<void(int64
 TrainingTask ModelPool::train(const detail::HandleCore& model, std::function<void(int64_t)> step,
                               const TrainingOptions& options) {
   require_own(model);
+  if (is_variant(model))
+    detail::fail(
+        "A variant cannot be trained. Give its base's program the adapter with load_lora(), "
+        "and add that module to the pool.");
   const std::shared_ptr<detail::PoolEntry> entry = entry_of(model);
   return {pool_, entry->model.weights->tree().nodes[0].module, std::move(step), options,
           detail::lend(entry)};

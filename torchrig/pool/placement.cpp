@@ -27,10 +27,10 @@ bool Placement::map_if_warm(PooledModel& model, Region& region) const {
 bool Placement::place(PooledModel& model, const std::vector<Region*>& regions) {
   std::vector<Region*> to_copy;
   for (size_t i = 0; i < regions.size(); ++i) {
-    if (Blocks::join(*regions[i])) continue;
+    if (Allocations::join(*regions[i])) continue;
     to_copy.push_back(regions[i]);
-    if (pool_.blocks.allocate(*regions[i])) continue;
-    for (size_t k = 0; k < i; ++k) pool_.blocks.leave(*regions[k]);
+    if (pool_.allocations.allocate(*regions[i])) continue;
+    for (size_t k = 0; k < i; ++k) pool_.allocations.leave(*regions[k]);
     return false;
   }
   model.placed += regions.size();
@@ -48,7 +48,7 @@ std::vector<Region*> Placement::join_resident(PooledModel& model) {
   Event arrival;
   for (Region* region : model.weights->order()) {
     if (region->is_placed()) continue;
-    if (!Blocks::join(*region)) {
+    if (!Allocations::join(*region)) {
       others.push_back(region);
       continue;
     }
@@ -115,11 +115,11 @@ void Placement::unplace(PooledModel& model, Region& region) {
   unbind(model, region);
   if (region.mapped != nullptr) discard_pages(std::exchange(region.mapped, nullptr), region.bytes);
   const int64_t offset = region.offset;
-  pool_.blocks.leave(region);
-  if (pool_.hooks.poison && pool_.route.is_direct() && !region.block->is_resident())
+  pool_.allocations.leave(region);
+  if (pool_.hooks.poison && pool_.route.is_direct() && !region.allocation->is_resident())
     std::memset(pool_.arena.address(offset), 0xff, region.room());
   if (std::exchange(region.copy, {}).defined()) region.is_private = true;
-  if (region.is_private) region.block = std::make_shared<Block>();
+  if (region.is_private) region.allocation = std::make_shared<Allocation>();
   region.arrival = nullptr;
   --model.placed;
 }

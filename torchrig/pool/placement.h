@@ -11,9 +11,9 @@ class Placement : Immovable {
  public:
   explicit Placement(PoolResources& pool) : pool_(pool) {}
 
-  /// Places all of these regions, or none, and queues the copies of those that share no block.
+  /// Places all of these regions, or none, and queues the copies of those that share no allocation.
   bool place(PooledModel& model, const std::vector<Region*>& regions);
-  /// Places the regions whose blocks are resident, and returns the others that have no place.
+  /// Places the regions whose allocations are resident, and returns the others that have no place.
   std::vector<Region*> join_resident(PooledModel& model);
   void unplace(PooledModel& model, Region& region);
   /// Cancels the model's copies first, for which it may drop the lock.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchrig/pool/blocks.h"
+#include "torchrig/pool/allocations.h"
 #include "torchrig/pool/transfers.h"
 
 namespace torchrig::detail {
@@ -22,7 +22,7 @@ struct PoolResources : Immovable {
   PoolStats stats;
   Timeline timeline;
   Arena arena;
-  Blocks blocks{arena};
+  Allocations allocations{arena};
   CopyRoute route;
   Transfers transfers{mutex, arena, route, timeline, stats, hooks};
 

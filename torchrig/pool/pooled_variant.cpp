@@ -6,6 +6,7 @@
 
 #include "torchrig/core/tensors.h"
 #include "torchrig/exported/exported.h"
+#include "torchrig/io/checksum.h"
 #include "torchrig/pool/comparison.h"
 #include "torchrig/pool/local_weights.h"
 
@@ -39,7 +40,7 @@ std::shared_ptr<PoolEntry> add_block(const PoolEntry& base, PackedVariant packed
                                                   pool.options.device)
                       : std::make_unique<Weights>(ModuleTree(module), "", LoadOptions(), false,
                                                   pool.options.device, INT64_MAX, name);
-  renew_blocks(*weights, pool);
+  renew_allocations(*weights, pool);
   auto entry = std::make_shared<PoolEntry>();
   entry->pool = base.pool;
   entry->module = module;
@@ -90,19 +91,27 @@ void PooledBase::with_values(const std::function<void(const Digests&)>& use) {
   });
 }
 
+std::string NotedDigest::checksum_of(const VariantSource& source) {
+  return source.file && !source.base_digest ? detail::checksum(*source.file, 0, source.file->size())
+                                            : "";
+}
+
 PooledVariant::PooledVariant(PoolEntry& base, VariantSource source, const VariantOptions& options,
-                             std::optional<uint64_t> noted, const std::string& name,
+                             const std::optional<NotedDigest>& noted, const std::string& name,
                              const char* cure) {
   PooledBase& known = PooledBase::of(base);
   VariantMatch match = match_variant(source, known.facts(), options.prefix);
   const std::shared_ptr<const InputFile> file = source.file;
+  digest.checksum = NotedDigest::checksum_of(source);
+  std::optional<uint64_t> wanted = source.base_digest;
+  if (!wanted && noted && noted->checksum == digest.checksum) wanted = noted->of_base;
   PackedVariant packed;
   const auto pack = [&](const PooledBase::Digests& digests) {
     const auto sums = digests.values.without(match.replaced(known.facts()));
-    const std::optional<uint64_t> wanted = source.base_digest ? source.base_digest : noted;
+
     if (wanted && !options.follow_base) require_digest(*wanted, sums, source.path, cure);
     base_generation = digests.generation;
-    base_digest = sums[0];
+    digest.of_base = sums[0];
     packed = pack_variant(std::move(source), match, known.facts());
   };
   const auto digests = needs_base_values(source, match) ? nullptr : known.known_digests();

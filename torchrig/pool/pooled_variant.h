@@ -40,20 +40,29 @@ class PooledBase : Immovable {
   std::shared_ptr<const Digests> digests_;
 };
 
+/// The digest of the base that some tensors first ran on. It stands in for the one that peft does
+/// not record, for as long as their file has the same bytes.
+struct NotedDigest {
+  static std::string checksum_of(const VariantSource& source);
+
+  uint64_t of_base = 0;
+  std::string checksum = {};
+};
+
 /// One version of a variant, on one generation of its base's weights. It does not keep the base
 /// alive, and never changes.
 struct PooledVariant {
   /// Throws Error unless the source fits the base, and the base has the digest that the source
   /// records, or else `noted`. `cure` says how to follow the base.
   PooledVariant(PoolEntry& base, VariantSource source, const VariantOptions& options,
-                std::optional<uint64_t> noted, const std::string& name, const char* cure);
+                const std::optional<NotedDigest>& noted, const std::string& name, const char* cure);
 
   /// Its tensors, as a model with one region.
   std::shared_ptr<PoolEntry> block;
   std::vector<PackedChange> layout;
   std::vector<VariantMatch::Method> methods;
   uint64_t base_generation = 0;
-  uint64_t base_digest = 0;
+  NotedDigest digest;
 };
 
 /// Adjacent rows of a batch, which have one variant or, with null, the base.

@@ -9,7 +9,7 @@
 
 namespace torchrig::detail {
 
-struct Block;
+struct Allocation;
 
 /// One storage of a pooled model: the unit that is placed, copied and waited for.
 struct Region {
@@ -44,10 +44,10 @@ struct Region {
   bool is_dirty = false;              ///< Whether an operator was seen to write to it since.
 
   // See Note [Equal weights].
-  std::shared_ptr<Block> block = {};
-  std::vector<std::weak_ptr<Block>> unequal = {};
+  std::shared_ptr<Allocation> allocation = {};
+  std::vector<std::weak_ptr<Allocation>> unequal = {};
   bool is_private = false;  ///< Whether it is never to be shared, since it may be written to.
-  at::Tensor copy = {};     ///< Where it is since a write, if its block had other holders.
+  at::Tensor copy = {};     ///< Where it is since a write, if its allocation had other holders.
 
   /// Whether the model has resized it, and so given it memory that is not the pool's.
   bool has_left() const { return std::cmp_not_equal(storage.nbytes(), bytes); }

@@ -65,16 +65,16 @@ void Residency::remove(PooledModel& model) {
   pool_.changed.notify_all();
 }
 
-std::unordered_set<const Block*> Residency::kept_by_others(const PooledModel& model,
-                                                           int64_t& room_left) const {
-  std::unordered_set<const Block*> blocks;
+std::unordered_set<const Allocation*> Residency::kept_by_others(const PooledModel& model,
+                                                                int64_t& room_left) const {
+  std::unordered_set<const Allocation*> allocations;
   room_left = pool_.arena.capacity();
   for (const PooledModel* other : kept_) {
     if (other == &model) continue;
     for (const Region* region : other->weights->order())
-      room_left -= blocks.insert(region->block.get()).second ? region->room() : 0;
+      room_left -= allocations.insert(region->allocation.get()).second ? region->room() : 0;
   }
-  return blocks;
+  return allocations;
 }
 
 int64_t Residency::room_for(const PooledModel& model) const {
@@ -88,7 +88,7 @@ bool Residency::can_fit(const PooledModel& model) const {
   int64_t room = 0;
   const auto kept = kept_by_others(model, room);
   for (const Region* region : model.weights->order())
-    room -= kept.contains(region->block.get()) ? 0 : region->room();
+    room -= kept.contains(region->allocation.get()) ? 0 : region->room();
   return room >= 0;
 }
 
@@ -117,7 +117,7 @@ void Residency::recover(PooledModel& model, PoolLock& lock) {
   evict(model, lock);
   const AtExit renew([&] {
     ++model.generation;
-    renew_blocks(*model.weights, pool_);
+    renew_allocations(*model.weights, pool_);
   });
   if (std::optional sources = std::exchange(model.replacement, std::nullopt)) {
     // Copies may still be reading the host memory that goes.
@@ -152,7 +152,7 @@ void Residency::compact_pinned(PoolLock& lock) {
   }
 }
 
-// Others can join only a block that has arrived.
+// Others can join only an allocation that has arrived.
 void Residency::wait_for_shared(PooledModel& model, PoolLock& lock) try {
   evicting_ = &model;
   const AtExit done([&] {
@@ -160,8 +160,8 @@ void Residency::wait_for_shared(PooledModel& model, PoolLock& lock) try {
     pool_.changed.notify_all();
   });
   for (const Region* region : std::vector(model.weights->order())) {
-    // The region has one reference, and the list of resident blocks another.
-    if (region->block.use_count() > 2) pool_.transfers.wait_for(model, *region, lock);
+    // The region has one reference, and the list of resident allocations another.
+    if (region->allocation.use_count() > 2) pool_.transfers.wait_for(model, *region, lock);
   }
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its next call tries again.
 }
@@ -195,7 +195,8 @@ bool Residency::bring_in(PooledModel& model, bool may_wait, PoolLock& lock) {
   evict(model, lock);
   const auto place = [&](const std::vector<Region*>& regions) {
     int64_t room = 0;
-    for (const Region* region : regions) room += region->block->is_resident() ? 0 : region->room();
+    for (const Region* region : regions)
+      room += region->allocation->is_resident() ? 0 : region->room();
     return model.placed == model.regions() ||
            (pool_.arena.free_bytes() >= room && placement_.place(model, regions));
   };
@@ -203,7 +204,7 @@ bool Residency::bring_in(PooledModel& model, bool may_wait, PoolLock& lock) {
   bool placed =
       make_room(model, may_wait, lock, [&] { return place(placement_.join_resident(model)); });
   if (!placed && model.placed > 0) {
-    // Those blocks may lie so that the rest fits nowhere between them.
+    // Those allocations may lie so that the rest fits nowhere between them.
     placement_.unplace_all(model, lock);
     placed =
         may_wait && make_room(model, true, lock, [&] { return place(model.weights->order()); });

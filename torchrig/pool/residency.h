@@ -57,8 +57,8 @@ class Residency : Immovable {
                  const std::function<bool()>& fits);
   void compact_pinned(PoolLock& lock);
   void wait_for_shared(PooledModel& model, PoolLock& lock);
-  std::unordered_set<const Block*> kept_by_others(const PooledModel& model,
-                                                  int64_t& room_left) const;
+  std::unordered_set<const Allocation*> kept_by_others(const PooledModel& model,
+                                                       int64_t& room_left) const;
 
   PoolResources& pool_;
   Placement& placement_;

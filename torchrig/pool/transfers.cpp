@@ -4,7 +4,7 @@
 
 #include "torchrig/core/debug.h"
 #include "torchrig/core/intercept.h"
-#include "torchrig/pool/blocks.h"
+#include "torchrig/pool/allocations.h"
 
 namespace torchrig::detail {
 namespace {
@@ -57,7 +57,7 @@ void Transfers::add(PooledModel& model, const std::vector<Region*>& regions) {
       queue_.push_back({&model, {region}, from, std::min(step, region->bytes - from), from_memory});
       ++region->pending;
       ++model.pending;
-      if (from > 0) ++region->block->missing;
+      if (from > 0) ++region->allocation->missing;
     }
   }
   if (debug_mode()) return;
@@ -139,7 +139,7 @@ void Transfers::run(Queue::iterator which, PoolLock& lock) {
   for (Region* region : transfer.regions) {
     --region->pending;
     region->arrival = arrival;
-    if (!error) --region->block->missing;
+    if (!error) --region->allocation->missing;
     if (!error && !region->verified) region->verified = true;
   }
   if (error) {

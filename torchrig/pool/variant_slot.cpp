@@ -39,6 +39,10 @@ VariantSlot::VariantSlot(std::shared_ptr<PoolEntry> base, const std::filesystem:
       name_((path.has_filename() ? path : path.parent_path()).filename()) {
   if (is_inside_pool())
     fail("add_variant() reads the base, so it cannot be inside a pooled call or a training step.");
+  if (!base_->model.pipelined)
+    fail(quote(base_->model.name),
+         " is not pipelined, so it may read its weights outside any operator, where a variant "
+         "could not change them. Add each fine-tune as a model of its own.");
   replace(path);
 }
 
@@ -64,7 +68,7 @@ void VariantSlot::replace(const Origin& origin) {
     const auto sums = digests->values.without(match.replaced(base.facts()));
     if (source->read.base_digest && !options_.follow_base)
       require_digest(*source->read.base_digest, sums, source->read.path, kFollowTheBase);
-    source->digest = sums[0];
+    source->digest = {sums[0], NotedDigest::checksum_of(source->read)};
   }
   const std::scoped_lock lock(mutex_);
   source_ = source;
@@ -75,14 +79,11 @@ void VariantSlot::make_version(const std::shared_ptr<Source>& source, bool is_ne
   const bool was_used = source == source_of_latest_;
   VariantSource read = source->read;
   lock.unlock();
-  std::optional<uint64_t> noted = source->digest;
   if (was_used && !source->path.empty()) read = VariantSource::read(source->path);
   const FileStamp stamp = read.file ? read.file->stamp() : FileStamp();
-  // Another file is another variant.
-  if (stamp != source->stamp) noted.reset();
   VariantSource kept = source->path.empty() ? read : VariantSource{read.path, read.lora};
-  const auto made = std::make_shared<const PooledVariant>(*base_, std::move(read), options_, noted,
-                                                          name_, kFollowTheBase);
+  const auto made = std::make_shared<const PooledVariant>(*base_, std::move(read), options_,
+                                                          source->digest, name_, kFollowTheBase);
   const std::shared_ptr<const PooledVariant> before = latest();
   if (before) {
     const std::scoped_lock pool_lock(base_->pool->mutex);
@@ -93,7 +94,7 @@ void VariantSlot::make_version(const std::shared_ptr<Source>& source, bool is_ne
   lock.lock();
   source->read = std::move(kept);
   source->stamp = stamp;
-  source->digest = noted.value_or(made->base_digest);
+  source->digest = made->digest;
   if (is_new) source_ = source;
   source_of_latest_ = source;
   latest_ = made;

@@ -35,7 +35,7 @@ class VariantSlot : Immovable {
     FileStamp stamp;
     VariantSource read;
     /// The base's, when the first version was made from it.
-    std::optional<uint64_t> digest = {};
+    std::optional<NotedDigest> digest = {};
   };
 
   void make_version(const std::shared_ptr<Source>& source, bool is_new);

@@ -58,7 +58,7 @@ BaseDigests::BaseDigests(const VariantBase& base, bool copies)
   const auto& originals = base.stated().original_digests;
   for (size_t i = 0; i < by_slot_.size(); ++i) {
     const ModuleTree::Slot& slot = base.tree().slots[i];
-    if (!slot.is_parameter || slot.first != i) continue;
+    if (!counts_in_digest(slot) || slot.first != i) continue;
     const uint64_t own = digest_of(copies ? slot.tensor.detach().clone() : slot.tensor);
     const auto original = originals.find(own);
     by_slot_[i] = {original != originals.end() ? original->second : own, own};

@@ -142,9 +142,10 @@ std::vector<std::pair<NameMatcher, double>> numbers_by_pattern(const std::string
 
 void require_followed(const Json& json) {
   if (!json.is_object()) fail("it must be an object, as peft writes it.");
-  if (option_in(json, "peft_type") != "LORA")
-    fail("its \"peft_type\" is ", escape(option_in(json, "peft_type").dump().substr(0, 100)),
-         ", but only LORA is followed. Merge the adapter into its model, and export that.");
+  if (const Json type = option_in(json, "peft_type"); type != "LORA")
+    fail("its \"peft_type\" is ", type.is_string() ? quote(type.get<std::string>()) : "missing",
+         ", but only \"LORA\" is followed. Merge another kind of adapter into its model, and "
+         "export that.");
   for (const auto& [key, value] : json.items()) {
     if (!value.empty() && value != false && !has_word(kFollowedOptions, key) &&
         !has_word(kHarmlessOptions, key))
@@ -156,7 +157,8 @@ void require_followed(const Json& json) {
   const Json start = option_in(json, "init_lora_weights", true);
   if (!start.is_boolean() &&
       !(start.is_string() && has_word("eva gaussian orthogonal", lower_case(start))))
-    fail("its \"init_lora_weights\" is ", escape(start.dump().substr(0, 100)),
+    fail("its \"init_lora_weights\" is ",
+         start.is_string() ? quote(start.get<std::string>()) : "no name",
          ", with which peft changes the base's weights or the update. Save it as plain LoRA, with "
          "path_initial_model_for_weight_conversion, or merge it into its model.");
 }
@@ -224,10 +226,10 @@ double LoraConfig::scale_of(const std::string& layer) const {
   return first_number(alphas_, layer) / (use_rslora_ ? std::sqrt(rank) : rank);
 }
 
-// peft looks for no dot here, so "classifier" is "pre_classifier" too.
 bool LoraConfig::saves_whole(const std::string& module) const {
-  return std::ranges::any_of(modules_to_save_,
-                             [&](const std::string& saved) { return module.ends_with(saved); });
+  return std::ranges::any_of(modules_to_save_, [&](const std::string& saved) {
+    return ('.' + module).ends_with('.' + saved);
+  });
 }
 
 }  // namespace torchrig::detail

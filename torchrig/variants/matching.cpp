@@ -103,6 +103,11 @@ class VariantMatcher {
       reject_tensor(any, " is for a layer that ", kAdapterConfig,
                     " does not choose. Use the config that was saved with it.");
     const bool is_embedding = names_[any].is_of_embedding;
+    if (!base_.stated().methods.empty() && base_.class_of(change.slot) == "Module" &&
+        !base_.tied_to(change.slot).empty())
+      reject_tensor(any, " is for ", quote(layer),
+                    ", which the program never runs, though it runs layers that are tied to it. "
+                    "Adapt those.");
     const auto require = [&](const std::optional<size_t>& part, bool is_wanted, const char* name) {
       if (part && !is_wanted) reject_tensor(*part, " has no place, by ", kAdapterConfig, '.');
       if (!part && is_wanted)
@@ -163,6 +168,7 @@ class VariantMatcher {
   void add_value(Change change) {
     const size_t index = change.value.value_or(0);
     const size_t slot = change.slot;
+    change.is_trained = is_in_saved_module(slot) || slots_[slot].key == "bias";
     // peft trains a copy of such a module, which is tied to nothing.
     if (is_in_saved_module(slot) && !base_.tied_to(slot).empty()) {
       require_own_use(index, slot, true);
@@ -172,6 +178,14 @@ class VariantMatcher {
     const std::vector<int64_t>& own = source_.tensors[index].sizes;
     if (!own.empty() && own.size() == sizes.size() && own[0] > 0 && can_resize(slot, own[0]))
       sizes[0] = own[0];
+    if (!own.empty() && own != sizes && own.size() == sizes.size() &&
+        std::equal(own.begin() + 1, own.end(), sizes.begin() + 1))
+      reject_tensor(
+          index, " has shape ", at::IntArrayRef(own), ", but the base needs ",
+          at::IntArrayRef(sizes),
+          ". Only a table that is not int8, and a last layer whose weight and bias agree, may have "
+          "another first size, and not in a program that has that number in it, as one may after "
+          "run_decompositions(). Export a base with this size.");
     require_shape(index, sizes, "the base needs");
     const bool is_repeated = std::ranges::any_of(base_.tied_to(slot), [&](size_t other) {
       return other < slot && values_.contains(other) && !is_in_saved_module(other) &&

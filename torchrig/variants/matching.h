@@ -25,6 +25,8 @@ struct VariantMatch {
     std::optional<size_t> bias = {};
     double scale = 1;
     bool is_transposed = false;
+    /// Whether peft trains the value. It also saves tables that it leaves frozen.
+    bool is_trained = false;
   };
 
   /// What one method of an exported base does with the variant.

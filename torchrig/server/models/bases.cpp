@@ -17,6 +17,11 @@ std::shared_ptr<FileModel> Repository::find_base(const Description& variant) {
     fail(base,
          " has several versions. Name the one that it was trained on, as \"base_version\" in its "
          "model.json.");
+  if (!variant.base_version.empty() && std::ranges::none_of(versions, [&](const Located& each) {
+        return each.record->version == variant.base_version;
+      }))
+    fail(base, " has no version ", quote(variant.base_version),
+         ". Add that, or mend \"base_version\" in the model.json.");
   const Found found = find_in_folder(variant.base, variant.base_version, /*as_base=*/true);
   if (!found.problem.empty()) fail(base, " cannot be served: ", found.problem);
   auto program = std::dynamic_pointer_cast<FileModel>(found.model);
@@ -72,15 +77,17 @@ void Repository::note_bases(const std::vector<Located>& all) {
       const bool is_named = variant.base_version.empty()
                                 ? programs.count(variant.base) == 1
                                 : variant.base_version == base_record->version;
-      // A file that is loaded was whole, and one that has been replaced is not what it came beside.
-      if (!is_named || !base || !base->remote().entry || !base_files ||
-          base->identity != base_files->identity() ||
-          !(link->noted.identity.empty() || link->noted.identity == base->identity))
+      if (!is_named || !base_files) continue;
+      const FileStamp& stamp = base_files->stamp;
+      const bool is_loaded = base && base->remote().entry && base->remote().file.stamp == stamp;
+      // A file that has only just changed may be half written.
+      if (link->noted.stamp ? link->noted.stamp != stamp || !is_loaded
+                            : !is_loaded && stamp.age() < std::chrono::seconds(1))
         continue;
-      base->has_variants = true;
+      if (is_loaded) base->has_variants = true;
       record->note_base(
-          *link, {base->identity,
-                  base->residency().is_resident ? std::optional(base->digest()) : std::nullopt});
+          *link, {stamp, is_loaded && base->residency().is_resident ? std::optional(base->digest())
+                                                                    : std::nullopt});
     }
   }
 }

@@ -61,11 +61,11 @@ void add_key(Description& all, const std::string& key, const Json& value) {
     if (!value.is_boolean()) fail(quote(key), " must be true or false.");
     all.*flag->second = value.get<bool>();
   } else if (key == "base") {
-    if (!value.is_string() || value == "")
+    if (!value.is_string() || value.get<std::string>().empty())
       fail("\"base\" must be the name of a model in the folder.");
     all.base = value;
   } else if (key == "base_version") {
-    if (!value.is_number_unsigned() && (!value.is_string() || value == ""))
+    if (!value.is_number_unsigned() && (!value.is_string() || value.get<std::string>().empty()))
       fail("\"base_version\" must be the number of a version.");
     all.base_version = value.is_string() ? value.get<std::string>() : value.dump();
   } else if (key == "prefix") {

@@ -48,7 +48,7 @@ std::shared_ptr<const ModelRecord::Link> ModelRecord::link_for(const VersionFile
     if (error.kind() == Error::Kind::System) link->identity.clear();
   }
   const std::scoped_lock lock(mutex_);
-  if (link_ && link_->stamp == link->stamp) {
+  if (link_) {
     // An edit of the description changes nothing of what the tensors are for, unless it says so.
     Description& own = link->description;
     const Description& before = link_->description;
@@ -56,13 +56,15 @@ std::shared_ptr<const ModelRecord::Link> ModelRecord::link_for(const VersionFile
     if (own.base == before.base &&
         (own.base_version == before.base_version || before.base_version.empty()))
       link->noted = link_->noted;
+    // Whether another file has other tensors shows when it is loaded.
+    if (link_->stamp != link->stamp) link->noted = {.digest = link->noted.digest};
   }
   return link_ = link;
 }
 
 void ModelRecord::note_base(const Link& link, const NotedBase& noted) {
   const std::scoped_lock lock(mutex_);
-  if (!link_ || link_->identity != link.identity || link_->noted.digest) return;
+  if (!link_ || link_->identity != link.identity || (link_->noted.digest && !noted.digest)) return;
   const auto changed = std::make_shared<Link>(*link_);
   changed->noted = noted;
   link_ = changed;

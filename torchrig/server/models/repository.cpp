@@ -1,11 +1,24 @@
 #include "torchrig/server/models/repository.h"
 
+#include <thread>
+
 namespace torchrig::detail {
 namespace {
 
 StatusError being_written(const std::string& name) {
   return StatusError(Status::Unavailable, "The file of ", quote(name),
                      " is being written. Try again.");
+}
+
+// peft writes its two files where they are, one after the other.
+void wait_if_being_saved(const VersionFiles& files) {
+  const FileStamp config = FileStamp::of(files.path.parent_path() / kAdapterConfig);
+  const auto is_fresh = [](const FileStamp& stamp) {
+    return stamp && std::chrono::abs(stamp.age()) < std::chrono::milliseconds(100);
+  };
+  if (config == files.adapter_stamps[0] && !is_fresh(config) && !is_fresh(files.stamp)) return;
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  throw FileHasChanged();
 }
 
 Catalog::Found found_in(const std::shared_ptr<ModelRecord>& record) {
@@ -156,7 +169,7 @@ void Repository::load(const Recipe& recipe, const std::function<void(FolderModel
       model =
           std::make_shared<VariantModel>(*host_, record.name, recipe.files,
                                          recipe.link->description, recipe.base, recipe.link->noted);
-      record.note_base(*recipe.link, {.digest = model->variant()->base_digest});
+      record.note_base(*recipe.link, {.digest = model->variant()->digest});
     } else {
       model = std::make_shared<FileModel>(*host_, record.name, recipe.files);
     }
@@ -165,6 +178,7 @@ void Repository::load(const Recipe& recipe, const std::function<void(FolderModel
   } catch (const std::exception& error) {
     file.require_unchanged();
     if (recipe.base) recipe.base->remote().file.require_unchanged();
+    if (recipe.base && before.model) wait_if_being_saved(recipe.files);
     const std::string problem = problem_in(error, host_->options().folder);
     if (problem != before.problem)
       host_->log().write(LogLevel::Error, "broken", record.name,
@@ -246,9 +260,13 @@ Catalog::Found Repository::find_in_folder(const std::string& name, const std::st
   for (int attempt = 0; attempt < 20; ++attempt) {
     try {
       std::optional<Found> newest;
+      bool has_variant = false;
       for (const Located& located : locate(name, version)) {
         if (!located.files) return found_in(located.record);
         if (as_base && located.files->is_variant) return {located.record, nullptr, {}};
+        // An earlier version that is a whole model may be the refused variant's bare base.
+        if (has_variant && !located.is_variant()) continue;
+        has_variant = located.is_variant();
         const Recipe recipe = recipe_for(located, *located.files);
         ModelRecord::View view = located.record->view();
         if (!view.model || view.identity != recipe.identity) {
@@ -294,6 +312,7 @@ void Repository::warm(const std::string& name, bool pins, bool again) try {
   };
   for (const Located& located : versions) {
     if (!located.files) continue;
+    if (versions[0].is_variant() && !located.is_variant()) continue;
     const Recipe recipe = recipe_for(located, *located.files);
     const std::scoped_lock loading(located.record->loading);
     load(recipe, prepare);

@@ -15,6 +15,7 @@ class Repository : public Catalog, Immovable {
   struct Located {
     /// Without loading it. Empty unless it is known that it cannot be served.
     std::string known_problem() const;
+    bool is_variant() const { return files && files->is_variant; }
 
     std::shared_ptr<ModelRecord> record;
     std::optional<VersionFiles> files = {};
@@ -45,7 +46,7 @@ class Repository : public Catalog, Immovable {
   void warm(const std::string& name, bool pins, bool again);
   /// The names whose warm model takes the traffic until another is warm, whatever is in the folder.
   void keep_warm(const std::set<std::string>& names);
-  /// Notes for each variant among these which base is loaded now, unless one was before.
+  /// Notes for each variant among these which base it is beside, unless that is known.
   void note_bases(const std::vector<Located>& all);
   /// Frees the weights of each version that is not pinned.
   void evict(const std::string& name);

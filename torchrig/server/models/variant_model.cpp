@@ -5,6 +5,15 @@
 namespace torchrig::detail {
 namespace {
 
+bool has_been_replaced(const FileModel& base, const NotedBase& noted) {
+  const FileStamp& now = base.remote().file.stamp;
+  if (!noted.stamp || noted.stamp == now) return false;
+  if (noted.whole_digest) return noted.whole_digest != base.digest();
+  // One that has grown was still being written.
+  return !now.is_same_file(noted.stamp) ||
+         (now.modified_ns != noted.stamp.modified_ns && now.size <= noted.stamp.size);
+}
+
 PooledVariant load_variant(const std::string& name, const VersionFiles& files,
                            const Description& description, const FileModel& base,
                            const NotedBase& noted) {
@@ -20,9 +29,7 @@ PooledVariant load_variant(const std::string& name, const VersionFiles& files,
   VariantSource source = VariantSource::read(files.path.parent_path());
   if (source.path != files.path || (source.file && source.file->stamp() != files.stamp))
     throw FileHasChanged();
-  if (!description.follows_base && !source.base_digest && !noted.digest &&
-      !noted.identity.empty() && noted.identity != base.identity &&
-      noted.whole_digest != base.digest())
+  if (!description.follows_base && !source.base_digest && has_been_replaced(base, noted))
     fail_on(files.path, "its base has been replaced since it came. Train it on this one. If it is ",
             "right on both, ", kCure, '.');
   return {*base.remote().entry,
@@ -31,6 +38,21 @@ PooledVariant load_variant(const std::string& name, const VersionFiles& files,
           noted.digest,
           name,
           kCure};
+}
+
+// For the outputs that the base's description lists, with its own number of labels.
+void widen_ports(ServedMethod& method, const MethodFacts& facts, const VariantMatch::Method& own) {
+  for (OutputPort& port : method.binding.outputs) {
+    const bool has_name =
+        std::ranges::count(facts.outputs, port.served.name, &ServedTensor::name) > 0;
+    const size_t place = port.place.value_or(facts.outputs.size());
+    const auto width = own.widths.find(
+        has_name || place >= facts.outputs.size() ? port.served.name : facts.outputs[place].name);
+    if (width == own.widths.end() || port.served.shape.empty() || port.reshape) continue;
+    port.served.shape.back() = width->second;
+    const auto shown = std::ranges::find(method.outputs, port.served.name, &ServedTensor::name);
+    if (shown != method.outputs.end()) *shown = port.served;
+  }
 }
 
 }  // namespace
@@ -67,6 +89,8 @@ VariantModel::VariantModel(ModelHost& host, std::string name, const VersionFiles
   }
   for (ServedMethod& method : methods) {
     const VariantMatch::Method* own = matched(method.name);
+    if (own != nullptr && !own->widths.empty())
+      widen_ports(method, *std::ranges::find(facts, method.name, &MethodFacts::name), *own);
     if (own != nullptr && own->why_alone.empty()) {
       method.family = base->remote().id + 1;
     } else {

@@ -9,14 +9,13 @@
 
 namespace torchrig::detail {
 
-/// What the server has seen of the base that a variant's tensors were first found beside. It stands
-/// in for the digest that peft does not record.
+/// What the server has seen of the base that a variant's tensors were first found beside.
 struct NotedBase {
-  /// Of a base that was loaded. Its digest is known if its weights were in memory.
-  std::string identity = {};
+  /// Its file, and if its weights were in memory, their digest.
+  FileStamp stamp = {};
   std::optional<uint64_t> whole_digest = {};
-  /// Once the variant has been loaded: that of the parameters which it leaves as they are.
-  std::optional<uint64_t> digest = {};
+  /// Once the variant has been loaded.
+  std::optional<NotedDigest> digest = {};
 };
 
 /// One version of a variant, on one loading of its base. It does not keep that alive, so thousands
