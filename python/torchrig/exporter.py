@@ -42,7 +42,19 @@ def export(
 
     Raises ExportError for what a file cannot keep. The model is left as it was.
     """
-    examples, shapes = _by_method(model, inputs, dynamic_shapes, kwargs or {})
+    export_traces(model, Path(path), inputs, dynamic_shapes, kwargs or {}, modes)
+
+
+def export_traces(
+    model: nn.Module,
+    path: Path,
+    inputs: tuple[Any, ...] | Mapping[str, tuple[Any, ...]],
+    dynamic_shapes: Any,
+    kwargs: Mapping[str, Any],
+    modes: Collection[Literal["eval", "train"]],
+) -> list[Trace]:
+    """As export(). Returns what it wrote, with each method's trace in eval mode first."""
+    examples, shapes = _by_method(model, inputs, dynamic_shapes, kwargs)
     if not modes or not set(modes) <= {"eval", "train"}:
         raise ValueError(f'modes is {modes!r}, but must list "eval", "train" or both.')
     require_no_backward_hooks(model)
@@ -55,7 +67,8 @@ def export(
             recorder.snapshot.restore()
         traces = [trace for method in methods for trace, _, _ in method]
         in_eval = [name for name, training in recorder.flags["own"].items() if not training]
-        archive.write(Path(path), main, traces, in_eval)
+        archive.write(path, main, traces, in_eval)
+    return traces
 
 
 def _by_method(
