@@ -16,6 +16,8 @@ dependencies:
   - libhwy
   - libboost-headers
   - zlib
+  - libutf8proc
+  - pcre2
   - gtest
   - gmock
   - openmpi

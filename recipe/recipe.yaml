@@ -25,6 +25,8 @@ requirements:
     - libhwy
     - libboost-headers
     - zlib
+    - libutf8proc
+    - pcre2
   run:
     # LibTorch has no stable C++ ABI.
     - libtorch 2.14.*

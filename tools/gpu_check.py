@@ -54,6 +54,7 @@ def make_stages(args: argparse.Namespace, cores: int) -> dict[str, Stage]:
     if LIBRARIES.is_dir():
         configure += [f"-DCMAKE_INCLUDE_PATH={LIBRARIES / 'include'}"]
         configure += [f"-DZLIB_LIBRARY={LIBRARIES / 'libz.a'}"]
+        configure += [f"-DCMAKE_LIBRARY_PATH={LIBRARIES}"]
         configure += [f"-DFETCHCONTENT_SOURCE_DIR_GTEST={LIBRARIES / 'src' / 'googletest'}"]
     # A compiler takes up to 3 GiB for one of our units.
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

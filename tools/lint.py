@@ -23,6 +23,7 @@ ROOMS = [
     "inference",
     "variants",
     "exported",
+    "text",
     *TRAINING,
     "pool",
     "server",

@@ -94,6 +94,11 @@ torchrig_unit(torchrig_serving variants
   variants/source.cpp variants/weight_uses.cpp exported/lora_layers.cpp pool/pooled_variant.cpp
   pool/variant_slot.cpp)
 
+torchrig_unit(torchrig_serving text
+  text/normalizers.cpp text/parts.cpp text/pattern.cpp text/precompiled.cpp
+  text/unicode.cpp)
+target_link_libraries(torchrig_serving PRIVATE torchrig_pcre2 torchrig_utf8proc)
+
 # Reading programs and folders, and what only calls other code.
 torchrig_rooms(torchrig_reading)
 torchrig_optimise_less(torchrig_reading)
@@ -120,7 +125,8 @@ if(TORCHRIG_BUILD_SERVER)
     server/scheduling/tensors.cpp server/http/compression.cpp server/http/curl_command.cpp
     server/http/front.cpp server/http/metrics.cpp server/http/reply_encoder.cpp
     server/http/request_decoder.cpp server/http/routes.cpp server/http/status_page.cpp
-    server/http/triton_json.cpp)
+    server/http/triton_json.cpp
+   )
   torchrig_unit(torchrig_reading models
     server/backends/backend.cpp server/backends/exported_backend.cpp server/backends/index_check.cpp
     server/backends/native_backend.cpp server/backends/script_arguments.cpp
