@@ -95,9 +95,9 @@ torchrig_unit(torchrig_serving variants
   pool/variant_slot.cpp)
 
 torchrig_unit(torchrig_serving text
-  text/byte_pairs.cpp text/models.cpp
+  text/added_tokens.cpp text/byte_pairs.cpp text/decoders.cpp text/framing.cpp text/models.cpp
   text/normalizers.cpp text/parts.cpp text/pattern.cpp text/pre_tokenizers.cpp text/precompiled.cpp
-  text/unicode.cpp text/unigram.cpp)
+  text/tokenizer.cpp text/unicode.cpp text/unigram.cpp)
 target_link_libraries(torchrig_serving PRIVATE torchrig_pcre2 torchrig_utf8proc)
 
 # Reading programs and folders, and what only calls other code.

@@ -36,3 +36,4 @@
 #include "torchrig/report/progress.h"
 #include "torchrig/server/server.h"
 #include "torchrig/sharding/fully_shard.h"
+#include "torchrig/text/tokenizer.h"
