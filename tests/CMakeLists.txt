@@ -31,7 +31,7 @@ torchrig_unit(unit_tests pool
   pool/row_lookup_test.cpp pool/state_test.cpp)
 torchrig_unit(unit_tests pool
   pool/sharing_test.cpp pool/siblings_test.cpp pool/variants_test.cpp
- )
+  text/tokenizer_test.cpp)
 
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(unit_tests pool server/scheduler_test.cpp server/server_test.cpp)
@@ -60,7 +60,7 @@ torchrig_test_program(device_rank_tests "torchrig_objects;simulated_device;rank_
 torchrig_test_program(scenario "torchrig_objects;simulated_device")
 torchrig_unit(scenario scenario
   scenario/exported.cpp scenario/files.cpp scenario/jobs.cpp scenario/lora.cpp scenario/main.cpp
-  scenario/peers.cpp scenario/sharded.cpp scenario/training.cpp)
+  scenario/peers.cpp scenario/sharded.cpp scenario/text.cpp scenario/training.cpp)
 
 torchrig_test_program(fuzz_files torchrig_objects EXCLUDE_FROM_ALL io/fuzz_main.cpp)
 foreach(name unit_tests fuzz_files)

@@ -6,6 +6,7 @@
 #include "tests/exported/fuzzer.h"
 #include "tests/io/fuzzer.h"
 #include "tests/server/fuzzer.h"
+#include "tests/text/fuzzer.h"
 
 int main(int argc, char** argv) try {
   using Clock = std::chrono::steady_clock;
@@ -13,6 +14,7 @@ int main(int argc, char** argv) try {
   Fuzzer fuzzer(seed);
   ProgramFuzzer programs(seed);
   RequestFuzzer requests(seed);
+  TokenizerFuzzer tokenizers(seed);
   std::cout << "seed " << seed << "; after a crash, the input is " << fuzzer.input() << " or "
             << programs.input() << '\n'
             << std::flush;
@@ -22,6 +24,7 @@ int main(int argc, char** argv) try {
   for (; Clock::now() < end; ++tried) {
     const bool is_read = tried % 200 == 0  ? programs.try_one()
                          : tried % 10 == 0 ? fuzzer.try_one()
+                         : tried % 50 == 1 ? tokenizers.try_one()
                                            : requests.try_one();
     readable += is_read ? 1 : 0;
   }

@@ -72,6 +72,7 @@ int main(int argc, char** argv) try {
                                                                {"load_files", load_files},
                                                                {"exported", run_exported},
                                                                {"lora", train_lora},
+                                                               {"tokenize", tokenize},
                                                                {"mixed", mixed_variants},
                                                                {"job", resumable_job},
                                                                {"save_memory", save_memory}};

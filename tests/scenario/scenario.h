@@ -55,6 +55,7 @@ inline std::function<torch::Tensor(const torch::Tensor&)> wrap(const Args& args,
 
 void train(const Args& job_args);
 void train_script(const Args& args);
+void tokenize(const Args& args);
 void recomputed(const Args& args);
 void scheduled(const Args& args);
 void averaged(const Args& args);
