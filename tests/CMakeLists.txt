@@ -30,7 +30,7 @@ torchrig_unit(unit_tests pool
   pool/groups_test.cpp pool/pool_test.cpp pool/preemption_test.cpp
   pool/row_lookup_test.cpp pool/state_test.cpp)
 torchrig_unit(unit_tests pool
-  pool/sharing_test.cpp pool/siblings_test.cpp pool/variants_test.cpp
+  pool/sharing_test.cpp pool/siblings_test.cpp pool/variants_test.cpp inference/real_tokens_test.cpp
   text/tokenizer_test.cpp)
 
 if(TORCHRIG_BUILD_SERVER)

@@ -81,7 +81,7 @@ torchrig_unit(torchrig_serving exported
   graph/expression.cpp graph/numbers.cpp exported/call_form.cpp exported/custom_backward.cpp
   exported/compiled_program.cpp exported/exported.cpp exported/folded_constants.cpp exported/input_layout.cpp
   exported/interpreter.cpp exported/module_tree.cpp exported/program.cpp exported/signature.cpp
-  cpu/kernels/work.cpp cpu/activation_memory.cpp cpu/smooth_chains.cpp module/losses.cpp inference/fused_calls.cpp
+  cpu/kernels/work.cpp cpu/activation_memory.cpp cpu/real_tokens.cpp cpu/smooth_chains.cpp module/losses.cpp inference/fused_calls.cpp
   inference/fused_operators.cpp exported/structure.cpp pool/allocations.cpp pool/arena.cpp pool/comparison.cpp pool/copy_route.cpp pool/executor.cpp pool/groups.cpp
   pool/model_handle.cpp pool/model_pool.cpp pool/local_weights.cpp pool/pack.cpp pool/pipeline.cpp pool/placement.cpp
   pool/plan.cpp pool/region.cpp pool/residency.cpp pool/row_lookup.cpp pool/script_state.cpp
@@ -109,7 +109,7 @@ torchrig_unit(torchrig_reading graph
   graph/row_rules.cpp graph/rows.cpp graph/size.cpp graph/verifier.cpp
   inference/chain_fusion.cpp inference/compilation.cpp inference/layer_fusion.cpp inference/patterns.cpp
   inference/quantization.cpp inference/reduction_fusion.cpp inference/rewriter.cpp
-  inference/simplification.cpp)
+  inference/simplification.cpp inference/token_plan.cpp)
 torchrig_unit(torchrig_reading reading
   exported/batch_norm_forms.cpp exported/builtin_operators.cpp exported/detection_operators.cpp
   exported/draft.cpp exported/equal_programs.cpp exported/functionalized.cpp exported/graph_reader.cpp exported/inferences.cpp

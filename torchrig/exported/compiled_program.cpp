@@ -11,6 +11,7 @@ CompiledProgram::CompiledProgram(Graph graph, const Values& values,
                                  const std::vector<std::string>& disabled_passes) {
   const std::vector<Operand> outputs = graph.outputs;
   compile_for_inference(graph, values, is_training, disabled_passes);
+  if (TokenPlan plan(graph, values); !plan.uses.empty()) token_plan_ = std::move(plan);
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
     const ValueInfo& input = values[graph.inputs[i]];
     if (input.sizes.size() == 4 && !input.outlives_call) images_.push_back(i);
@@ -36,8 +37,17 @@ std::vector<c10::IValue> CompiledProgram::run(std::vector<c10::IValue> inputs,
   const bool keeps_channels_last = std::ranges::any_of(
       images_, [&](size_t i) { return is_channels_last(inputs[i].toTensor()); });
   const at::NoGradGuard no_grad;
-  const auto adapted = changes ? std::make_shared<CallSetting>(*setting_) : nullptr;
-  if (adapted) adapted->changes = std::move(changes);
+  const RealTokens* const tokens = RealTokens::current();
+  const TokenPlan* const plan =
+      token_plan_ && tokens != nullptr && tokens->fits(inputs[token_plan_->mask_place].toTensor())
+          ? &*token_plan_
+          : nullptr;
+  const auto adapted =
+      changes || plan != nullptr ? std::make_shared<CallSetting>(*setting_) : nullptr;
+  if (adapted) {
+    adapted->changes = std::move(changes);
+    adapted->token_plan = plan;
+  }
   std::vector<c10::IValue> outputs = interpret(adapted ? adapted : setting_, std::move(inputs));
   for (const auto& [place, dims, layout] : layouts_) {
     if (!outputs[place].isTensor()) continue;

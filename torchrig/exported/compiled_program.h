@@ -2,6 +2,7 @@
 
 #include "torchrig/exported/input_layout.h"
 #include "torchrig/exported/interpreter.h"
+#include "torchrig/inference/token_plan.h"
 
 namespace torchrig::detail {
 
@@ -26,6 +27,7 @@ class CompiledProgram {
   };
 
   std::shared_ptr<const CallSetting> setting_;
+  std::optional<TokenPlan> token_plan_;
   /// The places of the caller's images.
   std::vector<size_t> images_;
   /// For the outputs that are in new memory.

@@ -362,7 +362,7 @@ detail::ExportedFacts detail::facts_of(const ExportedImpl& module, at::Device de
   const std::vector<bool> modes = state.tree->modes();
   const Program& program = state.model->methods[state.index_of(method)].variant_for(modes).program;
   const ProgramFacts stated = program.facts(modes);
-  ExportedFacts facts{{}, {}, stated.why_rows_may_mix};
+  ExportedFacts facts{{}, {}, stated.why_rows_may_mix, stated.skips_padding && device.is_cpu()};
   for (const size_t weight : stated.written)
     facts.written.push_back(state.tree->tensor(weight, device));
   if (device.is_meta()) return facts;

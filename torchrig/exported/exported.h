@@ -47,6 +47,8 @@ struct ExportedFacts {
   std::vector<at::Tensor> written;
   /// Empty if each row of the outputs is proved to come from the same row of the inputs alone.
   std::string why_rows_may_mix;
+  /// Whether padding costs it little, when the lengths of its rows are known.
+  bool skips_padding = false;
 };
 
 /// For calls on that device, or on the meta device without the constants. Throws for native code,

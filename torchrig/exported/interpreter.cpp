@@ -9,6 +9,7 @@
 #include "torchrig/core/text.h"
 #include "torchrig/core/values.h"
 #include "torchrig/exported/custom_backward.h"
+#include "torchrig/exported/token_forms.h"
 #include "torchrig/exported/transforms.h"
 #include "torchrig/module/recompute.h"
 #include "torchrig/variants/adaptation.h"
@@ -27,9 +28,14 @@ class Frame {
   // Replaces the graph's inputs on `stack` with its outputs.
   void run(const Graph& graph, Stack& stack) {
     for (size_t i = 0; i < graph.inputs.size(); ++i) values_[graph.inputs[i]] = std::move(stack[i]);
+    std::optional<TokenForms> forms;
+    if (setting_->token_plan != nullptr && &graph == setting_->graph.get())
+      forms.emplace(*setting_->token_plan, *RealTokens::current(), values_);
     for (const Node& node : graph.nodes) {
       try {
+        if (forms) forms->before(node, &node - graph.nodes.data());
         step(node, stack);
+        if (forms) forms->after(node);
       } catch (c10::Error& error) {
         if (node.graphs.empty())
           error.add_context(
@@ -37,6 +43,7 @@ class Frame {
         throw;
       }
     }
+    if (forms) forms->provide(graph.outputs, /*packed=*/false);
     stack.clear();
     for (const Operand& output : graph.outputs) stack.push_back(make(output, true));
     for (const ValueId input : graph.inputs) values_[input] = {};

@@ -6,6 +6,8 @@
 
 namespace torchrig::detail {
 
+struct TokenPlan;
+
 /// What is fixed for one call of a program. Backward keeps it, to run a part of that call again.
 struct CallSetting {
   std::shared_ptr<const Graph> graph;
@@ -16,6 +18,8 @@ struct CallSetting {
   std::vector<bool> is_training;
   /// Those of an adapter, or null. See Note [Adaptation].
   std::shared_ptr<const Changes> changes = {};
+  /// Not null if the call is to leave out the padding. See Note [Real tokens].
+  const TokenPlan* token_plan = nullptr;
 };
 
 /// Runs the setting's graph through the dispatcher, so autograd, autocast and interceptors see what

@@ -119,6 +119,7 @@ ProgramFacts Program::facts(const std::vector<bool>& is_training) const {
   facts.why_rows_may_mix = facts.written.empty()
                                ? why_rows_may_mix(graph, *values_, batch_of(graph), *layers_)
                                : "it writes to its own state";
+  facts.skips_padding = TokenPlan(graph, *values_).saves_most;
   return facts;
 }
 

@@ -18,6 +18,8 @@ struct ProgramFacts {
   std::vector<size_t> written;
   /// Empty if requests may be joined along the first dimension of all inputs.
   std::string why_rows_may_mix;
+  /// Whether most of its linear layers can leave out the padding. See Note [Real tokens].
+  bool skips_padding = false;
 };
 
 /// A graph that is ready to run. It never changes, and is given the weights and the state at each

@@ -4,6 +4,7 @@
 
 #include "torchrig/cpu/activation_memory.h"
 #include "torchrig/cpu/processor.h"
+#include "torchrig/cpu/real_tokens.h"
 #include "torchrig/cpu/smooth_chains.h"
 #include "torchrig/inference/fused_operators.h"
 
@@ -302,6 +303,8 @@ c10::IValue fused_attention(Arguments arguments) {
   at::Tensor result = new_activation({a.batch, heads, a.queries, a.value_depth},
                                      {a.queries * width, a.value_depth, width, 1});
   a.out = heads_of(result, result.mutable_data_ptr<float>());
+  if (const RealTokens* tokens = RealTokens::current_for(TokenUse::Attends))
+    a.starts = tokens->starts().data();
   present_kernels()->attention(a);
   return result;
 }

@@ -8,6 +8,7 @@
 
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
+#include "torchrig/cpu/real_tokens.h"
 #include "torchrig/inference/quantization.h"
 
 namespace torchrig::detail {
@@ -83,6 +84,8 @@ Range Changes::rows_in(const at::Tensor& input, size_t group) const {
   const int64_t size = input.dim() > 0 ? input.size(0) : 1;
   const int64_t rows = starts_.back();
   if (groups() == 1) return {0, size};
+  if (const RealTokens* tokens = RealTokens::current_for(TokenUse::Packed))
+    return {tokens->starts().at(starts_[group]), tokens->starts().at(starts_[group + 1])};
   if (rows_are_proved_ ? size % rows != 0 : (size != rows || input.dim() < 2)) {
     fail("A layer that a variant changes has the input ", input.sizes(),
          ", which does not have the ", rows,

@@ -15,6 +15,12 @@ class AttentionBlock {
         results_((kQueries * width_) + (kTileRows * kKeys)) {}
 
   void run(int64_t batch, int64_t head, Range queries) {
+    if (a_.starts != nullptr) {
+      a_.keys = a_.starts[batch + 1] - a_.starts[batch];
+      for (; queries.end > std::max(queries.begin, a_.keys); --queries.end)
+        std::fill_n(a_.out.at(batch, head, queries.end - 1), a_.value_depth, 0.0F);
+      if (queries.size() == 0) return;
+    }
     pack(batch, head / a_.group);
     most_.fill(-INFINITY);
     total_.fill(0);
@@ -131,7 +137,7 @@ class AttentionBlock {
     total_[index] += hn::ReduceSum(Floats(), sum);
   }
 
-  const Attention a_;
+  Attention a_;
   int64_t width_;
   Scratch keys_;
   Scratch values_;

@@ -154,6 +154,9 @@ struct Attention {
   /// Either mask, or both, may be null.
   HeadsView<const float> added = {};
   HeadsView<const uint8_t> allowed = {};
+  /// If not null, each of the batch has `starts[i + 1] - starts[i]` queries and keys. Its other
+  /// results are zeros.
+  const int64_t* starts = nullptr;
 };
 
 /// One step of a chain of element-wise functions. Its operands are numbered: first the chain's
