@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "torchrig/cpu/real_tokens.h"
 #include "torchrig/io/formats.h"
 #include "torchrig/io/pt2_archive.h"
 #include "torchrig/server/backends/index_check.h"
@@ -28,6 +29,7 @@ std::unique_ptr<Backend> Backend::load(const ProgramFile& file, at::Device devic
 TensorsByName Backend::call(const BackendCall& call) {
   const c10::InferenceMode inference;
   const IndexCheck indices(device_);
+  const RealTokens tokens(call.lengths);
   return run(call);
 }
 

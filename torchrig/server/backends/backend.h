@@ -46,6 +46,8 @@ struct MethodFacts {
   /// Whether its code shows that it changes the model.
   bool writes = false;
   bool is_main = false;
+  /// Whether padding costs it little.
+  bool skips_padding = false;
 };
 
 struct BackendCall {
@@ -57,6 +59,8 @@ struct BackendCall {
   Tensors* own_state = nullptr;
   /// If set, the model may write to itself.
   WriteWatch::BeforeWrite before_write = {};
+  /// As in Invocation.
+  std::span<const int64_t> lengths = {};
 };
 
 /// One kind of file, loaded, and without its weights if a pool can have those. The front and each

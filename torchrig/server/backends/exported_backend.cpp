@@ -77,6 +77,7 @@ class ExportedBackend : public Backend {
     facts.has_types = true;
     facts.writes = !stated.written.empty();
     facts.why_rows_may_mix = stated.why_rows_may_mix;
+    facts.skips_padding = stated.skips_padding;
     for (const ExportedValue& input : method.inputs()) {
       if (input.fixed) continue;
       facts.inputs.push_back({served_tensor(input)});

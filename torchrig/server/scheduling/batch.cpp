@@ -4,6 +4,8 @@
 
 #include <ATen/ops/cat.h>
 
+#include "torchrig/server/scheduling/padding.h"
+
 namespace torchrig::detail {
 
 std::vector<Batch> parts_of(Batch batch) {
@@ -25,16 +27,27 @@ int64_t count_rows(Batch batch) {
 
 TensorsByName joined_inputs(Batch batch) {
   TensorsByName joined = batch[0].inputs;
+  Padding padding;
+  for (const PreparedRequest& each : batch) padding.add(each.request);
   for (size_t i = 0; batch.size() > 1 && i < joined.size(); ++i) {
     Tensors parts;
     for (const PreparedRequest& each : batch)
-      parts.push_back(*find_tensor(each.inputs, joined[i].first));
+      parts.push_back(padding.applied(*find_tensor(each.inputs, joined[i].first), joined[i].first));
     joined[i].second = at::cat(parts);
   }
   return joined;
 }
 
-// Empty unless each output has a row for each row of the inputs.
+std::vector<int64_t> lengths_in(Batch batch) {
+  std::vector<int64_t> lengths;
+  for (const PreparedRequest& each : batch) {
+    if (!each.request.part) return {};
+    std::ranges::copy(each.request.part->lengths, std::back_inserter(lengths));
+  }
+  if (std::ranges::min(lengths) == std::ranges::max(lengths)) lengths.clear();
+  return lengths;
+}
+
 std::vector<TensorsByName> split_outputs(TensorsByName outputs, Batch batch, int64_t rows) {
   if (batch.size() == 1) return {std::move(outputs)};
   const bool is_mixed = batch.front().callee != batch.back().callee;

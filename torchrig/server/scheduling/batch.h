@@ -35,7 +35,11 @@ using Batch = std::span<PreparedRequest>;
 /// One for each callee.
 std::vector<Batch> parts_of(Batch batch);
 int64_t count_rows(Batch batch);
+/// Texts are padded to the longest.
 TensorsByName joined_inputs(Batch batch);
+
+/// The real tokens of each row. Empty if there is no padding.
+std::vector<int64_t> lengths_in(Batch batch);
 /// Empty unless each output has a row for each row of the inputs.
 std::vector<TensorsByName> split_outputs(TensorsByName outputs, Batch batch, int64_t rows);
 

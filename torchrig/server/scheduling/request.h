@@ -19,6 +19,8 @@ class Responder : Immovable {
   virtual bool is_given_up() const = 0;
   /// Ends its wait in the queue. False if it was given up.
   virtual bool start() = 0;
+  /// Throws a StatusError if outputs of these sizes could never be sent.
+  virtual void require_room(const TensorsByName& /*outputs*/) const {}
   /// Throws a StatusError unless these can be sent. If it returns, no deadline can refuse them.
   virtual void accept(const TensorsByName& outputs) = 0;
   virtual void succeed(const std::string& version, TensorsByName outputs) = 0;
@@ -46,6 +48,19 @@ struct SequenceState {
   Tensors own = {};
 };
 
+struct TextModel;
+
+/// Some of the texts of a client's request, which is answered and counted elsewhere.
+struct TextPart {
+  /// Of the model that they were tokenized for. With any other, the part fails as a Conflict.
+  std::string identity;
+  /// Whether earlier parts were taken, so that a full queue does not refuse this one.
+  bool goes_on = false;
+  std::shared_ptr<const TextModel> model = {};
+  /// The tokens of each row, without its padding.
+  std::vector<int64_t> lengths = {};
+};
+
 struct Request {
   /// Among one model's requests, lower numbers go first.
   static constexpr uint64_t kUsualPriority = 2;
@@ -67,6 +82,7 @@ struct Request {
   int runner = -1;
   int retries = 0;
   bool runs_alone = false;
+  std::optional<TextPart> part = {};
 };
 
 inline int64_t SequenceState::bytes() const {

@@ -6,6 +6,7 @@
 #include <ATen/ATen.h>
 
 #include "torchrig/server/scheduling/batch.h"
+#include "torchrig/server/scheduling/padding.h"
 
 namespace torchrig::detail {
 namespace {
@@ -53,7 +54,7 @@ class BatchRun {
       const auto end =
           std::stable_partition(start + 1, all.end(), [&](const PreparedRequest& other) {
             return !start->has_own_state && !other.has_own_state &&
-                   can_join(start->inputs, other.inputs);
+                   Padding::lets_join(start->request, start->inputs, other.request, other.inputs);
           });
       run({std::exchange(start, end), end});
     }
@@ -92,6 +93,8 @@ class BatchRun {
     using enum ServedModel::Sequencing;
     Request& request = prepared.request;
     if (!request.responder->start()) throw given_up();
+    if (request.part && request.part->identity != model.identity)
+      throw StatusError(Status::Conflict, "The model has been replaced.");
     if (request.state && (request.state->identity != model.identity ||
                           request.state->version != found.tally->version)) {
       if (request.state->version != found.tally->version && !is_start(request))
@@ -151,7 +154,8 @@ class BatchRun {
       const Tensors* own = !batch[0].has_own_state ? nullptr : state ? &state->own : &from_file;
       const Callee& callee = *batch[0].callee;
       times[0] = ServerClock::now() - start;
-      outcome = callee.model.run({callee.method, inputs, own, runner_, batch.size(), models});
+      outcome = callee.model.run(
+          {callee.method, inputs, own, runner_, batch.size(), models, lengths_in(batch)});
       times[1] = ServerClock::now() - start - times[0];
       outputs = split_outputs(std::move(outcome.outputs), batch, rows_of(inputs));
     } catch (const WritesToItself&) {
@@ -214,6 +218,7 @@ class BatchRun {
 
   // Counted first, so that a client that has its answer finds it in the statistics.
   static void count_answer(const PreparedRequest& prepared, Status status) {
+    if (prepared.request.part) return;
     prepared.callee->found.tally->count(
         [&](RequestStatistics& all) { all.add_answer(status, prepared.request.arrival); });
   }
@@ -273,6 +278,7 @@ class BatchRun {
 }  // namespace
 
 void refuse(const Request& request, const StatusError& error, Catalog& catalog) {
+  if (request.part) return request.responder->fail(error);
   try {
     catalog.tally_of(request.model, request.version)->count([&](RequestStatistics& statistics) {
       statistics.add_answer(error.status, request.arrival);

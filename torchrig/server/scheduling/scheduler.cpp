@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "torchrig/server/scheduling/padding.h"
+
 // See Note [Fairness].
 namespace torchrig::detail {
 namespace {
@@ -18,7 +20,8 @@ double count_elements(const Request& request) {
 }
 
 bool could_join(const Request& first, const Request& other) {
-  return !other.runs_alone && other.method == first.method && can_join(first.inputs, other.inputs);
+  return !other.runs_alone && other.method == first.method &&
+         Padding::lets_join(first, first.inputs, other, other.inputs);
 }
 
 }  // namespace
@@ -80,7 +83,7 @@ std::vector<std::pair<Request, StatusError>> Scheduler::add(Request request) {
     }));
     if (model.ready.empty()) requeue(model);
   }
-  if (model.waiting >= options_.max_queue) {
+  if (model.waiting >= options_.max_queue && !(request.part && request.part->goes_on)) {
     if (request.step) sequences_.skip(request);
     refused.emplace_back(std::move(request),
                          StatusError(Status::QueueFull, "The model has ", options_.max_queue,
@@ -151,18 +154,21 @@ int64_t Scheduler::add_requests(Model& model, const std::string& version,
   const Seconds time = time_for_batch(model, cost->second);
   int64_t rows = 0;
   double elements = 0;
+  Padding padding;
   for (const Request& request : batch) {
+    padding.add(request);
     rows += rows_of(request.inputs);
     elements += count_elements(request);
   }
   const int64_t rows_before = rows;
   model.waiting -= static_cast<int64_t>(std::erase_if(model.ready, [&](Request& other) {
     if (rows >= most_rows || other.version != version || !could_join(batch[0], other) ||
-        rows + rows_of(other.inputs) > most_rows ||
+        rows + rows_of(other.inputs) > most_rows || !padding.has_room_for(other) ||
         (elements + count_elements(other)) * cost->second.for_element > time)
       return false;
     rows += rows_of(other.inputs);
     elements += count_elements(other);
+    padding.add(other);
     batch.push_back(std::move(other));
     return true;
   }));

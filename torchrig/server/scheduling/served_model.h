@@ -63,6 +63,8 @@ struct Invocation {
   size_t requests = 1;
   /// Empty unless the batch has rows for several models of one family.
   std::span<const ModelRows> models = {};
+  /// Empty unless the rows are texts with padding, which is known not to matter.
+  std::vector<int64_t> lengths = {};
 };
 
 /// Its tensors are on the CPU.
@@ -114,6 +116,8 @@ class ServedModel : Immovable {
   /// For a variant, the name of its base.
   std::string base_name;
   std::atomic<bool> has_variants = false;
+  /// Null unless its main method takes text.
+  std::shared_ptr<const TextModel> text;
 };
 
 /// Where runners get their models. Any thread may call it.

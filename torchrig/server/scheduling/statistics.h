@@ -51,6 +51,8 @@ struct RequestStatistics {
   int64_t rows = 0;
   /// Requests that ran in one call with those of other models.
   int64_t mixed = 0;
+  /// Of the texts that were answered.
+  int64_t tokens = 0;
   ServerClock::time_point last_answer;
   double rate_at_last_answer = 0;
 };

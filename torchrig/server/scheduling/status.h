@@ -24,11 +24,24 @@ enum class Status : uint8_t {
 /// An error for a client.
 struct StatusError : Error {
   template <typename... Parts>
-  explicit StatusError(Status code, const Parts&... parts)
-      : Error(concat(parts...)), status(code) {}
+  explicit StatusError(Status own, const Parts&... parts) : Error(concat(parts...)), status(own) {}
+
+  /// For protocols that name the request's key and the kind of fault. The code is a literal.
+  StatusError about(std::string own_key, const char* own_code = nullptr) && {
+    key = std::move(own_key);
+    code = own_code;
+    return std::move(*this);
+  }
 
   Status status;
+  std::string key;
+  const char* code = nullptr;
 };
+
+template <typename... Parts>
+[[noreturn]] void bad_key(const std::string& key, const Parts&... parts) {
+  throw StatusError(Status::InvalidArgument, parts...).about(key);
+}
 
 template <typename... Parts>
 [[noreturn]] void bad_request(const Parts&... parts) {

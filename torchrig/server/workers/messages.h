@@ -48,7 +48,7 @@ struct Load {
 struct Run {
   auto fields() {
     return std::tie(model, method, may_write, streams, places, inputs, has_own_state, own_state,
-                    variants);
+                    variants, lengths);
   }
 
   int64_t model = 0;
@@ -61,6 +61,7 @@ struct Run {
   Tensors own_state = {};
   /// A worker keeps nothing of a variant between calls.
   std::vector<HeldRows> variants = {};
+  std::vector<int64_t> lengths = {};
 };
 
 /// Asks for the regions of one operator, and ends the use of those that were asked for last.

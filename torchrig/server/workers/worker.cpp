@@ -112,6 +112,7 @@ class Worker : Immovable {
     std::optional<Pipeline> pipeline;
     weights.open_pipeline(pipeline);
     BackendCall call{order.method, order.inputs, order.has_own_state ? &order.own_state : nullptr};
+    call.lengths = order.lengths;
     if (order.may_write) call.before_write = std::bind_front(&RemoteWeights::take_over, &weights);
     TensorsByName outputs = backend->call(call);
     if (const int64_t bytes = count_bytes(outputs); bytes > most_output_bytes_)
