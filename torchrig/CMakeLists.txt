@@ -138,7 +138,7 @@ if(TORCHRIG_BUILD_SERVER)
     server/workers/worker_pool.cpp server/workers/worker_process.cpp server/models/description.cpp
     server/models/file_model.cpp server/models/folder.cpp server/models/method_binding.cpp
     server/models/model_host.cpp server/models/model_record.cpp server/models/repository.cpp
-    server/models/bases.cpp server/models/folder_model.cpp server/models/variant_model.cpp
+    server/models/bases.cpp server/models/folder_model.cpp server/models/variant_model.cpp server/models/text_description.cpp
     server/models/text_proto.cpp server/models/triton_config.cpp server/models/upkeep.cpp
     server/server.cpp server/service.cpp)
   # It needs Boost's headers, and none of LibTorch's.

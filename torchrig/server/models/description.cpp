@@ -1,10 +1,14 @@
 #include "torchrig/server/models/description.h"
 
+#include "torchrig/graph/operators.h"
 #include "torchrig/io/file.h"
 #include "torchrig/io/json.h"
 
 namespace torchrig::detail {
 namespace {
+
+constexpr std::string_view kTextKeys =
+    "task max_length pad_id normalized labels activation prompts default_prompt stop_ids cache";
 
 bool has_text(const Json& item, const char* key) {
   return item.is_object() && item.value(key, Json()).is_string();
@@ -60,6 +64,8 @@ void add_key(Description& all, const std::string& key, const Json& value) {
   if (const auto flag = flags.find(key); flag != flags.end()) {
     if (!value.is_boolean()) fail(quote(key), " must be true or false.");
     all.*flag->second = value.get<bool>();
+  } else if (has_word(kTextKeys, key)) {
+    all.text[key] = value;
   } else if (key == "base") {
     if (!value.is_string() || value.get<std::string>().empty())
       fail("\"base\" must be the name of a model in the folder.");
@@ -91,7 +97,9 @@ void add_key(Description& all, const std::string& key, const Json& value) {
   } else if (key != "version") {
     fail("it has the key ", quote(key),
          ", but may have only version, max_batch, inputs, outputs, state, sequence_idle_seconds, "
-         "stateful, shared_state, warm, pin, base, base_version, follow_base and prefix.");
+         "stateful, shared_state, warm, pin, base, base_version, follow_base and prefix, and for "
+         "text: ",
+         kTextKeys, '.');
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "torchrig/io/json.h"
 #include "torchrig/server/scheduling/binding.h"
 
 namespace torchrig::detail {
@@ -36,6 +37,9 @@ struct Description {
   std::optional<Seconds> sequence_idle_time;
   bool is_kept_warm = false;
   bool is_pinned = false;
+
+  /// The keys for text, as they are. A variant's go over its base's.
+  Json text = Json::object();
 
   // These are a variant's.
   std::string base;

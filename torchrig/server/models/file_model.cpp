@@ -41,6 +41,13 @@ FileModel::FileModel(ModelHost& host, std::string name, const VersionFiles& file
   } catch (const Error& error) {
     fail_on(file.path, error.what());
   }
+  if (!description_.text.empty()) {
+    if (!files.tokenizer_stamp)
+      fail_on(files.json, "it has a \"task\", but there is no ",
+              quote(files.tokenizer.filename().string()), " beside it. Add the model's tokenizer.");
+    take_text(Tokenizer(files.tokenizer), description_.text, facts_, files.json);
+    if (FileStamp::of(files.tokenizer) != files.tokenizer_stamp) throw FileHasChanged();
+  }
   for (ServedMethod& each : methods) each.family = remote_->id + 1;
   file.require_unchanged();
 }
@@ -79,6 +86,7 @@ Outcome FileModel::run_here(const Invocation& call, std::span<const VariantRows>
     if (arriving != nullptr) pipeline.emplace(*remote_->entry->model.weights, *arriving);
     BackendCall own{call.method.name, inputs,
                     call.own_state != nullptr ? &outcome.own_state : nullptr};
+    own.lengths = call.lengths;
     if (shares_state) {
       own.before_write = [&](const at::Tensor& tensor) {
         const std::scoped_lock lock(remote_->entry->pool->mutex);
@@ -111,7 +119,8 @@ Outcome FileModel::run_in_worker(const Invocation& call, std::span<const Variant
                      .may_write = shares_state,
                      .inputs = call.inputs,
                      .has_own_state = call.own_state != nullptr,
-                     .own_state = call.own_state != nullptr ? *call.own_state : Tensors()},
+                     .own_state = call.own_state != nullptr ? *call.own_state : Tensors(),
+                     .lengths = call.lengths},
                     variants);
       breaker_.record_survival();
       // A standby cannot take over during a warm-up.

@@ -65,6 +65,12 @@ void describe_by(VersionFiles& files, const fs::path& json) {
   files.json_stamp = FileStamp::of(json);
 }
 
+void tokenize_by(VersionFiles& files, const fs::path& tokenizer) {
+  if (!files.json_stamp || files.is_variant || files.tokenizer_stamp) return;
+  files.tokenizer = tokenizer;
+  files.tokenizer_stamp = FileStamp::of(tokenizer);
+}
+
 }  // namespace
 
 bool is_model_name(const std::string& name) {
@@ -74,7 +80,8 @@ bool is_model_name(const std::string& name) {
 
 std::string VersionFiles::identity() const {
   static_assert(std::has_unique_object_representations_v<FileStamp>);
-  const std::array all{stamp, json_stamp, config_stamp, adapter_stamps[0], adapter_stamps[1]};
+  const std::array all{stamp,           json_stamp,        config_stamp,
+                       tokenizer_stamp, adapter_stamps[0], adapter_stamps[1]};
   return {reinterpret_cast<const char*>(all.data()), sizeof all};
 }
 
@@ -164,6 +171,8 @@ std::vector<VersionFiles> ModelFolder::versions_in_folder(const std::string& nam
   for (VersionFiles& files : all) {
     describe_by(files, files.path.parent_path() / "model.json");
     if (!files.json_stamp) describe_by(files, folder / "model.json");
+    tokenize_by(files, files.path.parent_path() / "tokenizer.json");
+    tokenize_by(files, folder / "tokenizer.json");
     files.config = config;
     files.config_stamp = config_stamp;
   }
@@ -177,6 +186,7 @@ std::vector<VersionFiles> ModelFolder::versions_of(const std::string& name,
   std::optional<VersionFiles> file = file_at(path_ / name, "1");
   if (!file) return versions_in_folder(name, passed_over != nullptr ? *passed_over : unwanted);
   describe_by(*file, path_ / (name + ".json"));
+  tokenize_by(*file, path_ / (name + ".tokenizer.json"));
   if (passed_over != nullptr) {
     const std::string why =
         quote(file->path.filename().string()) + " has the same name, and comes first.";

@@ -23,6 +23,9 @@ struct VersionFiles {
   FileStamp json_stamp = {};
   std::filesystem::path config = {};
   FileStamp config_stamp = {};
+  /// Only that of a program with a description is looked for.
+  std::filesystem::path tokenizer = {};
+  FileStamp tokenizer_stamp = {};
   /// Whether `path` has a variant's tensors, and not a program.
   bool is_variant = false;
   /// Of peft's config, and of a file that would make the variant ambiguous.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "torchrig/server/models/method_binding.h"
+#include "torchrig/server/models/text_description.h"
 
 namespace torchrig::detail {
 
@@ -27,6 +28,15 @@ void FolderModel::bind(ProgramFile::Kind kind, const std::vector<MethodFacts>& f
   } else if (shares_state || kind == Exported) {
     sequencing = Sequencing::Ignored;
   }
+}
+
+void FolderModel::take_text(const Tokenizer& tokenizer, const Json& keys,
+                            const std::vector<MethodFacts>& facts,
+                            const std::filesystem::path& path) try {
+  const auto main = std::ranges::find_if(facts, &MethodFacts::is_main);
+  text = describe_text(keys, tokenizer, method(""), main != facts.end() && main->skips_padding);
+} catch (const Error& error) {
+  fail_on(path, error.what());
 }
 
 ResidencyStatistics FolderModel::residency() const {

@@ -6,6 +6,7 @@
 #include "torchrig/server/backends/backend.h"
 #include "torchrig/server/models/description.h"
 #include "torchrig/server/models/model_host.h"
+#include "torchrig/text/tokenizer.h"
 
 namespace torchrig::detail {
 
@@ -33,6 +34,9 @@ class FolderModel : public ServedModel {
   /// Gives it its methods, and says how it keeps sequences. Throws Error.
   void bind(ProgramFile::Kind kind, const std::vector<MethodFacts>& facts,
             const Description& description);
+  /// After that, with the keys for text of the description at `path`. Throws Error.
+  void take_text(const Tokenizer& tokenizer, const Json& keys,
+                 const std::vector<MethodFacts>& facts, const std::filesystem::path& path);
   /// Its own weights. Null for native code.
   virtual std::shared_ptr<PoolEntry> entry() const = 0;
   virtual void make_warm(bool pins) = 0;

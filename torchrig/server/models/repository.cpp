@@ -113,7 +113,8 @@ std::vector<Repository::Located> Repository::locate(const std::string& name,
   if (found.empty())
     throw StatusError(
         Status::NotFound, "There is no model ", quote(name),
-        ". POST /v2/repository/index lists those that there are, and what is passed over.");
+        ". POST /v2/repository/index lists those that there are, and what is passed over.")
+        .about("model", "model_not_found");
   const std::string newest = found[0].record->version;
   std::erase_if(found, [&](const Located& each) {
     return !version.empty() && each.record->version != version;

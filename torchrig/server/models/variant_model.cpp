@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "torchrig/server/scheduling/text_model.h"
+
 namespace torchrig::detail {
 namespace {
 
@@ -26,6 +28,10 @@ PooledVariant load_variant(const std::string& name, const VersionFiles& files,
   if (description.inputs || description.outputs || !description.state.empty() ||
       description.has_shared_state || description.is_stateful || !description.controls.empty())
     fail_on(files.json, "a variant has the inputs, outputs and state of its base. Take them out.");
+  if (!description.text.empty() && !base.text)
+    fail_on(files.json, "it has keys for text, but its base has no \"task\". Give the base one.");
+  if (description.text.contains("pad_id") || description.text.contains("max_length"))
+    fail_on(files.json, "a variant has the pad_id and max_length of its base. Take them out.");
   VariantSource source = VariantSource::read(files.path.parent_path());
   if (source.path != files.path || (source.file && source.file->stamp() != files.stamp))
     throw FileHasChanged();
@@ -97,6 +103,10 @@ VariantModel::VariantModel(ModelHost& host, std::string name, const VersionFiles
       method.why_not_mixed =
           own != nullptr ? own->why_alone : "its base has no graph to prove that";
     }
+  }
+  if (base->text) {
+    whole.text.update(description.text);
+    take_text(base->text->tokenizer, whole.text, facts, files.json);
   }
   base->has_variants = true;
 }
