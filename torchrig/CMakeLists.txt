@@ -127,8 +127,8 @@ if(TORCHRIG_BUILD_SERVER)
     server/http/front.cpp server/http/metrics.cpp server/http/reply_encoder.cpp
     server/http/request_decoder.cpp server/http/routes.cpp server/http/status_page.cpp
     server/http/triton_json.cpp
-    server/scheduling/text_jobs.cpp
-   )
+    server/scheduling/text_jobs.cpp server/http/text_decoder.cpp server/http/text_encoder.cpp
+    server/http/text_tensors.cpp)
   torchrig_unit(torchrig_reading models
     server/backends/backend.cpp server/backends/exported_backend.cpp server/backends/index_check.cpp
     server/backends/native_backend.cpp server/backends/script_arguments.cpp

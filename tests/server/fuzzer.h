@@ -23,7 +23,7 @@ class RequestFuzzer {
         kind == 2 ? std::to_string(body.size() + (damage && random_() % 8 == 0 ? random_() % 9 : 0))
                   : "";
     try {
-      const auto [request, form, timeout] =
+      const auto [request, form, timeout, text] =
           torchrig::detail::decode_request(body + (kind == 2 ? "abcd" : ""), length);
       return torchrig::detail::encode_reply(form, "m", "1", request.inputs).status == 200;
     } catch (const torchrig::detail::StatusError&) {

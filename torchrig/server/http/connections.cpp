@@ -218,7 +218,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
 
   void read_header() {
     Parser& parser = parser_.emplace();
-    is_in_request_ = wants_no_body_ = false;
+    is_in_request_ = wants_no_body_ = is_openais_ = false;
     parser.header_limit(kMaxHttpHeaderBytes);
     parser.body_limit(server_.options.max_body_bytes);
     expire_at(ServerClock::now() + server_.options.idle_timeout);
@@ -234,6 +234,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     const std::string& token = server_.options.token;
     const bool is_post = request.method() == http::verb::post;
     wants_no_body_ = request.method() == http::verb::head;
+    is_openais_ = request.target().starts_with("/v1/");
     if (!token.empty() && request.target() != "/v2/health/live" &&
         request.target() != "/v2/health/ready" &&
         !is_authorized(header("Authorization"), token, /*only_reads=*/!is_post))
@@ -315,6 +316,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   void on_failure(const ErrorCode& error) {
     const HttpOptions& options = server_.options;
     if (error == http::error::body_limit) {
+      is_openais_ = parser().get().target().starts_with("/v1/");
       refuse(413, "The body is past the limit of ", format_bytes(options.max_body_bytes), '.');
     } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
       refuse(431, "The headers are past the limit of ", format_bytes(kMaxHttpHeaderBytes), '.');
@@ -342,6 +344,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
     room_->shrink_to(reply.body.size());
     if (!is_promised && !room_->grow_to(reply.body.size()))
       reply = error_reply(no_room_for("answers"));
+    if (is_openais_ && reply.fault) reply.body = openai_error_text(reply);
     keeps_alive_ = keeps_alive_ && !server_.is_draining;
     write_head(reply);
     body_ = wants_no_body_ ? std::string() : std::move(reply.body);
@@ -403,6 +406,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   size_t bytes_sent_ahead_ = 0;
   bool is_in_request_ = false;
   bool wants_no_body_ = false;
+  bool is_openais_ = false;
   bool is_compressed_ = false;
   unsigned version_ = 11;
   bool keeps_alive_ = false;

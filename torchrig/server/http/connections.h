@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "torchrig/core/scope.h"
@@ -28,19 +29,33 @@ struct HttpOptions {
 };
 
 struct HttpReply {
+  /// As in StatusError.
+  struct Fault {
+    std::string message = {};
+    std::string key = {};
+    const char* code = nullptr;
+  };
+
   int status = 200;
   std::string body = {};
   const char* content_type = "application/json";
   /// Whole lines, each with its line end.
   std::string headers = {};
+  /// If it is an error.
+  std::optional<Fault> fault = {};
 };
 
 int http_status(Status status);
 /// {"error": message}
 HttpReply error_reply(int status, std::string_view message);
 inline HttpReply error_reply(const StatusError& error) {
-  return error_reply(http_status(error.status), error.what());
+  HttpReply reply = error_reply(http_status(error.status), error.what());
+  reply.fault = {error.what(), error.key, error.code};
+  return reply;
 }
+
+/// The body that an error has under /v1.
+std::string openai_error_text(const HttpReply& reply);
 
 /// A request, and the way back to its client. Any thread may use it.
 class HttpCall : Immovable {

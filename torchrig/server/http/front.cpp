@@ -2,23 +2,11 @@
 
 #include "torchrig/server/http/compression.h"
 #include "torchrig/server/http/inference_bodies.h"
+#include "torchrig/server/http/text_bodies.h"
 #include "torchrig/server/scheduling/runner.h"
 
 namespace torchrig::detail {
 namespace {
-
-// Reading or writing more than this would hold up the other connections.
-constexpr int64_t kQuickBody = 128 << 10;
-
-HttpReply reply_or_error(const std::function<HttpReply()>& make) {
-  try {
-    return make();
-  } catch (const StatusError& error) {
-    return error_reply(error);
-  } catch (const std::exception& error) {
-    return error_reply(500, reason_for_clients(error));
-  }
-}
 
 void answer_errors(HttpCall& call, const std::function<void()>& work) {
   try {
@@ -28,46 +16,22 @@ void answer_errors(HttpCall& call, const std::function<void()>& work) {
   }
 }
 
-class InferResponder : public Responder {
- public:
-  InferResponder(std::shared_ptr<HttpCall> call, std::string name, AnswerForm form,
-                 int64_t most_bytes, Executor& encoder)
-      : call_(std::move(call)),
-        name_(std::move(name)),
-        form_(std::move(form)),
-        most_bytes_(most_bytes),
-        encoder_(encoder) {}
+CallResponder::Protocol infer_protocol(std::string name, AnswerForm given) {
+  const auto form = std::make_shared<const AnswerForm>(std::move(given));
+  return {[form](const TensorsByName& outputs) { return most_reply_bytes(*form, outputs); },
+          [form, name = std::move(name)](const std::string& version, const TensorsByName& outputs) {
+            return encode_reply(*form, name, version, outputs);
+          }};
+}
 
-  bool is_given_up() const override { return call_->is_given_up(); }
-  bool start() override { return !is_given_up() && call_->advance_to(HttpCall::Stage::Running); }
-
-  void accept(const TensorsByName& outputs) override {
-    bytes_ = most_reply_bytes(form_, outputs);
-    if (bytes_ > most_bytes_) throw answer_too_large(bytes_, most_bytes_);
-    call_->reserve_for_answer(bytes_);
-    if (is_given_up() || !call_->advance_to(HttpCall::Stage::Promised)) throw given_up();
-  }
-
-  void succeed(const std::string& version, TensorsByName outputs) override {
-    auto encode = [form = std::move(form_), name = std::move(name_), version,
-                   outputs = std::move(outputs)] {
-      return reply_or_error([&] { return encode_reply(form, name, version, outputs); });
-    };
-    if (bytes_ <= kQuickBody) return call_->answer_with(std::move(encode));
-    encoder_.run(this, false,
-                 [call = call_, encode = std::move(encode)] { call->answer(encode()); });
-  }
-
-  void fail(const StatusError& error) override { call_->answer(error_reply(error)); }
-
- private:
-  std::shared_ptr<HttpCall> call_;
-  std::string name_;
-  AnswerForm form_;
-  int64_t most_bytes_;
-  Executor& encoder_;
-  int64_t bytes_ = 0;
-};
+CallResponder::Protocol text_protocol(const std::shared_ptr<const TextBody>& body) {
+  return {[body](const TensorsByName& outputs) {
+            return most_text_reply_bytes(*body, outputs.at(0).second);
+          },
+          [body](const std::string& /*version*/, const TensorsByName& outputs) {
+            return encode_text_reply(*body, outputs.at(0).second);
+          }};
+}
 
 HttpReply health_reply(const std::string& why_not_live, const std::string& why_not_ready,
                        bool asks_if_ready) {
@@ -108,7 +72,7 @@ void Front::handle(const std::shared_ptr<HttpCall>& call) {
     if (route.kind == Live || route.kind == Ready)
       return call->answer(
           health_reply(health_.why_not_live(), health_.why_not_ready(), route.kind == Ready));
-    if (route.kind == Infer) return decode(std::move(route), call);
+    if (route.kind == Infer || route.is_for_text()) return decode(std::move(route), call);
     // Each kind of request has one helper at a time, so none can take them all.
     static constexpr std::array<char, 16> kOwners{};
     helpers_.run(&kOwners[static_cast<size_t>(route.kind)], false,
@@ -143,6 +107,13 @@ void Front::answer(Route route, const std::shared_ptr<HttpCall>& call) {
   if (call->is_compressed) {
     call->body = decompress(call->body, options_.max_body_bytes);
     call->reserve_for_request(call->body.size());
+  }
+  if (route.is_for_text()) return enqueue_text(route, call);
+  if (route.kind == Models) {
+    const Json all =
+        models_json(route.model.empty() ? repository_.all() : repository_.locate(route.model, ""));
+    return call->answer(
+        {200, json_text(route.model.empty() ? Json{{"object", "list"}, {"data", all}} : all[0])});
   }
   split_off_method(route);
   if (route.kind == Infer) return enqueue(route, call);
@@ -181,13 +152,40 @@ void Front::enqueue(const Route& route, const std::shared_ptr<HttpCall>& call) {
   request.version = route.version;
   request.method = route.method;
   request.arrival = call->arrival;
-  request.responder =
-      std::make_shared<InferResponder>(call, route.full_name(), std::move(body.form),
-                                       kLargestAnswerInBodies * options_.max_body_bytes, encoder_);
+  request.responder = responder_for(call, infer_protocol(route.full_name(), std::move(body.form)));
   if (fault) return refuse(request, *fault, repository_);
   if (body.timeout_us > 0) call->limit_wait(std::chrono::microseconds(body.timeout_us));
+  if (body.text) return text_jobs_.start(std::move(request), std::move(body.text));
   for (const auto& [refused, error] : scheduler_.add(std::move(request)))
     refuse(refused, error, repository_);
+}
+
+void Front::enqueue_text(const Route& route, const std::shared_ptr<HttpCall>& call) {
+  const TextTask task = route.kind == Route::Kind::Embeddings ? TextTask::Embed
+                        : route.kind == Route::Kind::Rerank   ? TextTask::Rerank
+                                                              : TextTask::Classify;
+  const auto body = std::make_shared<TextBody>();
+  std::optional<StatusError> fault;
+  try {
+    decode_text_request(task, call->body, *body);
+  } catch (const StatusError& error) {
+    if (body->model.empty()) throw;
+    fault = error;
+  }
+  std::string().swap(call->body);
+  if (!repository_.has(body->model)) repository_.locate(body->model, "");
+  Request request{.model = body->model,
+                  .arrival = call->arrival,
+                  .responder = responder_for(call, text_protocol(body))};
+  if (fault) return refuse(request, *fault, repository_);
+  text_jobs_.start(std::move(request), {body, &body->text});
+}
+
+std::shared_ptr<Responder> Front::responder_for(std::shared_ptr<HttpCall> call,
+                                                CallResponder::Protocol protocol) {
+  return std::make_shared<CallResponder>(std::move(call), std::move(protocol),
+                                         kLargestAnswerInBodies * options_.max_body_bytes,
+                                         encoder_);
 }
 
 Json Front::describe_model(const Route& route) {

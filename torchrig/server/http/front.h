@@ -3,8 +3,10 @@
 #include <c10/util/Synchronized.h>
 
 #include "torchrig/pool/executor.h"
+#include "torchrig/server/http/call_responder.h"
 #include "torchrig/server/http/report.h"
 #include "torchrig/server/http/routes.h"
+#include "torchrig/server/scheduling/text_jobs.h"
 
 namespace torchrig::detail {
 
@@ -25,7 +27,8 @@ class Front : Immovable {
         repository_(repository),
         scheduler_(scheduler),
         host_(host),
-        health_(std::move(health)) {}
+        health_(std::move(health)),
+        text_jobs_(scheduler, repository) {}
 
   /// As HttpServer::Handler.
   void handle(const std::shared_ptr<HttpCall>& call);
@@ -36,6 +39,9 @@ class Front : Immovable {
   void answer(Route route, const std::shared_ptr<HttpCall>& call);
   void split_off_method(Route& route);
   void enqueue(const Route& route, const std::shared_ptr<HttpCall>& call);
+  void enqueue_text(const Route& route, const std::shared_ptr<HttpCall>& call);
+  std::shared_ptr<Responder> responder_for(std::shared_ptr<HttpCall> call,
+                                           CallResponder::Protocol protocol);
   HttpReply describe_server(const Route& route, const HttpCall& call);
   Json describe_model(const Route& route);
   void control_model(const Route& route, const HttpCall& call);
@@ -49,6 +55,7 @@ class Front : Immovable {
   /// How many requests each model has there.
   c10::Synchronized<std::map<std::string, int>> at_decoder_;
   Executor encoder_{1};
+  TextJobs text_jobs_;
   Executor decoder_{1};
   Executor helpers_{3};
 };

@@ -3,6 +3,7 @@
 #include "torchrig/io/json.h"
 #include "torchrig/server/http/connections.h"
 #include "torchrig/server/scheduling/request.h"
+#include "torchrig/server/scheduling/text_model.h"
 
 // The bodies of the Open Inference Protocol, version 2, with Triton's binary tensors.
 namespace torchrig::detail {
@@ -28,6 +29,8 @@ struct InferBody {
   AnswerForm form;
   /// The longest wait in the queue, or 0.
   int64_t timeout_us = 0;
+  /// Not null if it has texts in place of inputs.
+  std::shared_ptr<TextRequest> text = {};
 };
 
 /// `json_bytes` is the text of Inference-Header-Content-Length. Throws a StatusError for any fault,

@@ -73,6 +73,10 @@ void write_requests(MetricsWriter& writer) {
                 [&](const VersionReport& model) {
                   if (model.requests.mixed > 0) writer.sample(model.requests.mixed);
                 });
+  writer.family("tokens_total", "counter", "The tokens of the texts that were answered.",
+                [&](const VersionReport& model) {
+                  if (model.requests.tokens > 0) writer.sample(model.requests.tokens);
+                });
   writer.family("request_seconds", "histogram", "The time from a request's arrival to its answer.",
                 [&](const VersionReport& model) {
                   const RequestStatistics& all = model.requests;

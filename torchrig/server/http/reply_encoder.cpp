@@ -99,7 +99,8 @@ std::string json_text(const Json& json) {
 }
 
 HttpReply error_reply(int status, std::string_view message) {
-  return {status, json_text({{"error", message}})};
+  return {
+      .status = status, .body = json_text({{"error", message}}), .fault = {{std::string(message)}}};
 }
 
 int64_t most_reply_bytes(const AnswerForm& form, const TensorsByName& outputs) {

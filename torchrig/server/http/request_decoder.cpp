@@ -8,6 +8,7 @@
 #include <rapidjson/reader.h>
 
 #include "torchrig/server/http/inference_bodies.h"
+#include "torchrig/server/http/text_tensors.h"
 
 // "data" may come before the datatype and the shape. So a first pass keeps all but the data, and
 // notes where that is. A second reads each array straight into its tensor.
@@ -244,9 +245,15 @@ class RequestDecoder {
     const Json root = reader_.read();
     const std::string owner = "The request";
     InferBody body;
-    auto& [request, form, timeout_us] = body;
-    for (const Json& input : member(root, "inputs", &Json::is_array, "a list of tensors", owner))
-      request.inputs.push_back(decode_input(input));
+    auto& [request, form, timeout_us, text] = body;
+    TextsByName texts;
+    for (const Json& input : member(root, "inputs", &Json::is_array, "a list of tensors", owner)) {
+      if (input.is_object() && input.value("datatype", Json()) == "BYTES") {
+        texts.push_back(decode_texts(input));
+      } else {
+        request.inputs.push_back(decode_input(input));
+      }
+    }
     if (!binary_.empty())
       bad_request("The body has ", binary_.size(),
                   " bytes of binary data that no input's binary_data_size accounts for.");
@@ -265,6 +272,16 @@ class RequestDecoder {
       timeout_us = std::clamp<int64_t>(time.get<int64_t>(), 0, int64_t{1} << 50);
     for (const Json& output : member(root, "outputs", &Json::is_array, "a list", owner, false))
       form.outputs.push_back(decode_output(output, form.all_binary));
+    if (texts.empty()) return body;
+
+    if (!request.inputs.empty() || request.step)
+      bad_request("A request with BYTES can have no other inputs, and no sequence_id.");
+    text = text_request_of(std::move(texts));
+    text->truncates =
+        parameter(root, "truncate", &Json::is_boolean, "true or false", owner) == true;
+    if (const Json& name = parameter(root, "prompt_name", &Json::is_string, "text", owner);
+        !name.is_null())
+      text->prompt_name = name;
     return body;
   }
 
@@ -346,6 +363,32 @@ class RequestDecoder {
                    AT_EXPAND(AT_ALL_TYPES), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES), at::kBool,
                    at::kHalf, at::kBFloat16);
     return {name, tensor};
+  }
+
+  TextsByName::value_type decode_texts(const Json& input) {
+    const std::string name = member(input, "name", &Json::is_string, "text", "Each input");
+    const std::string owner = "The input " + quote(name);
+    const std::vector<int64_t> shape = decode_shape(input, owner);
+    const int64_t count = c10::multiply_integers(shape);
+    if (shape.empty() || count != shape[0] || count < 1 ||
+        std::cmp_greater(count, TextRequest::kMostTexts))
+      bad_request(owner, " is BYTES, so its shape must be [N] or [N, 1], with 1 to ",
+                  TextRequest::kMostTexts, " texts.");
+    const Json& bytes =
+        parameter(input, "binary_data_size", &Json::is_number_integer, "a number of bytes", owner);
+    if (bytes.is_null()) {
+      const auto [start, given] =
+          reader_.arrays.at(&member(input, "data", &Json::is_binary, "a list of texts", owner));
+      if (given != count)
+        bad_request(owner, " has ", given, " values, but its shape needs ", count, '.');
+      return {name, texts_in_json(json_.substr(start), owner)};
+    }
+    if (input.contains("data") || bytes < 0 || bytes > binary_.size())
+      bad_request(owner, " needs either \"data\", or a binary_data_size within the ",
+                  binary_.size(), " bytes that are left after the JSON.");
+    const std::string_view own = binary_.substr(0, bytes);
+    binary_.remove_prefix(own.size());
+    return {name, texts_in_binary(own, count, owner)};
   }
 
   at::Tensor take_binary(const std::string& owner, at::ScalarType dtype, at::IntArrayRef shape,

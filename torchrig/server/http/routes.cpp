@@ -59,6 +59,10 @@ Route Route::of(std::string_view whole) {
                              {"/v2", Server},
                              {"/v2/repository/index", Index},
                              {"/metrics", Metrics},
+                             {"/v1/models", Models},
+                             {"/v1/embeddings", Embeddings},
+                             {"/v1/rerank", Rerank},
+                             {"/v1/classify", Classify},
                              {"/v2/models/stats", Statistics}};
   static const std::map<std::string, Actions> by_model{
       {"/v2/models/",
@@ -67,6 +71,7 @@ Route Route::of(std::string_view whole) {
         {"ready", ModelReady},
         {"stats", Statistics},
         {"config", Config}}},
+      {"/v1/models/", {{"", Models}}},
       {"/v2/repository/models/", {{"load", Load}, {"unload", Unload}}}};
   const std::string_view path = whole.substr(0, whole.size() - (whole.ends_with('/') ? 1 : 0));
   if (const auto found = plain.find(path); found != plain.end()) return {found->second};
@@ -75,12 +80,14 @@ Route Route::of(std::string_view whole) {
     if (auto route = model_route(path.substr(start.size()), actions)) return std::move(*route);
   }
   throw StatusError(Status::NotFound, "There is nothing at ", quote(whole),
-                    ". For inference, POST to /v2/models/NAME/infer.");
+                    ". For inference, POST to /v2/models/NAME/infer, /v1/embeddings, /v1/rerank or "
+                    "/v1/classify.");
 }
 
 bool Route::takes(bool is_post) const {
   using enum Kind;
-  return kind == Index || is_post == (kind == Infer || kind == Load || kind == Unload);
+  return kind == Index ||
+         is_post == (kind == Infer || is_for_text() || kind == Load || kind == Unload);
 }
 
 }  // namespace torchrig::detail

@@ -19,13 +19,18 @@ struct Route {
     ModelReady,
     Metadata,
     Config,
-    Infer
+    Infer,
+    Models,
+    Embeddings,
+    Rerank,
+    Classify
   };
 
   /// Throws a StatusError for a path that the server has not.
   static Route of(std::string_view path);
 
   bool takes(bool is_post) const;
+  bool is_for_text() const { return kind >= Kind::Embeddings; }
   /// NAME or NAME:METHOD.
   std::string full_name() const { return method.empty() ? model : model + ':' + method; }
 
