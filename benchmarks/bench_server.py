@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -114,10 +114,11 @@ class Running:
 
 
 @contextlib.contextmanager
-def serving(
-    command: Sequence[object], folder: Path, name: str, **variables: str
-) -> Iterator[Running]:
-    """The command gets a port as its last word."""
+def started(
+    command: Sequence[object], ask: Callable[[int], object], /, **variables: str
+) -> Iterator[tuple[int, int]]:
+    """The command gets a port as its last word. Gives its process group and that port, once a
+    request by `ask` succeeds there."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     words = [*map(str, command), str(port)]
@@ -128,22 +129,28 @@ def serving(
         ) as process,
     ):
         try:
-            server, deadline = (
-                Running(process.pid, port, folder / f"{name}.body"),
-                time.monotonic() + 120,
-            )
+            deadline = time.monotonic() + 120
             while process.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(OSError, KeyError, ValueError):
-                    server.ask(name)
+                    ask(port)
                     break
                 time.sleep(0.2)
             else:
                 log.seek(0)
                 sys.exit(f"{' '.join(words)} does not answer:\n{log.read()}")
-            yield server
+            yield process.pid, port
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def serving(
+    command: Sequence[object], folder: Path, name: str, **variables: str
+) -> Iterator[Running]:
+    body = folder / f"{name}.body"
+    with started(command, lambda port: Running(0, port, body).ask(name), **variables) as process:
+        yield Running(*process, body)
 
 
 def ours(folder: Path, *options: object) -> list[object]:
@@ -339,6 +346,7 @@ def main() -> None:
         "evicted": ["bert"],
         "death": ["minilm", "bert"],
         "variants": ["minilm"],
+        "text": [],
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
@@ -376,6 +384,10 @@ def main() -> None:
                 from variants import print_variants
 
                 print_variants(folder, args.measure, args.rounds)
+            elif part == "text":
+                from text_serving import print_text
+
+                print_text(args.rounds)
             elif part == "evicted":
                 sides: dict[str, Side] = {
                     "the pool, in its program": partial(
