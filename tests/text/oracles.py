@@ -28,7 +28,20 @@ SENTENCES = [
     "",
     " ",
 ]
-PIECES = [*"aab e.,'!-09 \t\n", "  ", "'s", "\r\n", "▁", "##", "\0", "é", "\u0301", "ß", "中", "\ufffd"]
+PIECES = [
+    *"aab e.,'!-09 \t\n",
+    "  ",
+    "'s",
+    "\r\n",
+    "▁",
+    "##",
+    "\0",
+    "é",
+    "\u0301",
+    "ß",
+    "中",
+    "\ufffd",
+]
 
 
 @cache
@@ -58,7 +71,16 @@ def random_texts(extra=(), count=1500):
     rng = random.Random(0)
     marks = [c for c in characters() if unicodedata.category(c)[0] in "MZC"]
     words = " ".join(SENTENCES).split()
-    sources = [PIECES, PIECES, PIECES, characters(), characters()[:2000], marks, words, extra or "a"]
+    sources = [
+        PIECES,
+        PIECES,
+        PIECES,
+        characters(),
+        characters()[:2000],
+        marks,
+        words,
+        extra or "a",
+    ]
 
     def piece():
         return rng.choice(rng.choice(sources)) * rng.choice([1, 1, 1, 1, 2, 3, 7])

@@ -150,7 +150,11 @@ RECIPES = {
         "change": in_model(byte_fallback=True),
     },
     "whole words first": {"pre_tokenizer": p.Whitespace(), "change": in_model(ignore_merges=True)},
-    "marked ends": {"kind": "marked", "pre_tokenizer": p.Whitespace(), "decoder": decoders.BPEDecoder()},
+    "marked ends": {
+        "kind": "marked",
+        "pre_tokenizer": p.Whitespace(),
+        "decoder": decoders.BPEDecoder(),
+    },
     "words": {"kind": "words", "pre_tokenizer": p.CharDelimiterSplit(" ")},
     "no unknown": {"pre_tokenizer": p.Digits(), "change": in_model(unk_token=None)},
     "prefix space": {"pre_tokenizer": p.ByteLevel(), "decoder": decoders.ByteLevel()},
@@ -190,12 +194,16 @@ def test_other_parts(tmp_path, name):
 )
 def test_a_step_on_each_character(tmp_path, step):
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(p.ByteLevel.alphabet())}, []))
-    tokenizer.pre_tokenizer = p.Sequence([step("removed"), BYTES]) if step is p.Punctuation else BYTES
+    tokenizer.pre_tokenizer = (
+        p.Sequence([step("removed"), BYTES]) if step is p.Punctuation else BYTES
+    )
     if step is not p.Punctuation:
         tokenizer.normalizer = step()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     chosen = [c for c in characters() if not 0x20000 < ord(c) < 0x2F800 and not "㐀" < c < "鿿"]
-    texts = ["".join(chosen[i : i + 16]) for i in range(0, len(chosen), 16)] + random_texts(count=500)
+    texts = ["".join(chosen[i : i + 16]) for i in range(0, len(chosen), 16)] + random_texts(
+        count=500
+    )
     (own,) = ask(tmp_path, tmp_path, {"encode": texts})
     assert_same(texts, own, [each.ids for each in tokenizer.encode_batch_fast(texts)])
 
@@ -229,7 +237,9 @@ def test_an_unknown_part_refuses_the_file_by_name(tmp_path, key, part, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_an_editor_saved(tmp_path, encoding):
-    text = json.dumps(json.loads(Path(published(MINILM)).read_bytes()), indent=1, ensure_ascii=False)
+    text = json.dumps(
+        json.loads(Path(published(MINILM)).read_bytes()), indent=1, ensure_ascii=False
+    )
     (tmp_path / "tokenizer.json").write_text(text, encoding, newline="\r\n")
     (own,) = ask(tmp_path, tmp_path, {"encode": SENTENCES})
     assert own == [each.ids for each in oracle(published(MINILM)).encode_batch(SENTENCES)]

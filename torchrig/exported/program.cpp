@@ -12,6 +12,7 @@
 #include "torchrig/graph/rows.h"
 #include "torchrig/inference/compilation.h"
 #include "torchrig/inference/quantization.h"
+#include "torchrig/inference/simplification.h"
 
 namespace torchrig::detail {
 namespace {
@@ -114,12 +115,15 @@ std::vector<ValueId> Program::batch_of(const Graph& graph) const {
 }
 
 ProgramFacts Program::facts(const std::vector<bool>& is_training) const {
-  const Graph graph = in_modes(is_training);
+  Graph graph = in_modes(is_training);
   ProgramFacts facts{written_in(graph), {}};
   facts.why_rows_may_mix = facts.written.empty()
                                ? why_rows_may_mix(graph, *values_, batch_of(graph), *layers_)
                                : "it writes to its own state";
-  facts.skips_padding = TokenPlan(graph, *values_).saves_most;
+  if (TokenPlan(graph, *values_).saves_most) {
+    make_out_of_place(graph, *values_);
+    facts.skips_padding = !TokenPlan(graph, *values_).uses.empty();
+  }
   return facts;
 }
 

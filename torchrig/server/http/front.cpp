@@ -84,6 +84,7 @@ void Front::handle(const std::shared_ptr<HttpCall>& call) {
 void Front::decode(Route route, const std::shared_ptr<HttpCall>& call) {
   const std::string name = route.model.substr(0, route.model.find(':'));
   const bool is_quick = !call->is_compressed && std::ssize(call->body) <= kQuickBody;
+  if (is_quick && route.is_for_text()) return answer(std::move(route), call);
   const bool waits = at_decoder_.withLock(
       [&](auto& counts) { return (!is_quick || counts.contains(name)) && ++counts[name] > 0; });
   if (!waits) return answer(std::move(route), call);

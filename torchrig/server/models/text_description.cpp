@@ -60,6 +60,8 @@ void add_labels(TextModel& text, const Json& keys) {
   text.activation = choice_of<TextModel::Activation>(
       keys.value("activation", Json(text.width > 1 ? "softmax" : "sigmoid")), "activation",
       kActivations);
+  if (text.activation == TextModel::Activation::Softmax && text.width == 1)
+    fail(R"(the softmax of its only output would always be 1. Put "activation": "sigmoid" there.)");
   const Json labels = text_key(
       keys, "labels", [](const Json& value) { return value.is_array() && has_only_texts(value); },
       "a list of texts");

@@ -105,6 +105,11 @@ VariantModel::VariantModel(ModelHost& host, std::string name, const VersionFiles
     }
   }
   if (base->text) {
+    // The base's activation is for the base's head.
+    const std::vector<ServedTensor>& outputs = method("").outputs;
+    if (description.text.value("task", whole.text["task"]) != whole.text["task"] ||
+        (base->text->width > 0 && outputs.at(0).shape.back() != base->text->width))
+      whole.text.erase("activation");
     whole.text.update(description.text);
     take_text(base->text->tokenizer, whole.text, facts, files.json);
   }

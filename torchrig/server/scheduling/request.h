@@ -54,7 +54,7 @@ struct TextModel;
 struct TextPart {
   /// Of the model that they were tokenized for. With any other, the part fails as a Conflict.
   std::string identity;
-  /// Whether earlier parts were taken, so that a full queue does not refuse this one.
+  /// Whether earlier parts were taken, so that the limit of the queue does not count this one.
   bool goes_on = false;
   std::shared_ptr<const TextModel> model = {};
   /// The tokens of each row, without its padding.

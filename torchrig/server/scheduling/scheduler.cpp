@@ -19,6 +19,10 @@ double count_elements(const Request& request) {
   return static_cast<double>(std::max({elements, rows_of(request.inputs), int64_t{1}}));
 }
 
+bool is_later_part(const Request& request) {
+  return request.part && request.part->goes_on;
+}
+
 bool could_join(const Request& first, const Request& other) {
   return !other.runs_alone && other.method == first.method &&
          Padding::lets_join(first, first.inputs, other, other.inputs);
@@ -83,7 +87,8 @@ std::vector<std::pair<Request, StatusError>> Scheduler::add(Request request) {
     }));
     if (model.ready.empty()) requeue(model);
   }
-  if (model.waiting >= options_.max_queue && !(request.part && request.part->goes_on)) {
+  if (model.waiting >= options_.max_queue && !is_later_part(request) &&
+      model.waiting - std::ranges::count_if(model.ready, is_later_part) >= options_.max_queue) {
     if (request.step) sequences_.skip(request);
     refused.emplace_back(std::move(request),
                          StatusError(Status::QueueFull, "The model has ", options_.max_queue,

@@ -86,12 +86,17 @@ Encoding encode_item(const TextModel& model, const TextRequest& text, size_t ind
 class TextJobs::Job : public std::enable_shared_from_this<Job>, Immovable {
  public:
   Job(TextJobs& jobs, Request request, std::shared_ptr<TextRequest> text)
-      : jobs_(jobs), request_(std::move(request)), text_(std::move(text)) {}
+      : jobs_(jobs), request_(std::move(request)), text_(std::move(text)) {
+    jobs.tickets_.withLock([&](auto& all) {
+      ticket_ = all[request_.model].lock();
+      if (!ticket_) all[request_.model] = ticket_ = std::make_shared<char>();
+    });
+  }
 
-  // Models take turns, and so do the requests for one. One that is slow to load has one thread.
+  // A job's first turn is short, and is its model's, so a model that is slow to load has one
+  // thread. The later turns of all jobs have one thread too.
   void queue_reading() {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared.
-    const auto* owner = reinterpret_cast<const void*>(std::hash<std::string>()(request_.model));
+    const void* const owner = model_ ? static_cast<const void*>(&jobs_) : ticket_.get();
     jobs_.readers_.run(owner, false,
                        [job = shared_from_this()] { job->or_fail([&] { job->read(); }); });
   }
@@ -157,11 +162,14 @@ class TextJobs::Job : public std::enable_shared_from_this<Job>, Immovable {
 
   void read() {
     if (client().is_given_up()) throw given_up();
-    if (!model_) find_model();
+    const bool is_first_turn = !model_;
+    if (is_first_turn) find_model();
+    const size_t before = rows_.size();
     for (size_t bytes = 0; rows_.size() < text_->items.size();) {
-      if (bytes >= kBytesInOneTurn) return queue_reading();
       const TextRequest::Item& item = text_->items[rows_.size()];
       bytes += prompt_.size() + item.text.size() + (item.second ? item.second->size() : 0);
+      if (bytes > kBytesInOneTurn && (is_first_turn || rows_.size() > before))
+        return queue_reading();
       rows_.push_back(encode_item(*model_, *text_, rows_.size(), prompt_));
     }
     divide();
@@ -209,12 +217,17 @@ class TextJobs::Job : public std::enable_shared_from_this<Job>, Immovable {
     return request;
   }
 
+  // A model's jobs share the room, and each may have one part waiting.
+  bool may_add(const Part& part) const {
+    const int64_t room = kMostTokensWaiting / ticket_.use_count();
+    return tokens_waiting_ + part.tokens <= room &&
+           std::cmp_less(sent_ - received_, room / kTokensInPart);
+  }
+
   void send_parts() {
     while (!is_over_) {
       std::unique_lock lock(mutex_);
-      if (sent_ == parts_.size() ||
-          (tokens_waiting_ > 0 && tokens_waiting_ + parts_[sent_].tokens > kMostTokensWaiting))
-        return;
+      if (sent_ == parts_.size() || (sent_ > received_ && !may_add(parts_[sent_]))) return;
       Part& part = parts_[sent_++];
       tokens_waiting_ += part.tokens;
       lock.unlock();
@@ -278,6 +291,7 @@ class TextJobs::Job : public std::enable_shared_from_this<Job>, Immovable {
   TextJobs& jobs_;
   const Request request_;
   const std::shared_ptr<TextRequest> text_;
+  std::shared_ptr<char> ticket_;
   std::atomic<bool> is_over_ = false;
 
   std::shared_ptr<const TextModel> model_;

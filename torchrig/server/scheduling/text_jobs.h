@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/Synchronized.h>
+
 #include "torchrig/pool/executor.h"
 #include "torchrig/server/scheduling/scheduler.h"
 #include "torchrig/server/scheduling/served_model.h"
@@ -21,6 +23,8 @@ class TextJobs : Immovable {
 
   Scheduler& scheduler_;
   Catalog& catalog_;
+  /// Each job holds its model's, so the count of its owners is that of the jobs.
+  c10::Synchronized<std::map<std::string, std::weak_ptr<char>>> tickets_;
   Executor readers_{3};
 };
 
