@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from finetuning import export_model, finetune, make_tokens
+from finetuning import export_model, finetune, write_text
 from full_sharding import JOBS, full_sharding
 from harness import (
     DEVICE,
@@ -118,10 +118,10 @@ def memory() -> None:
 def finetuning(part: str, args: argparse.Namespace) -> None:
     title, ranks, context, steps = FINETUNES[part]
     with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as folder:
-        tokens = make_tokens(Path(folder))
+        text = write_text(Path(folder))
 
         def side(name: str, /, **variables: str) -> Result:
-            return finetune(name, tokens, steps, context, None, ranks, "distilgpt2", **variables)
+            return finetune(name, text, steps, context, None, ranks, "distilgpt2", **variables)
 
         sides: dict[str, Side] = {
             "Accelerate": Peer(partial(side, "python")),
@@ -144,11 +144,11 @@ def finetuning(part: str, args: argparse.Namespace) -> None:
 def recomputing(args: argparse.Namespace) -> None:
     title, ranks, context, steps = FINETUNES["finetune-512"]
     with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as folder:
-        tokens = make_tokens(Path(folder))
+        text = write_text(Path(folder))
         sides = {"kept": "ours", "recomputed": "recomputed"}
         measured = Rounds(
             {
-                name: partial(finetune, side, tokens, steps, context, None, ranks)
+                name: partial(finetune, side, text, steps, context, None, ranks)
                 for name, side in sides.items()
             },
             args.rounds,

@@ -15,23 +15,21 @@ from harness import ROOT, Result, peer
 from published import download
 
 
-def make_tokens(folder: Path, model: str = "distilgpt2") -> Path:
-    """Tokens of the project's own licence, repeated."""
-    text, tokens = folder / "text.txt", folder / "tokens.safetensors"
-    text.write_text(16 * " ".join((ROOT / "LICENSE").read_text().split()))
-    script = ROOT / "examples" / "make_tokens.py"
-    subprocess.run([sys.executable, script, download(model), text, tokens], check=True)
-    return tokens
+def write_text(folder: Path) -> Path:
+    """The project's own licence, repeated."""
+    (folder / "text.txt").write_text(16 * " ".join((ROOT / "LICENSE").read_text().split()))
+    return folder / "text.txt"
 
 
 def export_model(folder: Path, model: str = "distilgpt2") -> None:
-    """Writes FOLDER/exported with the example's script, and with no dropout."""
-    (folder / "model.safetensors").symlink_to(download(model) / "model.safetensors")
+    """Writes FOLDER/exported, with no dropout."""
+    for name in "model.safetensors", "tokenizer.json":
+        (folder / name).symlink_to(download(model) / name)
     config = json.loads((download(model) / "config.json").read_text())
     config |= {key: 0.0 for key in config if key.endswith("pdrop")}
     (folder / "config.json").write_text(json.dumps(config))
-    script = ROOT / "examples" / "export_model.py"
-    subprocess.run([sys.executable, script, folder, folder / "exported"], check=True)
+    command = [sys.executable, "-m", "torchrig", "export", str(folder), str(folder / "exported")]
+    subprocess.run(command, check=True)
 
 
 def peak_mib(process: int) -> float:
@@ -44,7 +42,7 @@ def peak_mib(process: int) -> float:
 
 def finetune(
     side: str,
-    tokens: Path,
+    text: Path,
     steps: int,
     context: int,
     out: Path | None = None,
@@ -55,17 +53,17 @@ def finetune(
     """The losses, the median time between steps, and a rank's peak memory, on two threads in all.
 
     `side` is ours, sharded, fully, recomputed, exported, python, compiled or fsdp2; exported needs
-    export_model() beside `tokens`. Without `out` the job is ended after `steps`, which spares the
+    export_model() beside `text`. Without `out` the job is ended after `steps`, which spares the
     save that only our side would make.
     """
-    job = [download(model), tokens, "--steps", steps if out else max(steps, 10) + 1]
+    job = [download(model), text, "--steps", steps if out else max(steps, 10) + 1]
     job += ["--warmup", 5, "--context", context, "--batch-size", 1, "--accumulate", 2]
-    with tempfile.TemporaryDirectory(dir=tokens.parent) as scratch:
+    with tempfile.TemporaryDirectory(dir=text.parent) as scratch:
         ours = ["finetune", *job, out or scratch, "--precision=fp32", "--dropout=0", "--in-order"]
         python = [*peer("finetune"), *job]
         sides = {"ours": ours, "sharded": [*ours, "--sharded"]}
         sides |= {"recomputed": [*ours, "--recompute"], "fully": [*ours, "--fully-shard"]}
-        exported = tokens.parent / "exported"
+        exported = text.parent / "exported"
         sides["exported"] = ["finetune_exported", exported, *job[1:], out or scratch, "--in-order"]
         sides |= {"python": python, "compiled": [*python, "--compile"]}
         sides["fsdp2"] = [*python, "--fsdp2"]

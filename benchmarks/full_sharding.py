@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from finetuning import finetune, make_tokens
+from finetuning import finetune, write_text
 from harness import ROOT, Peer, Result, Rounds, Side, peer, print_table, run
 
 FSDP2 = "Python FSDP2"
@@ -77,8 +77,8 @@ def peak_pss_mib(side: Callable[[], Result]) -> float:
 def sides_of(part: str, ranks: int, steps: int, folder: Path) -> dict[str, Side]:
     def measure(mode: str, side: str, **variables: str) -> Result:
         if part == "fully-finetune":
-            tokens = folder / "tokens.safetensors"
-            return finetune(side, tokens, steps, 64, None, ranks, "distilgpt2", **variables)
+            text = folder / "text.txt"
+            return finetune(side, text, steps, 64, None, ranks, "distilgpt2", **variables)
         program = peer("train") if mode == "fsdp2" else ["bench", "train"]
         return run([*program, "blocks", mode, steps], ranks, OMP_NUM_THREADS="1", **variables)
 
@@ -106,7 +106,7 @@ def full_sharding(part: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory(dir=ROOT / ".dev") as name:
         folder = Path(name)
         if part == "fully-finetune":
-            make_tokens(folder)
+            write_text(folder)
         measured = Rounds(sides_of(part, 2, 5, folder), rounds)
         allocator = measured.allocator(FSDP2)
         memory = {

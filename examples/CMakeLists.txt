@@ -13,7 +13,7 @@ target_compile_definitions(digits PRIVATE DIGITS_CSV="${CMAKE_CURRENT_SOURCE_DIR
 
 # Each of the others is a whole program that compiles alone. Here they share one unit, each in a
 # namespace, and one executable, which runs the one that it is called as.
-set(names actor_critic finetune finetune_exported lora pretrained serve translate vq_vae)
+set(names actor_critic finetune finetune_exported generate lora pretrained serve translate vq_vae)
 if(TORCHRIG_BUILD_SERVER)
   list(APPEND names train_and_serve)
 endif()
@@ -27,6 +27,7 @@ endforeach()
 list(JOIN includes "\n" includes)
 configure_file(all_examples.cpp.in all_examples.cpp @ONLY)
 torchrig_example(examples torchrig::torchrig ${CMAKE_CURRENT_BINARY_DIR}/all_examples.cpp)
+target_link_libraries(examples PRIVATE torchrig_json)
 foreach(name IN LISTS names)
   add_custom_command(TARGET examples POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E create_symlink examples $<TARGET_FILE_DIR:examples>/${name})

@@ -1,4 +1,4 @@
-// Fine-tunes distilgpt2: torchrig run -n 2 -- finetune MODEL_FOLDER tokens.safetensors runs/gpt2
+// Fine-tunes distilgpt2: torchrig run -n 2 -- finetune MODEL_FOLDER text.txt runs/gpt2
 
 #include <filesystem>
 #include <iomanip>
@@ -17,7 +17,7 @@ namespace {
 
 struct Settings {
   fs::path model;
-  fs::path tokens;
+  fs::path text;
   fs::path out;
   std::string precision = "auto";
   int64_t steps = 200;
@@ -38,14 +38,14 @@ struct Settings {
 std::pair<torch::Tensor, torch::Tensor> read_rows(const Settings& settings,
                                                   const Gpt2Config& config) {
   const torch::Tensor tokens =
-      rig::TensorFile(settings.tokens).read("tokens").to(torch::kLong).flatten();
+      torch::tensor(rig::Tokenizer(settings.model).encode_file(settings.text));
   const int64_t count = tokens.numel() / (settings.context + 1);
-  if (count < 2 || tokens.min().item<int64_t>() < 0 ||
-      tokens.max().item<int64_t>() >= config.vocabulary) {
-    throw rig::Error(
-        settings.tokens.string() +
-        " needs GPT-2's tokens, enough for two rows. Use more text, or a lower --context.");
+  if (count < 2) {
+    throw rig::Error(settings.text.string() +
+                     " is too short for two rows. Use more text, or a lower --context.");
   }
+  if (tokens.max().item<int64_t>() >= config.vocabulary)
+    throw rig::Error(settings.model.string() + " has another tokenizer than GPT-2's.");
   const torch::Tensor rows = tokens.slice(0, 0, count * (settings.context + 1)).view({count, -1});
   const int64_t held_out = std::max<int64_t>(1, count / 20);
   return {rows.slice(0, 0, -held_out), rows.slice(0, -held_out)};
@@ -156,7 +156,7 @@ int main(int argc, char** argv) try {
   app.add_option("MODEL", s.model, "The downloaded folder of distilbert/distilgpt2")
       ->required()
       ->check(CLI::ExistingDirectory);
-  app.add_option("TOKENS", s.tokens, "A file from make_tokens.py")->required();
+  app.add_option("TEXT", s.text, "A text file")->required();
   app.add_option("OUT", s.out, "The folder for checkpoints, events and the result")->required();
   app.add_option("--precision", s.precision, "auto is bf16 where that is fast, and else fp32")
       ->check(CLI::IsMember({"auto", "fp32", "bf16", "fp16"}));

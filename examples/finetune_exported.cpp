@@ -1,5 +1,5 @@
-// Fine-tunes any language model from export_model.py, with no model code:
-// torchrig run -n 2 -- finetune_exported EXPORTED_FOLDER tokens.safetensors runs/tuned
+// Fine-tunes any exported language model, with no model code:
+// torchrig run -n 2 -- finetune_exported EXPORTED_FOLDER text.txt runs/tuned
 
 #include <filesystem>
 #include <iomanip>
@@ -16,7 +16,7 @@ namespace {
 
 struct Settings {
   fs::path model;
-  fs::path tokens;
+  fs::path text;
   fs::path out;
   int64_t steps = 200;
   int64_t warmup = 20;
@@ -31,10 +31,11 @@ struct Settings {
 
 // Rows of context + 1 tokens.
 torch::Tensor read_rows(const Settings& settings) {
-  const torch::Tensor tokens = rig::TensorFile(settings.tokens).read("tokens").flatten();
+  const torch::Tensor tokens =
+      torch::tensor(rig::Tokenizer(settings.model).encode_file(settings.text));
   if (tokens.numel() <= settings.context)
-    throw rig::Error(settings.tokens.string() + " is too short. Use a lower --context.");
-  return tokens.to(torch::kLong).unfold(0, settings.context + 1, settings.context + 1);
+    throw rig::Error(settings.text.string() + " is too short. Use a lower --context.");
+  return tokens.unfold(0, settings.context + 1, settings.context + 1);
 }
 
 void finetune(const Settings& settings) {
@@ -81,8 +82,9 @@ void finetune(const Settings& settings) {
 
   if (world.rank() > 0) return;
   rig::save(net, settings.out / "model.safetensors");
-  fs::copy_file(settings.model / "config.json", settings.out / "config.json",
-                fs::copy_options::skip_existing);
+  net->save_program(settings.out / "model.pt2");
+  for (const char* name : {"config.json", "tokenizer.json", "model.json"})
+    fs::copy_file(settings.model / name, settings.out / name, fs::copy_options::overwrite_existing);
 }
 
 }  // namespace
@@ -90,12 +92,12 @@ void finetune(const Settings& settings) {
 int main(int argc, char** argv) try {
   Settings s;
   CLI::App app(
-      "Fine-tunes an exported language model, and writes a folder that transformers loads.");
+      "Fine-tunes an exported language model, and writes a folder for generate and transformers.");
   app.option_defaults()->always_capture_default();
-  app.add_option("MODEL", s.model, "A folder from export_model.py")
+  app.add_option("MODEL", s.model, "A folder from `python -m torchrig export`")
       ->required()
       ->check(CLI::ExistingDirectory);
-  app.add_option("TOKENS", s.tokens, "A file from make_tokens.py")->required();
+  app.add_option("TEXT", s.text, "A text file")->required();
   app.add_option("OUT", s.out, "The folder for checkpoints and the result")->required();
   app.add_option("--steps", s.steps)->check(CLI::PositiveNumber);
   app.add_option("--warmup", s.warmup)->check(CLI::NonNegativeNumber);

@@ -1,5 +1,5 @@
-// Trains a LoRA adapter for GPT-2 from export_model.py, which peft and the server both load:
-// torchrig run -n 2 -- lora EXPORTED_FOLDER tokens.safetensors runs/lora
+// Trains a LoRA adapter for an exported GPT-2, which peft and the server both load:
+// torchrig run -n 2 -- lora EXPORTED_FOLDER text.txt runs/lora
 
 #include <filesystem>
 #include <iomanip>
@@ -16,7 +16,7 @@ namespace {
 
 struct Settings {
   fs::path model;
-  fs::path tokens;
+  fs::path text;
   fs::path out;
   int64_t steps = 200;
   int64_t max_tokens = 256;
@@ -33,22 +33,19 @@ using Lines = std::vector<torch::Tensor>;
 // The lines to train on, and the last twentieth for evaluation. One that is too long for a batch
 // or for the model is cut into several.
 std::pair<Lines, Lines> read_lines(const Settings& settings) {
-  constexpr int64_t kNewline = 198;
-  constexpr int64_t kTwoNewlines = 628;
-  constexpr int64_t kVocabulary = 50257;
   constexpr int64_t kPositions = 1024;
-  const torch::Tensor tokens =
-      rig::TensorFile(settings.tokens).read("tokens").to(torch::kLong).flatten();
-  const torch::Tensor ends = ((tokens == kNewline) | (tokens == kTwoNewlines)).nonzero() + 1;
+  const rig::Tokenizer tokenizer(settings.model);
+  const torch::Tensor tokens = torch::tensor(tokenizer.encode_file(settings.text), torch::kLong);
+  const torch::Tensor line_ends =
+      torch::tensor({tokenizer.encode("\n").back(), tokenizer.encode("\n\n").back()});
+  const torch::Tensor ends = torch::isin(tokens, line_ends).nonzero() + 1;
   Lines lines;
   for (const torch::Tensor& line : tokens.tensor_split(ends.flatten())) {
     for (const torch::Tensor& part : line.split(std::min(settings.max_tokens, kPositions)))
       if (part.numel() > 1) lines.push_back(part);
   }
-  if (lines.size() < 2 || ((tokens < 0) | (tokens >= kVocabulary)).any().item<bool>()) {
-    throw rig::Error(settings.tokens.string() +
-                     " needs GPT-2's tokens, of two lines or more. Use more text.");
-  }
+  if (lines.size() < 2)
+    throw rig::Error(settings.text.string() + " needs two lines or more. Use more text.");
   const auto held_out = lines.end() - std::max<int64_t>(1, std::ssize(lines) / 20);
   return {{lines.begin(), held_out}, {held_out, lines.end()}};
 }
@@ -150,10 +147,10 @@ int main(int argc, char** argv) try {
   Settings s;
   CLI::App app("Fine-tunes an exported GPT-2 with LoRA, for peft and for the server.");
   app.option_defaults()->always_capture_default();
-  app.add_option("MODEL", s.model, "A folder from export_model.py")
+  app.add_option("MODEL", s.model, "A folder from `python -m torchrig export`")
       ->required()
       ->check(CLI::ExistingDirectory);
-  app.add_option("TOKENS", s.tokens, "A file from make_tokens.py")->required();
+  app.add_option("TEXT", s.text, "A text file")->required();
   app.add_option("OUT", s.out, "The folder for checkpoints and the adapter")->required();
   app.add_option("--steps", s.steps)->check(CLI::PositiveNumber);
   app.add_option("--max-tokens", s.max_tokens, "Tokens for each rank in one step, with padding")

@@ -99,7 +99,8 @@ int main(int argc, char** argv) try {
       ->required();
   app.add_option("RESNET50", settings.resnet50, "That of timm/resnet50.a1_in1k")->required();
   app.add_option("DISTILGPT2", settings.gpt2, "That of distilbert/distilgpt2")->required();
-  app.add_option("--exported", settings.exported, "Serve a model.pt2 from export_model.py too");
+  app.add_option("--exported", settings.exported,
+                 "Serve an exported language model's model.pt2 too");
   app.add_option("--capacity", settings.capacity_mib, "In MiB")
       ->check(CLI::Range(64, 1 << 24))
       ->capture_default_str();

@@ -2,19 +2,20 @@
 
 import argparse
 import os
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from published import import_without_torchvision
-from safetensors.torch import load_file
+from tokenizers import Tokenizer
 from torch.distributed.fsdp import fully_shard
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("tokens")
+    parser.add_argument("text", type=Path)
     for name in ("steps", "warmup", "batch-size", "accumulate", "context"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--compile", action="store_true")
@@ -49,7 +50,8 @@ def main() -> None:
     schedule = transformers.get_cosine_schedule_with_warmup(adamw, args.warmup, args.steps)
     length = args.context + 1
     needed = args.steps * args.accumulate * args.batch_size * accelerator.num_processes
-    rows = load_file(args.tokens)["tokens"].long()[: needed * length].view(needed, length)
+    ids = Tokenizer.from_file(f"{args.model}/tokenizer.json").encode(args.text.read_text()).ids
+    rows = torch.tensor(ids[: needed * length]).view(needed, length)
     loader = accelerator.prepare(torch.utils.data.DataLoader(rows, args.batch_size))
     # Accelerate shards only on accelerators, and would wrap the model in DDP here.
     model, optimizer = (net, adamw) if args.fsdp2 else accelerator.prepare(net, adamw)

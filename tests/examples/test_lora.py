@@ -14,7 +14,7 @@ import torch
 from files import call
 from processes import finish_all, start_ranks, wait_until
 from published import download, import_without_torchvision
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from serving import Served, body_of, output_in
 
 transformers = import_without_torchvision("transformers")
@@ -31,8 +31,8 @@ LINES = [" ".join(WORDS[6 * i : 6 * i + 3 + 5 * i % 9]) + "\n" for i in range(10
 HELD_OUT = LINES[-5:]
 
 
-def lora(tokens, out):
-    return ["lora", tokens.parent / "distilgpt2", tokens, out, *OPTIONS]
+def lora(text, out):
+    return ["lora", text.parent / "distilgpt2", text, out, *OPTIONS]
 
 
 def run_to_end(ranks, command):
@@ -68,21 +68,18 @@ def held_out_loss(model):
 
 
 @pytest.fixture(scope="module")
-def tokens(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokens")
-    text, tokens = folder / "text.txt", folder / "tokens.safetensors"
-    text.write_text("".join(LINES))
-    call(sys.executable, ROOT / "examples" / "make_tokens.py", download("distilgpt2"), text, tokens)
-    exporter = ROOT / "examples" / "export_model.py"
-    call(sys.executable, exporter, download("distilgpt2"), folder / "distilgpt2")
-    yield tokens
+def text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    (folder / "text.txt").write_text("".join(LINES))
+    call(sys.executable, "-m", "torchrig", "export", download("distilgpt2"), folder / "distilgpt2")
+    yield folder / "text.txt"
     shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, tokens):
+def unbroken(tmp_path_factory, text):
     out = tmp_path_factory.mktemp("unbroken")
-    output = run_to_end(2, lora(tokens, out))
+    output = run_to_end(2, lora(text, out))
     losses = eval_losses(output)
     yield SimpleNamespace(out=out, output=output, losses=losses, best=min(losses, key=losses.get))
     shutil.rmtree(out)
@@ -97,8 +94,8 @@ def test_peft_loads_the_best_adapter_which_beats_the_published_model(unbroken):
     assert checkpoint(unbroken.out, unbroken.best).name in unbroken.output.splitlines()[-1]
 
 
-def test_the_server_takes_the_adapter_as_a_variant(tmp_path, tokens, unbroken):
-    (tmp_path / "distilgpt2").symlink_to(tokens.parent / "distilgpt2")
+def test_the_server_takes_the_adapter_as_a_variant(tmp_path, text, unbroken):
+    (tmp_path / "distilgpt2").symlink_to(text.parent / "distilgpt2")
     shutil.copytree(unbroken.out / "adapter", tmp_path / "tuned")
     model = transformers.GPT2LMHeadModel.from_pretrained(download("distilgpt2"))
     row = torch.tensor([[464, 3788, 318]])
@@ -140,7 +137,7 @@ def test_later_checkpoints_add_little_more_than_the_adapters_state(unbroken):
     assert 4 * adapter < min(added) <= max(added) < 5 * adapter
 
 
-def test_a_run_that_is_killed_three_times_ends_with_the_same_adapter(tmp_path, tokens, unbroken):
+def test_a_run_that_is_killed_three_times_ends_with_the_same_adapter(tmp_path, text, unbroken):
     # A step's losses are printed just before its save, so those kills come at about that time.
     moments = [
         lambda job: job[0].wait_for("step 4 eval"),
@@ -148,11 +145,11 @@ def test_a_run_that_is_killed_three_times_ends_with_the_same_adapter(tmp_path, t
         lambda job: job[0].wait_for("step 14 eval"),
     ]
     for wait in moments:
-        with start_ranks(2, lora(tokens, tmp_path)) as job:
+        with start_ranks(2, lora(text, tmp_path)) as job:
             wait(job)
         assert job[0].status == -signal.SIGKILL
     assert not (tmp_path / "adapter").exists()
-    first, *rest = run_to_end(2, lora(tokens, tmp_path)).splitlines()
+    first, *rest = run_to_end(2, lora(text, tmp_path)).splitlines()
     assert re.fullmatch("resumed at step 1[24] of 16", first)
     assert rest == unbroken.output.splitlines()[-len(rest) :]
     is_same = adapter_files(tmp_path) == adapter_files(unbroken.out)
@@ -160,19 +157,18 @@ def test_a_run_that_is_killed_three_times_ends_with_the_same_adapter(tmp_path, t
     shutil.rmtree(tmp_path)
 
 
-def test_one_rank_goes_on_from_the_checkpoints_of_two(tmp_path, tokens, unbroken):
+def test_one_rank_goes_on_from_the_checkpoints_of_two(tmp_path, text, unbroken):
     shutil.copytree(unbroken.out, tmp_path, dirs_exist_ok=True, copy_function=os.link)
     shutil.rmtree(tmp_path / "adapter")
     shutil.rmtree(checkpoint(tmp_path, STEPS // EVERY))
-    output = call(*lora(tokens, tmp_path)).out
+    output = call(*lora(text, tmp_path)).out
     assert output.startswith("resumed at step 14 of 16\nstep 16 eval/loss")
     assert output.splitlines()[-1] == unbroken.output.splitlines()[-1]
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize("ids", [[], [5, 6, 7, 198], [5, 6, 198, 7, 50257, 198]])
-def test_too_few_lines_or_foreign_tokens_are_refused(tmp_path, ids):
-    save_file({"tokens": torch.tensor(ids, dtype=torch.int32)}, tmp_path / "tokens.safetensors")
-    (tmp_path / "distilgpt2").mkdir()
-    refusal = call(*lora(tmp_path / "tokens.safetensors", tmp_path / "out"), status=1)
-    assert "needs GPT-2's tokens, of two lines or more" in refusal.err
+@pytest.mark.parametrize("content", ["", "One line\n"])
+def test_too_few_lines_are_refused(tmp_path, text, content):
+    (tmp_path / "text.txt").write_text(content)
+    refusal = call("lora", text.parent / "distilgpt2", tmp_path / "text.txt", tmp_path, status=1)
+    assert "needs two lines or more" in refusal.err

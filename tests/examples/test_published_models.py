@@ -1,15 +1,17 @@
 """The examples on published models, against transformers, timm and Accelerate."""
 
+import json
 import re
 import shutil
 
 import pytest
 import torch
 from files import call
-from finetuning import export_model, finetune, make_tokens
+from finetuning import export_model, finetune, write_text
 from processes import run, torchrig_run
 from published import download, import_without_torchvision
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 transformers = import_without_torchvision("transformers")
 Gpt2 = transformers.GPT2LMHeadModel
@@ -26,13 +28,28 @@ def cpp_logits(name, sample, saved):
 
 
 @pytest.fixture(scope="module")
-def tokens(tmp_path_factory):
-    return make_tokens(tmp_path_factory.mktemp("tokens"))
+def text(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("text"))
+
+
+def tokenizer_of(model):
+    return Tokenizer.from_file(str(download(model) / "tokenizer.json"))
+
+
+def tokens_in(text, model="distilgpt2"):
+    return torch.tensor(tokenizer_of(model).encode(text.read_text()).ids)
+
+
+def shortened(text, tokens, folder):
+    (folder / "text.txt").write_text(
+        tokenizer_of("distilgpt2").decode(tokens_in(text)[:tokens].tolist())
+    )
+    return folder / "text.txt"
 
 
 @torch.no_grad()
-def test_distilgpt2_gives_pythons_logits_and_goes_back(tmp_path, tokens):
-    sample = load_file(tokens)["tokens"][:48].long().view(2, 24)
+def test_distilgpt2_gives_pythons_logits_and_goes_back(tmp_path, text):
+    sample = tokens_in(text)[:48].view(2, 24)
     logits = cpp_logits("distilgpt2", sample, tmp_path / "model.safetensors")
     expected = Gpt2.from_pretrained(download("distilgpt2"))(sample).logits
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
@@ -56,7 +73,7 @@ def test_resnet18_gives_pythons_logits_and_goes_back(tmp_path):
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smollm2")
-    make_tokens(folder, "smollm2")
+    write_text(folder)
     export_model(folder, "smollm2")
     yield folder
     shutil.rmtree(folder)
@@ -75,12 +92,12 @@ def test_four_models_are_served_under_a_cap_while_another_trains(smollm2):
 
 
 def test_an_exported_model_trains_as_in_accelerate_and_transformers_loads_it(tmp_path, smollm2):
-    job = {"tokens": smollm2 / "tokens.safetensors", "steps": 12, "context": 12, "out": tmp_path}
+    job = {"text": smollm2 / "text.txt", "steps": 12, "context": 12, "out": tmp_path}
     ours = finetune("exported", **job, model="smollm2")
     theirs = finetune("python", **job, model="smollm2", **KEEP_MEMORY)
     assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-3)
 
-    sample = load_file(job["tokens"])["tokens"][:260].long().view(20, 13)
+    sample = tokens_in(job["text"], "smollm2")[:260].view(20, 13)
     load = transformers.AutoModelForCausalLM.from_pretrained
     with torch.no_grad():
         before, after = (
@@ -88,15 +105,28 @@ def test_an_exported_model_trains_as_in_accelerate_and_transformers_loads_it(tmp
             for folder in (download("smollm2"), tmp_path)
         )
     assert after < before - 0.5
+
+    tokenizer, prompt = tokenizer_of("smollm2"), "Licensed under the"
+    row = torch.tensor([tokenizer.encode(prompt).ids])
+    (expected,) = (
+        load(tmp_path, dtype=torch.float32)
+        .generate(row, max_new_tokens=16, do_sample=False)
+        .tolist()
+    )
+    assert json.loads(call("generate", tmp_path, prompt, "--tokens=16", "--ids").out) == expected
+    assert (
+        call("generate", tmp_path, prompt, "--tokens=16").out == tokenizer.decode(expected) + "\n"
+    )
+    assert "The prompt has 0 tokens" in call("generate", tmp_path, "", status=1).err
     shutil.rmtree(tmp_path)
 
 
-def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_path, tokens):
-    ours = finetune("ours", tokens, steps=50, context=12, out=tmp_path)
-    theirs = finetune("python", tokens, steps=50, context=12, out=tmp_path, **KEEP_MEMORY)
+def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_path, text):
+    ours = finetune("ours", text, steps=50, context=12, out=tmp_path)
+    theirs = finetune("python", text, steps=50, context=12, out=tmp_path, **KEEP_MEMORY)
     assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-3)
 
-    sample = load_file(tokens)["tokens"][:260].long().view(20, 13)
+    sample = tokens_in(text)[:260].view(20, 13)
     with torch.no_grad():
         before, after = (
             Gpt2.from_pretrained(folder)(sample, labels=sample).loss
@@ -106,17 +136,16 @@ def test_finetuning_follows_accelerate_and_transformers_loads_the_result(tmp_pat
     shutil.rmtree(tmp_path)
 
 
-def test_finetuning_in_bf16_evaluates_as_transformers_does_and_resumes_exactly(tmp_path, tokens):
-    rows = load_file(tokens)["tokens"][: 60 * 5]
-    save_file({"tokens": rows}, tmp_path / "tokens.safetensors")
+def test_finetuning_in_bf16_evaluates_as_transformers_does_and_resumes_exactly(tmp_path, text):
+    short = shortened(text, 60 * 5, tmp_path)
     out = tmp_path / "out"
-    words = ["finetune", download("distilgpt2"), tmp_path / "tokens.safetensors", out, "--sharded"]
+    words = ["finetune", download("distilgpt2"), short, out, "--sharded"]
     words += ["--context=4", "--batch-size=1", "--steps=3", "--warmup=1", "--every=2"]
     words += ["--precision=bf16"]
     first = run(torchrig_run(2, words), timeout=900).out
     weights = (out / "model.safetensors").read_bytes()
 
-    held_out = rows.long().view(60, 5)[-3:]
+    held_out = tokens_in(short).view(60, 5)[-3:]
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         logits = Gpt2.from_pretrained(out)(held_out[:, :-1]).logits
     expected = torch.nn.functional.cross_entropy(
@@ -135,10 +164,10 @@ def test_finetuning_in_bf16_evaluates_as_transformers_does_and_resumes_exactly(t
     shutil.rmtree(tmp_path)
 
 
-def test_fully_sharded_finetuning_gives_the_losses_and_the_file_of_ddp(tmp_path, tokens):
+def test_fully_sharded_finetuning_gives_the_losses_and_the_file_of_ddp(tmp_path, text):
     # Three rows are held out, so the ranks evaluate unequal numbers of batches.
-    save_file({"tokens": load_file(tokens)["tokens"][: 60 * 5]}, tmp_path / "tokens.safetensors")
-    words = ["finetune", download("distilgpt2"), tmp_path / "tokens.safetensors"]
+    short = shortened(text, 60 * 5, tmp_path)
+    words = ["finetune", download("distilgpt2"), short]
     options = ["--context=4", "--batch-size=1", "--steps=3", "--warmup=1", "--precision=fp32"]
     ddp, fully = tmp_path / "ddp", tmp_path / "fully"
     expected, found = (
@@ -153,6 +182,6 @@ def test_fully_sharded_finetuning_gives_the_losses_and_the_file_of_ddp(tmp_path,
     shutil.rmtree(tmp_path)
 
 
-def test_finetuning_does_not_overwrite_its_model(tmp_path, tokens):
+def test_finetuning_does_not_overwrite_its_model(tmp_path, text):
     (tmp_path / "config.json").write_text("{}")
-    assert "weights would be lost" in call("finetune", tmp_path, tokens, tmp_path, status=1).err
+    assert "weights would be lost" in call("finetune", tmp_path, text, tmp_path, status=1).err
