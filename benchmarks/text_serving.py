@@ -191,6 +191,7 @@ def other_servers(folder: Path, load: Callable[..., Result]) -> dict[str, Tuned]
 def print_serving(folder: Path, rounds: int) -> None:
     mixed, equal = (Sentences.read(folder / f"{name}.json") for name in ("mixed", "equal"))
     own, even = "torchrig", f"torchrig, all of {equal.tokens[0]} tokens"
+    apart = f"torchrig, --workers {CORES}"
     offline = "ONNX Runtime in one process, sorted"
     with contextlib.ExitStack() as stack:
         servers = Servers(json.loads((folder / "expected.json").read_text()), stack)
@@ -201,10 +202,12 @@ def print_serving(folder: Path, rounds: int) -> None:
             title: partial(servers.measure, sentences, ours(folder / "models"))
             for title, sentences in {own: mixed, even: equal}.items()
         }
+        sides[apart] = partial(servers.measure, mixed, ours(folder / "models", "--workers", CORES))
         sides |= {title: each.side() for title, each in peers.items()}
         measured = Rounds(sides, rounds)
     targets = {even: "0.9x", min(others, key=measured.median): "1.5x", offline: "0.9x"}
-    rows = [["", "tokens a second", "torchrig's speed", "target", "99th percentile, ms", "error"]]
+    speeds = {"torchrig's speed": own, f"with {CORES} workers": apart}
+    rows = [["", "tokens a second", *speeds, "target", "99th percentile, ms", "error"]]
     for side in sides:
         tuned, error = peers.get(side), max(measured.values(side, "error"))
         if not error <= (tuned.tolerance if tuned else TOLERANCE):
@@ -214,7 +217,7 @@ def print_serving(folder: Path, rounds: int) -> None:
             [
                 ", ".join(filter(None, label)),
                 measured.spread(side, "tokens_a_second"),
-                ratios(measured.values(side), measured.values(own)) if side != own else "",
+                *(ratios(measured.values(side), measured.values(each)) for each in speeds.values()),
                 targets.get(side, ""),
                 measured.spread(side, "p99_ms") if side != offline else "",
                 f"{error:.0e}",

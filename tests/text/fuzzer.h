@@ -9,7 +9,7 @@
 #include "torchrig/text/tokenizer.h"
 
 /// Small files of each kind of model, which have most kinds of steps between them.
-inline const std::array<std::string, 3> kSmallTokenizers{
+inline constexpr std::array<std::string_view, 3> kSmallTokenizers{
     R"({"added_tokens":[{"id":0,"content":"[CLS]","single_word":false,"lstrip":false,"rstrip":false,"normalized":false,"special":true},
           {"id":7,"content":"Ab","single_word":true,"lstrip":true,"rstrip":true,"normalized":true,"special":false}],
         "normalizer":{"type":"BertNormalizer","clean_text":true,"handle_chinese_chars":true,"strip_accents":null,"lowercase":true},

@@ -73,7 +73,7 @@ std::vector<const Json*> steps_of(const Json& part, const char* key);
 int32_t read_token_id(const Json& value);
 /// Also for a key whose value is null.
 template <typename Value>
-Value value_or(const Json& object, const char* key, Value usual) {
+Value value_or(const Json& object, const char* key, const Value& usual) {
   const auto found = object.find(key);
   return found == object.end() || found->is_null() ? usual : found->get<Value>();
 }

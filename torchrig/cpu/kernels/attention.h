@@ -158,7 +158,11 @@ inline void attention(const Attention& a) {
     const Range tasks = portion.of(heads * blocks);
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
       const int64_t first = task % blocks * AttentionBlock::kQueries;
-      block.run(task / blocks / a.heads, task / blocks % a.heads,
+      // Where the lengths differ, each thread takes some heads of all of the batch.
+      const int64_t index = task / blocks;
+      const bool by_head = a.starts != nullptr;
+      block.run(by_head ? index % a.batch : index / a.heads,
+                by_head ? index / a.batch : index % a.heads,
                 {first, std::min(first + AttentionBlock::kQueries, a.queries)});
     }
   });

@@ -259,8 +259,8 @@ class TextJobs::Job : public std::enable_shared_from_this<Job>, Immovable {
     client().require_room(whole);
   }
 
-  static const at::Tensor& rows_of_output(const std::string& name, const at::Tensor& tensor,
-                                          const Part& part) {
+  static at::Tensor rows_of_output(const std::string& name, const at::Tensor& tensor,
+                                   const Part& part) {
     if (tensor.dim() == 0 || std::cmp_not_equal(tensor.size(0), part.count))
       throw StatusError(Status::ModelFailed, "The output ", quote(name),
                         " has no row for each text.");
