@@ -48,7 +48,8 @@ def tensor(side, name, dims="[4]", more=""):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    put(mlp(0), folder / "mlp.pt2")
+    # No other model has these weights, so all their bytes count as its own.
+    put(mlp(7), folder / "mlp.pt2")
     put(mlp(1), folder / "pinned.pt2")
     put(Scaled(), folder / "scaled.pt2", (torch.ones(2, 4), torch.tensor(2.0)), None)
     torch.jit.script(Flexible()).save(folder / "flexible.pt")
@@ -220,7 +221,7 @@ def test_a_raw_request_gets_its_shape_from_its_length(server):
     status, answer = server.ask("/v2/models/mlp/infer", x.numpy().tobytes(), raw)
     assert status == 200
     np.testing.assert_allclose(
-        np.frombuffer(answer[-36:], np.float32), mlp(0)(x).detach().flatten(), atol=1e-6
+        np.frombuffer(answer[-36:], np.float32), mlp(7)(x).detach().flatten(), atol=1e-6
     )
     assert (
         "do not make one FP32 [-1, 4]"
@@ -236,7 +237,7 @@ def test_compressed_requests_stay_within_the_limit(server):
             found = client.infer("mlp", [given], request_compression_algorithm=way).as_numpy(
                 "output"
             )
-            np.testing.assert_allclose(found, mlp(0)(ROW).detach(), atol=1e-6)
+            np.testing.assert_allclose(found, mlp(7)(ROW).detach(), atol=1e-6)
     text = json.dumps(body_of(input=ROW)).encode()
     bodies = [
         gzip.compress(text[:9]) + gzip.compress(text[9:]),
@@ -266,7 +267,7 @@ def test_load_only_warms_and_unload_spares_pins(server):
         for name in "mlp", "pinned":
             client.unload_model(name)
         assert resident() == {"pinned"}
-        assert_gives(server, "mlp", mlp(0))
+        assert_gives(server, "mlp", mlp(7))
         for more in {"config": "{}"}, {"config": "{}", "files": {"file:1/model.pt": bytes(5000)}}:
             with pytest.raises(InferenceServerException, match="only what is in its folder"):
                 client.load_model("mlp", **more)
