@@ -3,24 +3,16 @@
 import os
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
-import processes
 import pytest
+from installed import BUILD, ROOT, run, skip_under_sanitizers
 
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("TORCHRIG_BUILD_DIR", ROOT / "build"))
 # These compile the library anew, and take minutes each.
 slow = pytest.mark.skipif(
     not os.environ.get("TORCHRIG_SLOW_TESTS"), reason="set TORCHRIG_SLOW_TESTS=1"
 )
-pytestmark = pytest.mark.skipif(BUILD.name.startswith("build-"), reason="a sanitizer's build")
-
-
-def run(*words, cwd=None, **variables):
-    command = ["env", "-u", "LD_LIBRARY_PATH", *words]
-    return processes.run(command, variables, timeout=1400, cwd=cwd).out
+pytestmark = skip_under_sanitizers
 
 
 def assert_trains(folder, tool, *options, **variables):
@@ -40,15 +32,6 @@ def assert_trains(folder, tool, *options, **variables):
     assert "trained on 2 ranks" in run(
         tool, "run", "-n", 2, "--", folder / "build" / "quickstart", cwd=folder
     )
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("archive")
-    run("cpack", "-B", folder, cwd=BUILD)
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        archive.extractall(folder / "unpacked elsewhere", filter="tar")
-    return next((folder / "unpacked elsewhere").iterdir())
 
 
 def test_find_package_on_an_unpacked_archive(tmp_path, prefix):
@@ -76,6 +59,12 @@ def test_the_code_in_the_docs_is_code_that_is_compiled():
     def squeezed(text):
         return " ".join(text.split())
 
+    def blocks_to_find(page):
+        """test_walkthroughs.py compiles the blocks of its pages that name their file."""
+        blocks = re.findall(r"```cpp\n(.*?)```", page.read_text(), re.S)
+        is_walkthrough = page.stem in ("train", "torchscript")
+        return [b for b in blocks if not (is_walkthrough and re.match(r"// \w+\.cpp\n", b))]
+
     sources = [
         *ROOT.glob("examples/**/*.cpp"),
         *ROOT.glob("examples/**/*.h"),
@@ -83,7 +72,7 @@ def test_the_code_in_the_docs_is_code_that_is_compiled():
     ]
     compiled = [squeezed(path.read_text()) for path in sources]
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    blocks = [b for page in pages for b in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.S)]
+    blocks = [b for page in pages for b in blocks_to_find(page)]
     assert blocks
     assert [b for b in blocks if not any(squeezed(b) in source for source in compiled)] == []
 
