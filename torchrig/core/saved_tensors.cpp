@@ -11,10 +11,25 @@ namespace {
 thread_local const SavedTensorScope::Make* innermost_hook_maker = nullptr;
 std::atomic<SavedTensorHooks (*)(SavedTensorHooks)> hook_wrapper = nullptr;
 
+// The parameters of execute() differ between versions of LibTorch.
+template <typename Execute>
+class ForwardingEngine;
+template <typename... Args>
+class ForwardingEngine<torch::autograd::variable_list (torch::autograd::Engine::*)(Args...)>
+    : public torch::autograd::Engine {
+ public:
+  torch::autograd::variable_list execute(Args... args) override {
+    return real_.load()->execute(args...);
+  }
+
+ protected:
+  std::atomic<Engine*> real_ = nullptr;
+};
+
 // Autograd asks the default engine for the hooks of each tensor that it saves, and only Python's
 // engine ever has any. From the first use of this file on, this is the default engine. It answers
 // that one question, and passes all else to the engine that it replaced.
-class HookingEngine : public torch::autograd::Engine {
+class HookingEngine : public ForwardingEngine<decltype(&torch::autograd::Engine::execute)> {
  public:
   static void install() {
     static std::mutex mutex;
@@ -30,13 +45,6 @@ class HookingEngine : public torch::autograd::Engine {
                                                  : real_.load()->get_default_saved_variable_hooks();
     const auto wrap = hook_wrapper.load();
     return wrap != nullptr ? wrap(std::move(hooks)) : std::move(hooks);
-  }
-
-  torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
-                                         const torch::autograd::variable_list& inputs,
-                                         bool keep_graph, bool create_graph, bool accumulate_grad,
-                                         const torch::autograd::edge_list& outputs) override {
-    return real_.load()->execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
   }
 
   std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
@@ -56,8 +64,6 @@ class HookingEngine : public torch::autograd::Engine {
     static auto* engine = new HookingEngine;
     return *engine;
   }
-
-  std::atomic<Engine*> real_ = nullptr;
 };
 
 }  // namespace

@@ -41,8 +41,8 @@ class LayerFusion {
     // The transposes and the dequantization before it are left to the kernel.
     bool is_transposed = linear->is_transposed;
     const Operand* weight = linear->weight;
-    for (const Node* reader = &node; const Node* source = graph_.private_producer(*weight, *reader);
-         reader = source) {
+    const Node* reader = &node;
+    while (const Node* source = graph_.private_producer(*weight, *reader)) {
       if (is_transpose(*source)) {
         is_transposed = !is_transposed;
       } else if (source->calls("torchrig::dequantize_blocks") && !is_transposed) {
@@ -52,6 +52,7 @@ class LayerFusion {
       }
       group_.push_back(source);
       weight = source->operands.data();
+      reader = source;
     }
     set("weight", *weight);
     set("is_transposed", is_transposed);

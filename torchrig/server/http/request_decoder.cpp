@@ -150,7 +150,10 @@ class DataReader : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, DataRe
     rapidjson::Reader().Parse<kJsonFlags | rapidjson::kParseStopWhenDoneFlag>(stream, *this);
   }
 
-  bool Default() { reject("something that is no number"); }
+  bool Default() {
+    reject("something that is no number");
+    return false;
+  }
   bool Bool(bool value) {
     return put(
         std::is_same_v<Element, bool> ? std::optional(static_cast<Element>(value)) : std::nullopt,

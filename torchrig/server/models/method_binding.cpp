@@ -212,8 +212,8 @@ class MethodBinder {
   }
 
   void choose_batching(ServedMethod& method) const {
-    const std::optional<int64_t> wanted =
-        facts_.is_main || description_.max_batch == 1 ? description_.max_batch : std::nullopt;
+    std::optional<int64_t> wanted = description_.max_batch;
+    if (!facts_.is_main && wanted != 1) wanted.reset();
     require_servable({method.binding.client_inputs(), method.outputs, wanted.value_or(1)});
     method.max_batch =
         std::min(wanted.value_or(description_.max_batch_size > 0 ? description_.max_batch_size
