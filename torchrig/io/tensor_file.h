@@ -92,7 +92,7 @@ void save_tensors(const NamedTensors& tensors, const std::filesystem::path& path
 
 /// Python's torch.load and torch.save, for nests of dicts, lists, tuples, tensors, numbers and
 /// text. Sizes, sets, bytes, dtypes and NumPy's values are read as the nearest of these, and other
-/// Python objects as None, with a warning.
+/// Python objects as opaque capsules, with a warning.
 c10::IValue load_object(const std::filesystem::path& path);
 void save_object(const c10::IValue& value, const std::filesystem::path& path);
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <boost/beast/core/detail/base64.hpp>
-
+#include "torchrig/core/base64.h"
 #include "torchrig/core/text.h"
 
 namespace torchrig::detail {
@@ -9,14 +8,12 @@ namespace torchrig::detail {
 /// Whether the header Authorization has the token. A browser gives it as the password of Basic
 /// authentication, and then adds it to requests that other sites cause, so that form only reads.
 inline bool is_authorized(std::string_view header, const std::string& token, bool only_reads) {
-  namespace base64 = boost::beast::detail::base64;
   const size_t space = header.find(' ');
   if (space == std::string_view::npos) return false;
   const std::string scheme = lower_case(std::string(header.substr(0, space)));
   std::string given(header.substr(space + 1));
   if (scheme == "basic" && only_reads) {
-    std::string plain(given.size(), '\0');
-    plain.resize(base64::decode(plain.data(), given.data(), given.size()).first);
+    const std::string plain = from_base64(given).value_or("");
     given = plain.substr(plain.find(':') + 1);
   } else if (scheme != "bearer") {
     return false;
