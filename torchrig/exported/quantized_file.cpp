@@ -151,6 +151,17 @@ class QuantizedWriter {
   std::map<std::string, std::string> texts_;
 };
 
+// Without these, the server would not take the new folder as it takes the old one.
+void copy_descriptions(const std::filesystem::path& from, const std::filesystem::path& to) {
+  for (const char* name : {"config.json", "config.pbtxt", "tokenizer.json", "model.json"}) {
+    if (!std::filesystem::exists(from / name)) continue;
+    const InputFile original(from / name);
+    AtomicFile copy(to / name);
+    copy.write(original.read(0, original.size()));
+    copy.commit();
+  }
+}
+
 }  // namespace
 
 QuantizationReport quantize_programs(const std::filesystem::path& from,
@@ -172,6 +183,8 @@ QuantizationReport quantize_programs(const std::filesystem::path& from,
   QuantizationReport report;
   write_files_like(programs, is_folder, to, [&](auto some, AtomicFile& file) {
     QuantizedWriter(dtype, chosen, report).write(some, file);
+    // Before the programs appear, at which a server would load the folder.
+    if (is_folder && &some.back() == &programs.back()) copy_descriptions(from, to);
   });
   return report;
 }
