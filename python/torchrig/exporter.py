@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.export import ShapesCollection
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchrig import archive
 from torchrig.checking import Check, has_room_for
@@ -212,6 +213,11 @@ class _Recorder:
                 if attempt is not attempts[-1]:
                     continue
                 cure = ' To go without that mode, give modes=["eval"].' if mode == "train" else ""
+                if isinstance(error, GuardOnDataDependentSymNode):
+                    cure = (
+                        " Its Python code depends on a tensor's values, as in `if x.sum() > 0`."
+                        f" Use torch.cond, torch.where or torch.while_loop there.{cure}"
+                    )
                 raise ExportError(f"PyTorch cannot trace {what}.{cure}\n{error}") from error
             if has_room_for(trace.program, example):
                 break

@@ -368,7 +368,7 @@ def with_backward_hook():
     [
         (lambda: Net(hooked), "hook .*neg on an activation"),
         (with_backward_hook, "'fc' has a backward hook"),
-        (lambda: Net(lambda net, x: x * 2 if x.sum() > 0 else x), "cannot trace"),
+        (lambda: Net(lambda net, x: x * 2 if x.sum() > 0 else x), "cannot trace.*Use torch.cond"),
         (lambda: Net(lambda net, x: x * 2 if x.shape[0] == 1 else x), r"shapes \[\[1, 4\]\]"),
         (lambda: Net(counting), "in buffers"),
         (lambda: Net(assigning), "other values in total"),

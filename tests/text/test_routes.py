@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 
 import numpy as np
 import openai
@@ -9,6 +10,7 @@ import pytest
 import torch
 import tritonclient.http as triton
 from adapters import publish
+from processes import run
 from serving import Served, body_of, mlp, output_in, put
 from text_models import LABELS, MAX_LENGTH, PROMPTS, TEXTS, WIDTH, byte_level, wordpiece
 from text_routes import (
@@ -302,3 +304,15 @@ def test_a_request_is_counted_once_however_many_parts_it_has(server, folder):
     assert server.metric("requests_total", model="counted", code="200") == 1
     assert server.metric("requests_total", model="counted", code="400") == 1
     assert server.metric("requests_total", model="counted") == 2
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("embedder", "embedding"), ("reranker", "relevance_score"), ("classifier", "label")],
+)
+def test_the_curl_line_that_the_server_prints_sends_text(tmp_path, kind, key):
+    copy_model(kind, tmp_path / kind)
+    with Served(tmp_path) as server:
+        (command,) = server.wait_for("(?m)^curl .*/v1/.*")
+        assert f'"{key}":' in run(["sh", "-c", command], {"no_proxy": "*"}).out

@@ -5,6 +5,7 @@
 #include "torchrig/server/http/inference_bodies.h"
 #include "torchrig/server/http/report.h"
 #include "torchrig/server/http/routes.h"
+#include "torchrig/server/scheduling/text_model.h"
 
 namespace torchrig::detail {
 namespace {
@@ -15,12 +16,25 @@ std::string shell_word(const std::string& text) {
   return word + '\'';
 }
 
+std::string curl_line(const std::string& url, const Json& body, bool has_token) {
+  return concat("curl ", url, has_token ? R"( -H "Authorization: Bearer $TORCHRIG_TOKEN")" : "",
+                " -d ", shell_word(body.dump(-1, ' ', true, Json::error_handler_t::replace)));
+}
+
 }  // namespace
 
 std::string curl_command(const std::string& url, const std::string& name, const ServedModel& model,
                          const ServedMethod& method, bool has_token) {
   constexpr int64_t kMostValues = 256;
   const Binding& binding = method.binding;
+  if (model.text && model.text->task != TextTask::Generate && method.name == model.main_method) {
+    if (model.text->task == TextTask::Rerank)
+      return curl_line(url + "/v1/rerank",
+                       {{"model", name}, {"query", "Hello"}, {"documents", {"Hi"}}}, has_token);
+    return curl_line(
+        url + (model.text->task == TextTask::Embed ? "/v1/embeddings" : "/v1/classify"),
+        {{"model", name}, {"input", "Hello"}}, has_token);
+  }
 
   // A free size may have a least value, or have to be even.
   for (int64_t free = 1; free <= 16 && binding.has_types() && method.problem.empty(); ++free) {
@@ -48,9 +62,7 @@ std::string curl_command(const std::string& url, const std::string& name, const 
     } catch (const StatusError&) {
       continue;
     }
-    return concat("curl ", url, "/v2/models/", percent_encoded(name), "/infer",
-                  has_token ? R"( -H "Authorization: Bearer $TORCHRIG_TOKEN")" : "", " -d ",
-                  shell_word(body.dump(-1, ' ', true, Json::error_handler_t::replace)));
+    return curl_line(concat(url, "/v2/models/", percent_encoded(name), "/infer"), body, has_token);
   }
   return {};
 }
