@@ -2,8 +2,7 @@
 
 #include <mutex>
 
-#include <ATen/DeviceAccelerator.h>
-
+#include "torchrig/core/accelerator.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
 
@@ -27,9 +26,14 @@ std::shared_ptr<Team> existing_world() {
 
 }  // namespace
 
-std::shared_ptr<Team> open_world(const WorldOptions& options) {
-  if (auto world = existing_world()) return world;
-  const auto job = std::make_shared<Job>(options);
+std::shared_ptr<Team> open_world(const WorldOptions& options,
+                                 const std::optional<LaunchInfo>& place) {
+  if (auto world = existing_world()) {
+    if (place)
+      fail("This process is in a world already. Free that world, and all that uses it, first.");
+    return world;
+  }
+  const auto job = std::make_shared<Job>(place ? *place : read_launch_info(), options);
   RendezvousInfo rendezvous =
       job->launch.size > 1 ? run_rendezvous(job->launch, job->timeout) : RendezvousInfo{0, {0}};
   job->take_place(rendezvous.hosts, options);
@@ -43,7 +47,7 @@ std::shared_ptr<Team> team_or_world(const std::optional<Communicator>& chosen, c
   auto team = chosen ? chosen->detail_team() : existing_world();
   if (!team && read_launch_info().size > 1) {
     fail(caller, " needs a World, since this process is one of several ranks. ",
-         "Put `rig::World world;` at the start of main().");
+         "Put `rig::World world;` at the start of main(), or in C call torchrig_world_create().");
   }
   return team && team->size() > 1 ? team : nullptr;
 }
@@ -59,7 +63,7 @@ at::Device current_device() {
 
 bool works_on_cpu() {
   const auto world = existing_world();
-  return world ? world->job().device.is_cpu() : at::accelerator::deviceCount() == 0;
+  return world ? world->job().device.is_cpu() : accelerator_count() == 0;
 }
 
 }  // namespace torchrig::detail

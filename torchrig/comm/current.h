@@ -3,14 +3,17 @@
 #include <memory>
 #include <optional>
 
+#include "torchrig/comm/launch_info.h"
 #include "torchrig/comm/team.h"
 
 // The one thing that is looked up and not passed: the world, as the default for calls that were
 // given no communicator. Any thread may call these.
 namespace torchrig::detail {
 
-/// The world of this process, which is made if there is none.
-std::shared_ptr<Team> open_world(const WorldOptions& options);
+/// The world of this process, which is made if there is none. A `place` stands for the launcher's
+/// variables, and needs that there is none.
+std::shared_ptr<Team> open_world(const WorldOptions& options,
+                                 const std::optional<LaunchInfo>& place = {});
 
 /// The chosen team, or else the world. Null if that has one rank, or if there is no World in a job
 /// of one. Throws, naming the `caller`, if there is none in a job of several.

@@ -3,6 +3,7 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "torchrig/comm/transports/c10d_backends.h"
+#include "torchrig/core/accelerator.h"
 #include "torchrig/core/environment.h"
 #include "torchrig/core/text.h"
 #include "torchrig/core/warnings.h"
@@ -12,8 +13,7 @@ namespace {
 
 at::Device pick_device(const LaunchInfo& info, int local_rank, const WorldOptions& options) {
   const auto accelerator = at::accelerator::getAccelerator();
-  const int count =
-      options.device_type != at::kCPU && accelerator ? at::accelerator::deviceCount() : 0;
+  const int count = options.device_type != at::kCPU && accelerator ? accelerator_count() : 0;
   const bool usable =
       count > 0 && (info.size == 1 || (accelerator && has_device_backend(*accelerator)));
   if (options.device_type && options.device_type != (usable ? accelerator : at::kCPU)) {
@@ -49,8 +49,8 @@ bool wants_shared_memory(const WorldOptions& options) {
 
 }  // namespace
 
-Job::Job(const WorldOptions& options)
-    : launch(read_launch_info()), tuning({options.keep_freed_memory, options.fast_kernels}) {
+Job::Job(LaunchInfo place, const WorldOptions& options)
+    : launch(std::move(place)), tuning({options.keep_freed_memory, options.fast_kernels}) {
   set_process_rank(launch.rank);
   if (launch.size == 1) return;
   shared_memory = wants_shared_memory(options);

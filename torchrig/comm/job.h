@@ -12,7 +12,7 @@ namespace torchrig::detail {
 /// it, and it never changes once the world is made, so any thread may read it.
 struct Job : Immovable {
   /// Also tunes the CPU.
-  explicit Job(const WorldOptions& options);
+  Job(LaunchInfo place, const WorldOptions& options);
 
   /// Settles `local_rank` and `device`, by each rank's host, and makes that the current device.
   void take_place(const std::vector<std::string>& hosts, const WorldOptions& options);

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 
+#include <c10/util/Synchronized.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -13,6 +14,16 @@
 
 namespace torchrig::detail {
 namespace {
+
+c10::Synchronized<std::map<int, Descriptor>>& reserved_listeners() {
+  static auto& listeners = *new c10::Synchronized<std::map<int, Descriptor>>;
+  return listeners;
+}
+
+Descriptor listener_for(const LaunchInfo& info) {
+  auto reserved = reserved_listeners().withLock([&](auto& all) { return all.extract(info.port); });
+  return reserved ? std::move(reserved.mapped()) : listen_for_ranks(info.address, info.port);
+}
 
 // One rank's part in the start of a job. It runs on a thread that can be abandoned.
 //
@@ -29,7 +40,8 @@ class Rendezvous {
     const std::string prefix = info_.rank == 0 ? random_word() : ask_for_prefix();
     store_ = c10::make_intrusive<c10d::PrefixStore>("torchrig/" + prefix, root_);
     if (store_->add(concat("claim/", info_.rank), 1) > 1) {
-      fail_everywhere(concat("Two processes have RANK=", info_.rank, ". Give each its own."));
+      fail_everywhere(Error::Kind::Usage,
+                      concat("Two processes have RANK=", info_.rank, ". Give each its own."));
     }
     point.store = store_;
     const std::string& rank_zero = is_loopback(info_.address) ? info_.address : point.address;
@@ -82,7 +94,7 @@ class Rendezvous {
     RendezvousPoint& point = points[{info_.address, info_.port}];
     if (point.store) return point;
     const bool serves = info_.rank == 0 && !info_.launcher_hosts_store;
-    Descriptor listener = serves ? listen_for_ranks(info_.address, info_.port) : Descriptor();
+    Descriptor listener = serves ? listener_for(info_) : Descriptor();
     // TCPStore's own retries are slow, and print a backtrace each. A cluster may name a host only
     // once it has started, so a name that does not resolve is tried again too.
     Reach reach;
@@ -90,8 +102,9 @@ class Rendezvous {
                 .problem.empty()) {
       const std::string target = concat("rank 0 at ", info_.address, ':', info_.port);
       if (!pause(concat(target, " (", reach.problem, ')'))) {
-        fail("Rank ", info_.rank, " could not reach ", target, waited(), " (", reach.problem,
-             "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
+        fail_as(Error::Kind::Communication, "Rank ", info_.rank, " could not reach ", target,
+                waited(), " (", reach.problem,
+                "). Check that rank 0 has started, and MASTER_ADDR and MASTER_PORT.");
       }
     }
     point = {open_store(reach.numeric_address, info_.port, std::move(listener), timeout_),
@@ -107,8 +120,8 @@ class Rendezvous {
     while (!root_->check({"torchrig/answer/" + word})) {
       root_->set(hello(info_.rank), word);
       if (!pause("rank 0 to admit it")) {
-        fail("Rank 0 did not admit rank ", info_.rank, waited(),
-             ". Check that it has started, and that WORLD_SIZE is the same on all ranks.");
+        fail_as(Error::Kind::Communication, "Rank 0 did not admit rank ", info_.rank, waited(),
+                ". Check that it has started, and that WORLD_SIZE is the same on all ranks.");
       }
     }
     return root_->get_to_str("torchrig/answer/" + word);
@@ -117,7 +130,8 @@ class Rendezvous {
   std::vector<std::string> wait_for_cards(const std::string& prefix) {
     std::vector<std::string> cards(info_.size);
     while (true) {
-      if (store_->check({"error"})) fail(store_->get_to_str("error"));
+      if (store_->check({"error"}))
+        fail_as(Error::Kind::Communication, store_->get_to_str("error"));
       std::vector<int> missing;
       for (int rank = 0; rank < info_.size; ++rank) {
         if (info_.rank == 0 && root_->check({hello(rank)})) {
@@ -127,7 +141,8 @@ class Rendezvous {
       }
       if (missing.empty()) return cards;
       if (!pause(name_ranks(missing))) {
-        fail_everywhere(concat("The job of ", info_.size,
+        fail_everywhere(Error::Kind::Communication,
+                        concat("The job of ", info_.size,
                                " ranks did not start: ", name_ranks(missing), " did not join",
                                waited(), ". Check that all ranks start, or raise TORCHRIG_TIMEOUT.",
                                is_loopback(info_.address)
@@ -141,17 +156,18 @@ class Rendezvous {
     if (!store_->check({card(rank)})) return false;
     text = store_->get_to_str(card(rank));
     if (const int size = std::stoi(text); size != info_.size) {
-      fail_everywhere(concat("WORLD_SIZE is ", info_.size, " on rank ", info_.rank, ", but ", size,
+      fail_everywhere(Error::Kind::Usage,
+                      concat("WORLD_SIZE is ", info_.size, " on rank ", info_.rank, ", but ", size,
                              " on rank ", rank, ". Make it the same everywhere."));
     }
     return true;
   }
 
-  [[noreturn]] void fail_everywhere(const std::string& message) {
+  [[noreturn]] void fail_everywhere(Error::Kind kind, const std::string& message) {
     store_->set("error", message);
     // The others must read it before the store goes down with rank 0.
     if (info_.rank == 0) std::this_thread::sleep_for(std::chrono::milliseconds(500));
-    fail(message);
+    fail_as(kind, message);
   }
 
   LaunchInfo info_;
@@ -165,6 +181,13 @@ class Rendezvous {
 
 }  // namespace
 
+int reserve_port(const std::string& address) {
+  Descriptor listener = listen_for_ranks(address, 0);
+  const int port = port_of(listener);
+  reserved_listeners().withLock([&](auto& all) { all.emplace(port, std::move(listener)); });
+  return port;
+}
+
 RendezvousInfo run_rendezvous(const LaunchInfo& info, std::chrono::milliseconds timeout) {
   auto rendezvous = start_abandonable([info, timeout] { return Rendezvous(info, timeout).run(); });
   std::string why = "no answer";
@@ -175,8 +198,9 @@ RendezvousInfo run_rendezvous(const LaunchInfo& info, std::chrono::milliseconds 
   } catch (const c10::Error& error) {
     why = reason(error);
   }
-  fail("Rank ", info.rank, " failed to join the job at ", info.address, ':', info.port, " (", why,
-       "). Rank 0 has ended or is stopped, or another program uses that MASTER_PORT.");
+  fail_as(Error::Kind::Communication, "Rank ", info.rank, " failed to join the job at ",
+          info.address, ':', info.port, " (", why,
+          "). Rank 0 has ended or is stopped, or another program uses that MASTER_PORT.");
 }
 
 StorePtr open_store(const std::string& address, int port, Descriptor listener,

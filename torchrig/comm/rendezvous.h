@@ -31,6 +31,10 @@ struct RendezvousInfo {
   RendezvousPoint point = {};
 };
 
+/// Listens on a free port, which it returns, until this process starts a job there as rank 0. So
+/// the port can be sent to the other ranks, and no other program takes it meanwhile.
+int reserve_port(const std::string& address);
+
 /// Waits for all ranks of the job. Throws at the time-out with those that are missing.
 RendezvousInfo run_rendezvous(const LaunchInfo& info, std::chrono::milliseconds timeout);
 

@@ -7,6 +7,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/DeviceAccelerator.h>
 
+#include "torchrig/core/accelerator.h"
 #include "torchrig/core/private_random.h"
 #include "torchrig/core/tensors.h"
 #include "torchrig/core/text.h"
@@ -44,7 +45,7 @@ void set_c_rand(const at::Tensor& table) {
 std::vector<at::Generator> detail::default_generators() {
   std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator()};
   if (const auto type = at::accelerator::getAccelerator()) {
-    for (at::DeviceIndex i = 0; i < at::accelerator::deviceCount(); ++i) {
+    for (at::DeviceIndex i = 0; i < detail::accelerator_count(); ++i) {
       generators.push_back(at::globalContext().defaultGenerator({*type, i}));
     }
   }
