@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # ./dev gpu-check libraries fills this.
-LIBRARIES = ROOT / ".dev" / "libraries" / "usr"
+LIBRARIES = ROOT / ".dev" / "libraries"
 TARGETS = [
     "torchrig_cli",
     "unit_tests",
@@ -52,9 +52,7 @@ def make_stages(args: argparse.Namespace, cores: int) -> dict[str, Stage]:
     configure += ["-DTORCHRIG_BUILD_TESTS=ON", "-DTORCHRIG_BUILD_EXAMPLES=OFF"]
     configure += ["-DFETCHCONTENT_FULLY_DISCONNECTED=ON", "--log-level=WARNING"]
     if LIBRARIES.is_dir():
-        configure += [f"-DCMAKE_INCLUDE_PATH={LIBRARIES / 'include'}"]
-        configure += [f"-DZLIB_LIBRARY={LIBRARIES / 'libz.a'}"]
-        configure += [f"-DCMAKE_LIBRARY_PATH={LIBRARIES}"]
+        configure += [f"-DCMAKE_PREFIX_PATH={LIBRARIES}"]
         configure += [f"-DFETCHCONTENT_SOURCE_DIR_GTEST={LIBRARIES / 'src' / 'googletest'}"]
     # A compiler takes up to 3 GiB for one of our units.
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
