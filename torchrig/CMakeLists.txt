@@ -19,7 +19,8 @@ endfunction()
 # What runs in each step of training, and the loop of the checksums.
 torchrig_rooms(torchrig_steps)
 torchrig_unit(torchrig_steps core
-  core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/debug.cpp core/environment.cpp
+  core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/cuda_module.cpp core/debug.cpp
+  core/environment.cpp core/libtorch_version.cpp
   core/frozen.cpp core/gradients.cpp core/intercept.cpp core/node_scopes.cpp core/ownership.cpp
   core/private_random.cpp core/random.cpp core/saved_tensors.cpp core/share.cpp core/sparse.cpp
   core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/unset.cpp
@@ -43,6 +44,9 @@ torchrig_unit(torchrig_steps parallel
   optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp
   optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp
   optim/schedules.cpp optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
+
+target_compile_definitions(torchrig_steps PRIVATE TORCHRIG_LIBDIR="${CMAKE_INSTALL_LIBDIR}")
+target_link_libraries(torchrig_steps PRIVATE ${CMAKE_DL_LIBS})
 
 # The rest of training, whose time goes into LibTorch, the disk and the rooms above.
 torchrig_rooms(torchrig_runs)
@@ -160,13 +164,6 @@ if(NOT TORCHRIG_GLOO_INCLUDE_DIR)
     COMPILE_OPTIONS -isystem ${CMAKE_CURRENT_SOURCE_DIR}/comm/transports/gloo_declarations)
 endif()
 
-if(TARGET torch_cuda)
-  # A wheel brings its own NCCL, whose header must be the one that LibTorch was built with.
-  find_path(TORCHRIG_NCCL_INCLUDE_DIR nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include REQUIRED)
-  target_include_directories(torchrig_steps SYSTEM PRIVATE ${TORCHRIG_NCCL_INCLUDE_DIR})
-  target_compile_definitions(torchrig_reading PRIVATE TORCHRIG_WITH_CUDA)
-endif()
-
 # All that the demo needs, and all that there is.
 add_library(torchrig_training INTERFACE)
 target_link_libraries(torchrig_training INTERFACE
@@ -181,8 +178,12 @@ add_library(torchrig::torchrig ALIAS torchrig)
 target_compile_features(torchrig PUBLIC cxx_std_20)
 target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_steps torchrig_runs torchrig_serving torchrig_reading)
 target_link_options(torchrig PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-set_target_properties(torchrig PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+set_target_properties(torchrig PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# A wheel cannot hold the links between a library's names.
+if(NOT TORCHRIG_WHEEL)
+  set_target_properties(torchrig PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+endif()
 
 # The public headers are torchrig.h and those that it includes. The others are not installed.
 function(torchrig_collect_headers header)

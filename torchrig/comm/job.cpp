@@ -22,11 +22,9 @@ at::Device pick_device(const LaunchInfo& info, int local_rank, const WorldOption
          "devices.");
   }
   if (!usable && count > 0) {
-    fail(
-        "This host has GPUs, but several ranks on them need NCCL. Build torchrig with the CUDA "
-        "toolkit installed. To train on the CPU, set WorldOptions::device_type to that, or hide "
-        "the "
-        "GPUs with CUDA_VISIBLE_DEVICES.");
+    fail("This host has GPUs, but several ranks on them need NCCL. ", cuda_module_problem(),
+         " To train on the CPU, set WorldOptions::device_type to that, or hide the GPUs with "
+         "CUDA_VISIBLE_DEVICES.");
   }
   if (!usable || !accelerator) return at::kCPU;
   // Ranks that only seem to have their own, and share one, are refused when they connect.

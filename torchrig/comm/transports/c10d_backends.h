@@ -7,6 +7,8 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "torchrig/core/cuda_module.h"
+
 namespace torchrig::detail {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
@@ -24,6 +26,10 @@ struct BackendSpec {
 
 /// Listens on `own_address`, or on the interfaces in GLOO_SOCKET_IFNAME. Collective.
 BackendPtr make_gloo(const BackendSpec& spec);
+
+/// See Note [The CUDA module].
+TORCHRIG_CUDA_ENTRY void torchrig_make_nccl(const BackendSpec& spec, at::Device device,
+                                            BackendPtr& made);
 
 /// For CUDA, whether LibTorch and this build have NCCL.
 bool has_device_backend(at::DeviceType type);

@@ -1,13 +1,3 @@
-#ifdef USE_C10D_NCCL
-// LibTorch 2.16 has only its second implementation of NCCL's backend.
-#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#else
-#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
-#define TORCHRIG_SECOND_NCCL
-#endif
-#endif
-
 #include "torchrig/comm/transports/c10d_backends.h"
 #include "torchrig/core/text.h"
 
@@ -16,29 +6,14 @@ namespace {
 
 BackendPtr (*make_private_use_backend)(const BackendSpec&, at::Device) = nullptr;
 
-#ifdef USE_C10D_NCCL
-
-BackendPtr make_nccl(const BackendSpec& spec, [[maybe_unused]] at::Device device) {
-#ifdef TORCHRIG_SECOND_NCCL
-  using Nccl = c10d::nccl2::ProcessGroupNCCL;
-#else
-  using Nccl = c10d::ProcessGroupNCCL;
-#endif
-  const auto options = Nccl::Options::create();
-  options->timeout = spec.timeout;
-  BackendPtr backend = c10::make_intrusive<Nccl>(spec.store, spec.rank, spec.size, options);
-#ifdef TORCHRIG_SECOND_NCCL
-  backend->setBoundDeviceId(device);
-#endif
-  return backend;
+BackendPtr make_nccl(const BackendSpec& spec, at::Device device) {
+  BackendPtr made;
+  TORCHRIG_FIND_CUDA_ENTRY(torchrig_make_nccl)(spec, device, made);
+  return made;
 }
 
-#endif
-
-auto maker_for([[maybe_unused]] at::DeviceType type) {
-#ifdef USE_C10D_NCCL
-  if (type == at::kCUDA) return &make_nccl;
-#endif
+auto maker_for(at::DeviceType type) {
+  if (type == at::kCUDA && cuda_module_problem().empty()) return &make_nccl;
   return type == at::kPrivateUse1 ? make_private_use_backend : nullptr;
 }
 

@@ -2,25 +2,18 @@
 
 #include <fcntl.h>
 
-#ifdef TORCHRIG_WITH_CUDA
-#include <ATen/Context.h>
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGuard.h>
-#endif
-
 namespace torchrig::detail {
 
 ArenaHandle share_arena(const Arena& arena, at::Device device) {
   ArenaHandle handle{device, arena.capacity()};
-#ifdef TORCHRIG_WITH_CUDA
   if (device.is_cuda()) {
-    const c10::cuda::CUDAGuard guard(device);
-    const auto shared = c10::cuda::CUDACachingAllocator::shareIpcHandle(arena.address(0));
-    handle.ipc_handle = shared.handle;
-    handle.offset = shared.offset;
+    const auto share = TORCHRIG_FIND_CUDA_ENTRY(torchrig_share_cuda_memory);
+    if (share == nullptr)
+      fail("Cannot share a GPU's memory with workers. ", cuda_module_problem(),
+           " Or use --workers 0.");
+    share(arena.address(0), handle);
     return handle;
   }
-#endif
   if (!device.is_cpu())
     fail("This build cannot share the memory of ", device, " with workers. Use --workers 0.");
   handle.file = Descriptor(
@@ -32,15 +25,13 @@ ArenaHandle share_arena(const Arena& arena, at::Device device) {
 }
 
 std::shared_ptr<std::byte> open_arena(const ArenaHandle& handle) {
-#ifdef TORCHRIG_WITH_CUDA
   if (handle.device.is_cuda()) {
-    at::globalContext().lazyInitDevice(at::kCUDA);
-    const c10::cuda::CUDAGuard guard(handle.device);
-    const std::shared_ptr<void> allocation =
-        c10::cuda::CUDACachingAllocator::getIpcDevPtr(handle.ipc_handle);
-    return {allocation, static_cast<std::byte*>(allocation.get()) + handle.offset};
+    const auto open = TORCHRIG_FIND_CUDA_ENTRY(torchrig_open_cuda_memory);
+    if (open == nullptr) fail(cuda_module_problem());
+    std::shared_ptr<std::byte> first;
+    open(handle, first);
+    return first;
   }
-#endif
   const auto mapping =
       std::make_shared<Mapping>(handle.bytes, MAP_SHARED, handle.file.get(), PROT_READ);
   ::madvise(mapping->data(), mapping->size(), MADV_HUGEPAGE);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "torchrig/core/cuda_module.h"
 #include "torchrig/pool/arena.h"
 
 // The front's arena in a worker: on the CPU through a mapping that can only be read, and on a GPU
@@ -20,5 +21,10 @@ ArenaHandle share_arena(const Arena& arena, at::Device device);
 
 /// Its first byte. It stays open while the result lives.
 std::shared_ptr<std::byte> open_arena(const ArenaHandle& handle);
+
+/// The same two on a GPU. See Note [The CUDA module].
+TORCHRIG_CUDA_ENTRY void torchrig_share_cuda_memory(void* first, ArenaHandle& handle);
+TORCHRIG_CUDA_ENTRY void torchrig_open_cuda_memory(const ArenaHandle& handle,
+                                                   std::shared_ptr<std::byte>& first);
 
 }  // namespace torchrig::detail
