@@ -1,11 +1,15 @@
 cmake_minimum_required(VERSION 3.24)
-project(torchrig VERSION 0.4.0 LANGUAGES C CXX
+file(STRINGS python/torchrig/__init__.py version REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/torchrig/__init__.py)
+project(torchrig VERSION ${version} LANGUAGES C CXX
   DESCRIPTION "Training and serving rigging for LibTorch")
 
 option(TORCHRIG_BUILD_CLI "Build the torchrig command" ON)
 option(TORCHRIG_BUILD_SERVER "Build rig::Server and torchrig serve, which need the headers of Boost" ON)
 option(TORCHRIG_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TORCHRIG_BUILD_TESTS "Build the tests and benchmarks" OFF)
+option(TORCHRIG_WHEEL "Lay the installed files out as a Python package beside torch. pyproject.toml sets this" OFF)
 set(TORCHRIG_SANITIZE "" CACHE STRING "address (with UBSan), thread, or empty")
 
 include(GNUInstallDirs)

@@ -31,6 +31,11 @@ int diff(const std::string& first, const std::string& second, const std::string&
 int pack(const std::string& from, const std::string& to, const std::string& key,
          const std::string& plan);
 
+int print_cmake_dir();
+int print_prefix();
+/// Becomes `python3 -m torchrig export ARGUMENTS...`.
+int export_with_python(std::vector<char*> arguments);
+
 int doctor();
 /// One rank of the doctor's self-test.
 int self_test();

@@ -209,6 +209,12 @@ int run_tool(int argc, char** argv) {
 #endif
   add_file_commands(app, args, action);
   add_quantize(app, args, action);
+  app.add_subcommand("export", "Export a text model from Hugging Face, with its tokenizer");
+  app.add_subcommand("cmake-dir", "Print the folder of the CMake package")->callback([&] {
+    action = cli::print_cmake_dir;
+  });
+  app.add_subcommand("prefix", "Print the folder that has torchrig's include and lib")
+      ->callback([&] { action = cli::print_prefix; });
   auto* doctor =
       app.add_subcommand("doctor", "Show what this installation can do, and test it on two ranks");
   doctor->add_flag("--self-test-rank", args.self_test)->group("");
@@ -218,6 +224,8 @@ int run_tool(int argc, char** argv) {
     action = args.count_gpus ? cli::count_gpus : args.self_test ? cli::self_test : cli::doctor;
   });
 
+  if (argc > 1 && std::string_view(argv[1]) == "export")
+    return cli::export_with_python({argv + 2, argv + argc});
   // The parser never sees the program's own arguments, so it cannot change them.
   if (argc > 1 && std::string_view(argv[1]) == "run") {
     char** dashes = std::find(argv, argv + argc, std::string_view("--"));

@@ -1,9 +1,15 @@
 include(CMakePackageConfigHelpers)
+include(${CMAKE_CURRENT_LIST_DIR}/search_path.cmake)
 
-set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/torchrig)
 install(TARGETS torchrig EXPORT torchrig FILE_SET HEADERS)
+torchrig_set_search_path(torchrig ${CMAKE_INSTALL_LIBDIR})
+if(TARGET torchrig_cuda)
+  install(TARGETS torchrig_cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  torchrig_set_search_path(torchrig_cuda ${CMAKE_INSTALL_LIBDIR})
+endif()
 if(TORCHRIG_BUILD_CLI)
   install(TARGETS torchrig_cli EXPORT torchrig)
+  torchrig_set_search_path(torchrig_cli ${CMAKE_INSTALL_BINDIR})
 endif()
 install(EXPORT torchrig NAMESPACE torchrig:: FILE torchrigTargets.cmake DESTINATION ${package_dir})
 

@@ -10,10 +10,14 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_INSTALL_LIBDIR lib)
 endif()
 
-# Installed files find libtorchrig beside them, and LibTorch where it was at build time.
-file(RELATIVE_PATH bin_to_lib /${CMAKE_INSTALL_BINDIR} /${CMAKE_INSTALL_LIBDIR})
-set(CMAKE_INSTALL_RPATH "$ORIGIN" "$ORIGIN/${bin_to_lib}")
-set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# Places in the prefix. A wheel's prefix is its Python package.
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/torchrig)
+set(fortran_dir ${CMAKE_INSTALL_DATADIR}/torchrig/fortran)
+if(TORCHRIG_WHEEL)
+  set(python_dir ..)
+else()
+  set(python_dir ${CMAKE_INSTALL_DATADIR}/torchrig/python)
+endif()
 
 # The loops that need more than -O2 ask for it with `omp simd`.
 add_compile_options(-Wall -Wextra $<$<CONFIG:Release>:-O2>)

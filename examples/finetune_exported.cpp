@@ -94,7 +94,7 @@ int main(int argc, char** argv) try {
   CLI::App app(
       "Fine-tunes an exported language model, and writes a folder for generate and transformers.");
   app.option_defaults()->always_capture_default();
-  app.add_option("MODEL", s.model, "A folder from `python -m torchrig export`")
+  app.add_option("MODEL", s.model, "A folder from `torchrig export`")
       ->required()
       ->check(CLI::ExistingDirectory);
   app.add_option("TEXT", s.text, "A text file")->required();

@@ -29,7 +29,7 @@ void continue_prompt(const Settings& settings) {
       nlohmann::json::parse(std::ifstream(settings.model / "model.json"), nullptr, false);
   if (!description.contains("cache")) {
     throw rig::Error(settings.model.string() +
-                     " has no language model with a cache. Make one with `python -m torchrig "
+                     " has no language model with a cache. Make one with `torchrig "
                      "export`.");
   }
   const auto [layers, heads, width] = description["cache"].get<std::array<int64_t, 3>>();
@@ -64,7 +64,7 @@ int main(int argc, char** argv) try {
   Settings s;
   CLI::App app("Continues a prompt greedily, with a cache.");
   app.option_defaults()->always_capture_default();
-  app.add_option("MODEL", s.model, "A folder from `python -m torchrig export` or finetune_exported")
+  app.add_option("MODEL", s.model, "A folder from `torchrig export` or finetune_exported")
       ->required()
       ->check(CLI::ExistingDirectory);
   app.add_option("PROMPT", s.prompt)->required();

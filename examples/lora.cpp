@@ -147,7 +147,7 @@ int main(int argc, char** argv) try {
   Settings s;
   CLI::App app("Fine-tunes an exported GPT-2 with LoRA, for peft and for the server.");
   app.option_defaults()->always_capture_default();
-  app.add_option("MODEL", s.model, "A folder from `python -m torchrig export`")
+  app.add_option("MODEL", s.model, "A folder from `torchrig export`")
       ->required()
       ->check(CLI::ExistingDirectory);
   app.add_option("TEXT", s.text, "A text file")->required();

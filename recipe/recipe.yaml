@@ -1,6 +1,6 @@
 package:
   name: torchrig
-  version: 0.4.0
+  version: ${{ env.get("TORCHRIG_VERSION") }}
 
 source:
   path: ..

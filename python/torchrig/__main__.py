@@ -1,60 +1,20 @@
-"""The command line: python -m torchrig export NAME_OR_FOLDER OUT."""
+"""The command line, as `torchrig` or `python -m torchrig`. Only exporting is done in Python."""
 
-import argparse
-import importlib.util
-import logging
-import os
-import signal
 import sys
-import warnings
-from pathlib import Path
-
-from torchrig.errors import ExportError, summary_of
-from torchrig.text import INSTALL_CURE, TASKS
+from typing import NoReturn
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m torchrig")
-    about = "Exports a text model from transformers or sentence-transformers, with its tokenizer."
-    commands = parser.add_subparsers(dest="command", required=True)
-    export = commands.add_parser("export", help=about, description=about)
-    export.add_argument("name", metavar="NAME_OR_FOLDER", help="a model on the hub, or a folder")
-    export.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
-    export.add_argument("--task", choices=TASKS, help="by default, what the model's files say")
-    return parser
+def main() -> NoReturn:
+    if sys.argv[1:2] == ["export"]:
+        from torchrig import export_command
 
+        export_command.prepare_process()
+        sys.exit(export_command.run(sys.argv[2:]))
 
-def _export(args: argparse.Namespace) -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise ExportError(f"The package transformers is missing. {INSTALL_CURE}")
-    from torchrig.text.command import export_text_model
+    from torchrig.native import become_command
 
-    result = export_text_model(args.name, args.out, args.task)
-    for note in result.notes:
-        print(f"note: {note}", file=sys.stderr)
-    print(f"Wrote {args.out}: {result.task}, up to {result.max_length} tokens.")
-
-
-def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    try:
-        _export(args)
-    except Exception as error:
-        if os.environ.get("TORCHRIG_DEBUG"):
-            raise
-        cure = "" if isinstance(error, ExportError) else " TORCHRIG_DEBUG=1 shows where."
-        print(f"torchrig export: {summary_of(error)}{cure}", file=sys.stderr)
-        return 1
-    return 0
+    become_command(sys.argv[1:])
 
 
 if __name__ == "__main__":
-    if not os.environ.get("TORCHRIG_DEBUG"):
-        logging.disable(logging.CRITICAL)
-        warnings.simplefilter("ignore")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Unwinding removes the unfinished folder.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    sys.exit(main())
+    main()

@@ -1,4 +1,6 @@
+import re
 import tarfile
+from pathlib import Path
 
 import pytest
 from installed import BUILD, run
@@ -11,4 +13,9 @@ def prefix(tmp_path_factory):
     run("cpack", "-B", folder, cwd=BUILD)
     with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
         archive.extractall(folder / "unpacked elsewhere", filter="tar")
-    return next((folder / "unpacked elsewhere").iterdir())
+    prefix = next((folder / "unpacked elsewhere").iterdir())
+    # An archive has no LibTorch, and does not look for one in a checkout.
+    found = re.search(r"^Torch_DIR:\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)
+    (prefix / "lib" / "torchrig").mkdir()
+    (prefix / "lib" / "torchrig" / "torch").symlink_to(Path(found[1]).parents[2])
+    return prefix

@@ -55,7 +55,7 @@ def follow(page, prefix, folder):
     script = "".join(f"{{\n{block}}} >>../{i}.out\n" for i, block in enumerate(commands))
     variables = {
         "PATH": f"{prefix / 'bin'}:{os.environ['PATH']}",
-        "PYTHONPATH": ROOT / "python",
+        "PYTHONPATH": prefix / "share" / "torchrig" / "python",
         "CMAKE_GENERATOR": "Ninja",
         "HF_HUB_OFFLINE": 1,
         "no_proxy": "127.0.0.1",

@@ -1,4 +1,4 @@
-"""python -m torchrig export, against sentence-transformers and transformers."""
+"""torchrig export, against sentence-transformers and transformers."""
 
 import json
 import shutil
@@ -25,8 +25,8 @@ from text_models import (
     wordpiece,
 )
 from tokenizers import Tokenizer
-from torchrig.__main__ import main
 
+from torchrig import export_command
 from torchrig.text import program
 
 FILES = ["config.json", "model.json", "model.pt2", "tokenizer.json"]
@@ -34,7 +34,7 @@ POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "
 
 
 def export(*args):
-    return main(["export", *map(str, args)])
+    return export_command.run(list(map(str, args)))
 
 
 def description_in(folder):
@@ -303,5 +303,5 @@ def test_the_command_prints_one_line_for_a_model_that_does_not_exist(tmp_path):
 
 
 def test_the_package_does_not_import_transformers():
-    code = "import sys, torchrig.__main__; assert 'transformers' not in sys.modules"
+    code = "import sys, torchrig.export_command; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
 """Exports published text models. Only the modules in here import transformers."""
 
 TASKS = ("embed", "rerank", "classify", "generate")
-INSTALL_CURE = 'Install torchrig with its text extra: pip install "./python[text]".'
+INSTALL_CURE = 'Install it: pip install "transformers>=5,<6" "sentence-transformers>=6,<7".'

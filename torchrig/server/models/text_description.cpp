@@ -39,7 +39,7 @@ void add_ports(TextModel& text, const ServedMethod& method) {
         (port.has_type && (port.served.dtype != at::kLong || port.served.shape.size() != 2)))
       fail("it has a \"task\", but the model's input ", quote(name),
            " is none of input_ids, attention_mask and token_type_ids, as INT64 [-1, -1]. Export it "
-           "with `python -m torchrig export`.");
+           "with `torchrig export`.");
   }
   if (std::ranges::count(text.inputs, "input_ids") == 0)
     fail("it has a \"task\", but the model has no input_ids. Export it with that name.");

@@ -151,7 +151,7 @@ class TextJobs::Job : public std::enable_shared_from_this<Job>, Immovable {
     ServedModel& model = found.ready();
     if (!model.text || &model.method(request_.method) != &model.method(""))
       bad_key("model", "The model ", quote(request_.model),
-              " takes no text. Make its folder with `python -m torchrig export`, or send tensors.");
+              " takes no text. Make its folder with `torchrig export`, or send tensors.");
     require_task(*model.text, *text_, request_.model);
     prompt_ = prompt_for(*model.text, *text_);
     model_ = model.text;
