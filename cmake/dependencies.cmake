@@ -1,5 +1,11 @@
 include(FetchContent)
 
+if(TORCHRIG_WHEEL)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c
+    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE torch_package OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(Torch_DIR ${torch_package}/share/cmake/Torch)
+endif()
 if(NOT TARGET torch)
   include(${CMAKE_CURRENT_LIST_DIR}/find_torch.cmake)
 endif()

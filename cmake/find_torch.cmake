@@ -14,16 +14,16 @@ get_filename_component(TORCH_INSTALL_PREFIX "${Torch_DIR}/../../.." ABSOLUTE)
 find_program(TORCHRIG_NVCC nvcc HINTS ENV CUDA_PATH ENV CUDA_HOME ${CUDAToolkit_ROOT} /usr/local/cuda
   PATH_SUFFIXES bin)
 
-if(TORCHRIG_NVCC OR CMAKE_CUDA_COMPILER OR NOT EXISTS "${TORCH_INSTALL_PREFIX}/lib/libtorch_cuda.so")
+if(NOT TORCHRIG_WHEEL AND
+    (TORCHRIG_NVCC OR CMAKE_CUDA_COMPILER OR NOT EXISTS "${TORCH_INSTALL_PREFIX}/lib/libtorch_cuda.so"))
   # LibTorch probes the GPUs with a CUDA program, whose dialect would follow that of C++.
   if(NOT CMAKE_CUDA_STANDARD)
     set(CMAKE_CUDA_STANDARD 17)
   endif()
   find_package(Torch REQUIRED GLOBAL)
 else()
-  # PyPI's wheels have CUDA, and their CMake files refuse a machine without the toolkit. Only
-  # NCCL's headers need it, so all else works from the libraries alone.
-  message(STATUS "torchrig: no CUDA toolkit, so LibTorch is used without NCCL")
+  # PyPI's wheels have CUDA, and their CMake files refuse a machine without the toolkit. These are
+  # the libraries that a CPU build has too. libtorch.so loads the rest.
   include("${Torch_DIR}/TorchConfigVersion.cmake")
   set(Torch_VERSION ${PACKAGE_VERSION})
   set(TORCH_INCLUDE_DIRS "${TORCH_INSTALL_PREFIX}/include" "${TORCH_INSTALL_PREFIX}/include/torch/csrc/api/include")
