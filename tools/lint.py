@@ -27,12 +27,14 @@ ROOMS = [
     *TRAINING,
     "pool",
     "server",
+    "c_api",
 ]
 # Serving needs nothing of training.
 SHUNNED = {"pool": TRAINING, "server": TRAINING}
 # Likewise for the folders of the server.
 SERVER = ["scheduling", "backends", "workers", "models", "http"]
 EXPORTS = "#pragma GCC visibility push(default)"
+C_HEADER = Path("torchrig/c_api.h")
 FOLDERS = ["benchmarks", "cli", "examples", "python", "tests", "tools", "torchrig"]
 
 
@@ -54,6 +56,8 @@ def includes(path: Path) -> list[Path]:
 
 
 def fault_of_include(path: Path, included: Path) -> str:
+    if included == C_HEADER:
+        included = C_HEADER.with_suffix("") / C_HEADER.name
     if included.parent in path.parent.parents:
         return "from a folder above its own"
     if path.parts[0] != "torchrig" or len(path.parts) == 2:
@@ -68,7 +72,7 @@ def fault_of_include(path: Path, included: Path) -> str:
 
 
 def public_headers() -> list[Path]:
-    found = includes(Path("torchrig/torchrig.h"))
+    found = [C_HEADER, *includes(Path("torchrig/torchrig.h"))]
     for header in found:
         found += [path for path in includes(header) if path not in found]
     return found
@@ -137,7 +141,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("--fix", action="store_true", help="reformat, and skip clang-tidy")
     args = parser.parse_args()
-    cpp, python = sources(".h", ".cpp"), sources(".py")
+    cpp, python = sources(".h", ".c", ".cpp"), sources(".py")
     results = {
         "rooms": rooms_are_in_order(),
         "clang-format": passes("clang-format", *(["-i"] if args.fix else ["-n", "-Werror"]), *cpp),

@@ -122,6 +122,11 @@ torchrig_unit(torchrig_reading reading
   exported/origins.cpp exported/payloads.cpp exported/quantized_file.cpp
   exported/quantized_operators.cpp exported/transforms.cpp)
 
+torchrig_rooms(torchrig_c_api)
+torchrig_unit(torchrig_c_api c_api
+  c_api/boundary.cpp c_api/dlpack.cpp
+  c_api/process.cpp c_api/tensor.cpp)
+
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_serving requests
     server/scheduling/batch.cpp server/scheduling/binding.cpp server/scheduling/log.cpp server/scheduling/runner.cpp
@@ -171,12 +176,14 @@ target_link_libraries(torchrig_training INTERFACE
 add_library(torchrig_objects INTERFACE)
 target_link_libraries(torchrig_objects INTERFACE
   torchrig_training torchrig_serving $<TARGET_OBJECTS:torchrig_serving>
-  torchrig_reading $<TARGET_OBJECTS:torchrig_reading>)
+  torchrig_reading $<TARGET_OBJECTS:torchrig_reading> $<TARGET_OBJECTS:torchrig_c_api>)
 
 add_library(torchrig SHARED)
 add_library(torchrig::torchrig ALIAS torchrig)
+add_library(torchrig::c ALIAS torchrig)
 target_compile_features(torchrig PUBLIC cxx_std_20)
-target_link_libraries(torchrig PUBLIC torch PRIVATE torchrig_steps torchrig_runs torchrig_serving torchrig_reading)
+target_link_libraries(torchrig PUBLIC torch
+  PRIVATE torchrig_steps torchrig_runs torchrig_serving torchrig_reading torchrig_c_api)
 target_link_options(torchrig PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(torchrig PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # A wheel cannot hold the links between a library's names.
@@ -185,7 +192,21 @@ if(NOT TORCHRIG_WHEEL)
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 endif()
 
-# The public headers are torchrig.h and those that it includes. The others are not installed.
+# See Note [The CUDA module].
+if(TARGET torchrig_torch_cuda)
+  add_library(torchrig_cuda MODULE)
+  torchrig_unit(torchrig_cuda cuda comm/transports/nccl.cpp server/workers/cuda_memory.cpp)
+  torchrig_optimise_less(torchrig_cuda)
+  target_include_directories(torchrig_cuda PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(torchrig_cuda PRIVATE torchrig_torch_cuda)
+  target_link_options(torchrig_cuda PRIVATE LINKER:--no-undefined)
+  set_target_properties(torchrig_cuda PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
+  add_dependencies(torchrig torchrig_cuda)
+  add_dependencies(torchrig_training torchrig_cuda)
+endif()
+
+# The public headers are c_api.h, torchrig.h and those that it includes. The others are not installed.
 function(torchrig_collect_headers header)
   if(NOT header IN_LIST public_headers)
     list(APPEND public_headers ${header})
@@ -198,5 +219,6 @@ function(torchrig_collect_headers header)
   endif()
 endfunction()
 torchrig_collect_headers(torchrig.h)
+torchrig_collect_headers(c_api.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS torchrig.h)
 target_sources(torchrig PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR} FILES ${public_headers})
