@@ -124,8 +124,8 @@ torchrig_unit(torchrig_reading reading
 
 torchrig_rooms(torchrig_c_api)
 torchrig_unit(torchrig_c_api c_api
-  c_api/boundary.cpp c_api/dlpack.cpp c_api/method.cpp
-  c_api/model.cpp c_api/options.cpp c_api/process.cpp c_api/tensor.cpp)
+  c_api/boundary.cpp c_api/checkpoints.cpp c_api/dlpack.cpp c_api/gradients.cpp c_api/method.cpp
+  c_api/model.cpp c_api/optimizer.cpp c_api/options.cpp c_api/process.cpp c_api/tensor.cpp c_api/world.cpp)
 
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_serving requests

@@ -6,36 +6,36 @@ import shutil
 from pathlib import Path
 
 import pytest
-from installed import BUILD, ROOT, run, skip_under_sanitizers
+from installed import BUILD, ROOT, assert_trains, run, search_path_of, skip_under_sanitizers, slow
 
-# These compile the library anew, and take minutes each.
-slow = pytest.mark.skipif(
-    not os.environ.get("TORCHRIG_SLOW_TESTS"), reason="set TORCHRIG_SLOW_TESTS=1"
-)
+import torchrig
+
 pytestmark = skip_under_sanitizers
-
-
-def assert_trains(folder, tool, *options, **variables):
-    shutil.copytree(ROOT / "examples" / "quickstart", folder / "source")
-    run(
-        "cmake",
-        "-S",
-        folder / "source",
-        "-B",
-        folder / "build",
-        "-G",
-        "Ninja",
-        *options,
-        **variables,
-    )
-    run("cmake", "--build", folder / "build", "--parallel", os.cpu_count(), **variables)
-    assert "trained on 2 ranks" in run(
-        tool, "run", "-n", 2, "--", folder / "build" / "quickstart", cwd=folder
-    )
 
 
 def test_find_package_on_an_unpacked_archive(tmp_path, prefix):
     assert_trains(tmp_path, prefix / "bin" / "torchrig", f"-DCMAKE_PREFIX_PATH={prefix}")
+
+
+def test_nothing_installed_points_into_the_checkout_or_at_no_folder(prefix):
+    for file in (prefix / "bin" / "torchrig", *(prefix / "lib").glob("*.so")):
+        absolute = [
+            Path(entry) for entry in search_path_of(file) if not entry.startswith("$ORIGIN")
+        ]
+        assert [f for f in absolute if f.is_relative_to(ROOT / ".dev") or not f.is_dir()] == []
+    for file in (prefix / "lib" / "cmake" / "torchrig").iterdir():
+        assert str(ROOT / ".dev") not in file.read_text(), file
+
+
+def test_the_command_prints_its_folders(prefix):
+    assert run(prefix / "bin" / "torchrig", "prefix") == f"{prefix}\n"
+    assert run(prefix / "bin" / "torchrig", "cmake-dir") == f"{prefix}/lib/cmake/torchrig\n"
+
+
+def test_the_version_stands_in_one_place(prefix):
+    version = torchrig.__version__
+    assert run(prefix / "bin" / "torchrig", "--version").startswith(f"torchrig {version} (")
+    assert run(ROOT / "dev", "--version") == f"torchrig {version}\n"
 
 
 def test_the_library_exports_only_what_its_headers_declare(prefix):
@@ -51,7 +51,7 @@ def test_the_library_exports_only_what_its_headers_declare(prefix):
         )
 
     names = set(map(outermost_name, symbols))
-    assert {"World", "Error", "make_replica"} <= names
+    assert {"World", "Error", "make_replica", "torchrig_model_call"} <= names
     assert names - declared == set()
 
 
@@ -61,13 +61,12 @@ def test_the_code_in_the_docs_is_code_that_is_compiled():
 
     def blocks_to_find(page):
         """test_walkthroughs.py compiles the blocks of its pages that name their file."""
-        blocks = re.findall(r"```cpp\n(.*?)```", page.read_text(), re.S)
+        blocks = re.findall(r"```(?:cpp|c|fortran|rust)\n(.*?)```", page.read_text(), re.S)
         is_walkthrough = page.stem in ("train", "torchscript")
         return [b for b in blocks if not (is_walkthrough and re.match(r"// \w+\.cpp\n", b))]
 
     sources = [
-        *ROOT.glob("examples/**/*.cpp"),
-        *ROOT.glob("examples/**/*.h"),
+        *(p for kind in ("cpp", "h", "c", "f90", "rs") for p in ROOT.glob(f"examples/**/*.{kind}")),
         *ROOT.glob("tests/**/*.cpp"),
     ]
     compiled = [squeezed(path.read_text()) for path in sources]
