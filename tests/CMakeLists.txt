@@ -31,7 +31,7 @@ torchrig_unit(unit_tests pool
   pool/row_lookup_test.cpp pool/state_test.cpp)
 torchrig_unit(unit_tests pool
   pool/sharing_test.cpp pool/siblings_test.cpp pool/variants_test.cpp inference/real_tokens_test.cpp
-  text/tokenizer_test.cpp)
+  text/tokenizer_test.cpp c_api/c_api_test.cpp)
 
 if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(unit_tests pool server/scheduler_test.cpp server/server_test.cpp)
