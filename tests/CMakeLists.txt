@@ -111,6 +111,10 @@ set_property(TEST simulated_unit APPEND PROPERTY ENVIRONMENT RANK=0 WORLD_SIZE=1
 file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
 list(TRANSFORM python_tests REPLACE "/.*" "")
 list(REMOVE_DUPLICATES python_tests)
+if(TORCHRIG_SANITIZE)
+  # Python cannot open a library that needs a sanitizer's runtime.
+  list(REMOVE_ITEM python_tests c_api)
+endif()
 foreach(folder IN LISTS python_tests)
   string(REGEX REPLACE "^gpu$" cuda_python name ${folder})
   add_test(NAME ${name} COMMAND python3 -m pytest -q tests/${folder} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
