@@ -5,6 +5,9 @@
 namespace rig = torchrig;
 
 // Our side of each benchmark. Each takes its name and then its arguments, and prints JSON.
+namespace bench_c_api {
+int run(char** argv);
+}
 namespace bench_checkpoint {
 int run(char** argv);
 }
