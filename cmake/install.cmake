@@ -19,6 +19,16 @@ write_basic_package_version_file(torchrigConfigVersion.cmake COMPATIBILITY AnyNe
 install(FILES cmake/find_torch.cmake cmake/wheel_fixes.cmake ${PROJECT_BINARY_DIR}/torchrigConfig.cmake
   ${PROJECT_BINARY_DIR}/torchrigConfigVersion.cmake DESTINATION ${package_dir})
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
+# Of the libraries that were unpacked for this build, and are compiled into it.
+if(EXISTS ${PROJECT_BINARY_DIR}/libraries/licenses)
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/libraries/licenses DESTINATION ${CMAKE_INSTALL_DOCDIR})
+endif()
+
+# As source, since each Fortran compiler has its own format of modules.
+install(DIRECTORY fortran/ DESTINATION ${fortran_dir})
+if(TORCHRIG_BUILD_CLI AND NOT TORCHRIG_WHEEL)
+  install(DIRECTORY python/torchrig DESTINATION ${python_dir} PATTERN __pycache__ EXCLUDE)
+endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)
