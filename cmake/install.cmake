@@ -1,7 +1,8 @@
 include(CMakePackageConfigHelpers)
 include(${CMAKE_CURRENT_LIST_DIR}/search_path.cmake)
 
-install(TARGETS torchrig EXPORT torchrig FILE_SET HEADERS)
+install(TARGETS torchrig torchrig_check EXPORT torchrig FILE_SET HEADERS)
+torchrig_set_search_path(torchrig_check ${CMAKE_INSTALL_LIBDIR})
 torchrig_set_search_path(torchrig ${CMAKE_INSTALL_LIBDIR})
 if(TARGET torchrig_cuda)
   install(TARGETS torchrig_cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -20,7 +20,7 @@ endfunction()
 torchrig_rooms(torchrig_steps)
 torchrig_unit(torchrig_steps core
   core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/cuda_module.cpp core/debug.cpp
-  core/environment.cpp core/libtorch_version.cpp
+  core/environment.cpp
   core/frozen.cpp core/gradients.cpp core/intercept.cpp core/node_scopes.cpp core/ownership.cpp
   core/private_random.cpp core/random.cpp core/saved_tensors.cpp core/share.cpp core/sparse.cpp
   core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/unset.cpp
@@ -178,17 +178,27 @@ target_link_libraries(torchrig_objects INTERFACE
   torchrig_training torchrig_serving $<TARGET_OBJECTS:torchrig_serving>
   torchrig_reading $<TARGET_OBJECTS:torchrig_reading> $<TARGET_OBJECTS:torchrig_c_api>)
 
+# Its source says why it is a library of its own. It runs before the loader has filled its PLT, and
+# before a sanitizer has started.
+add_library(torchrig_check SHARED core/libtorch_version.cpp)
+target_link_libraries(torchrig_check PRIVATE torch)
+target_compile_options(torchrig_check PRIVATE -O1 -fno-plt -fno-builtin -fno-sanitize=all)
+set_target_properties(torchrig_check PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# Nothing calls it, so the linker must be told to keep it.
+target_link_options(torchrig_check INTERFACE
+  "LINKER:--push-state,--no-as-needed,$<TARGET_FILE:torchrig_check>,--pop-state")
+
 add_library(torchrig SHARED)
 add_library(torchrig::torchrig ALIAS torchrig)
 add_library(torchrig::c ALIAS torchrig)
 target_compile_features(torchrig PUBLIC cxx_std_20)
 target_link_libraries(torchrig PUBLIC torch
-  PRIVATE torchrig_steps torchrig_runs torchrig_serving torchrig_reading torchrig_c_api)
+  PRIVATE torchrig_check torchrig_steps torchrig_runs torchrig_serving torchrig_reading torchrig_c_api)
 target_link_options(torchrig PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(torchrig PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # A wheel cannot hold the links between a library's names.
 if(NOT TORCHRIG_WHEEL)
-  set_target_properties(torchrig PROPERTIES
+  set_target_properties(torchrig torchrig_check PROPERTIES
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 endif()
 

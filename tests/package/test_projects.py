@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import processes
 import pytest
 from installed import BUILD, ROOT, assert_trains, run, search_path_of, skip_under_sanitizers, slow
 
@@ -25,6 +26,19 @@ def test_nothing_installed_points_into_the_checkout_or_at_no_folder(prefix):
         assert [f for f in absolute if f.is_relative_to(ROOT / ".dev") or not f.is_dir()] == []
     for file in (prefix / "lib" / "cmake" / "torchrig").iterdir():
         assert str(ROOT / ".dev") not in file.read_text(), file
+
+
+def test_another_minor_version_of_libtorch_is_named_before_any_harm(prefix, tmp_path):
+    (tmp_path / "later.c").write_text(
+        "long long aoti_torch_abi_version(void) { return 0x0263LL << 48; }"
+    )
+    run(os.environ.get("CC", "cc"), "-shared", "-o", "later.so", "later.c", cwd=tmp_path)
+    ended = processes.run(
+        [prefix / "bin" / "torchrig", "--version"], {"LD_PRELOAD": tmp_path / "later.so"}, status=2
+    )
+    assert re.fullmatch(
+        r"torchrig: .* needs LibTorch 2\.\d+, but .* is 2\.99\. Install .*\n", ended.err
+    )
 
 
 def test_the_command_prints_its_folders(prefix):

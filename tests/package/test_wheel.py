@@ -176,7 +176,7 @@ def test_another_torch_is_named_by_the_command_and_by_a_program(built, venv, tmp
     package = run(venv.bin / "torchrig", "cmake-dir").strip()
     build = build_example("c", tmp_path, f"-Dtorchrig_DIR={package}", PATH=path)
     refused = processes.run(
-        [build / "infer"], {"LD_LIBRARY_PATH": other.packages / "torchrig" / "lib"}, status=2
+        [build / "infer"], {"LD_LIBRARY_PATH": other.packages / "torchrig" / "lib"}, status=127
     )
     assert re.search(r"needs LibTorch 2\.\d+, but the one that was loaded is 2\.11", refused.err)
     shutil.rmtree(other.folder)
