@@ -212,18 +212,19 @@ class MethodBinder {
   }
 
   void choose_batching(ServedMethod& method) const {
-    std::optional<int64_t> wanted = description_.max_batch;
-    if (!facts_.is_main && wanted != 1) wanted.reset();
-    require_servable({method.binding.client_inputs(), method.outputs, wanted.value_or(1)});
-    method.max_batch =
-        std::min(wanted.value_or(description_.max_batch_size > 0 ? description_.max_batch_size
-                                                                 : kUsualBatch),
-                 facts_.most_rows);
+    // 0 if the description does not say, for this method.
+    const int64_t wanted =
+        facts_.is_main || description_.max_batch == 1 ? description_.max_batch.value_or(0) : 0;
+    require_servable(
+        {method.binding.client_inputs(), method.outputs, std::max<int64_t>(wanted, 1)});
+    const int64_t usual =
+        description_.max_batch_size > 0 ? description_.max_batch_size : kUsualBatch;
+    method.max_batch = std::min(wanted > 0 ? wanted : usual, facts_.most_rows);
     if (description_.has_shared_state || facts_.writes) {
       method.why_not_batched = "it changes itself";
     } else if (wanted == 1) {
       method.why_not_batched = "its description says so";
-    } else if (!wanted && !facts_.why_rows_may_mix.empty()) {
+    } else if (wanted == 0 && !facts_.why_rows_may_mix.empty()) {
       method.why_not_batched = facts_.why_rows_may_mix;
     } else if (method.max_batch == 1) {
       method.why_not_batched = "an input has a fixed first size";
