@@ -21,7 +21,9 @@ module torchrig
     torchrig_world_create, torchrig_world_listen, torchrig_world_join, torchrig_world_rank, &
     torchrig_model_distribute
 
-  type, public :: torchrig_tensor
+  integer(c_int), parameter, public :: TORCHRIG_IN_ORDER = 0, TORCHRIG_REVERSED = 1
+
+  type, bind(c), public :: torchrig_tensor
     type(c_ptr) :: handle = c_null_ptr
   end type
   type, public :: torchrig_model
@@ -38,7 +40,8 @@ module torchrig
   end type
 
   ! A tensor on the memory of a scalar, an array or a section, which must be a target or a pointer.
-  ! array(i, j) is Python's tensor[i - 1, j - 1], or with `reversed` its tensor[j - 1, i - 1].
+  ! array(i, j) is Python's tensor[i - 1, j - 1], or with axes=TORCHRIG_REVERSED its
+  ! tensor[j - 1, i - 1].
   interface torchrig_tensor_from_array
     module procedure from_real32, from_real64, from_int32, from_int64
   end interface
@@ -66,37 +69,38 @@ contains
     call check(c_manual_seed(int(seed, c_int64_t)), stat)
   end subroutine
 
-  subroutine from_real32(array, tensor, reversed, stat)
+  ! Only to a bind(c) subroutine does gfortran describe a component of an array, as in atoms%x, rightly.
+  subroutine from_real32(array, tensor, axes, stat) bind(c, name="")
     real(c_float), pointer, intent(in) :: array(..)
     integer(c_int32_t), parameter :: dtype = TORCHRIG_FLOAT32
     include "torchrig_view.inc"
   end subroutine
 
-  subroutine from_real64(array, tensor, reversed, stat)
+  subroutine from_real64(array, tensor, axes, stat) bind(c, name="")
     real(c_double), pointer, intent(in) :: array(..)
     integer(c_int32_t), parameter :: dtype = TORCHRIG_FLOAT64
     include "torchrig_view.inc"
   end subroutine
 
-  subroutine from_int32(array, tensor, reversed, stat)
+  subroutine from_int32(array, tensor, axes, stat) bind(c, name="")
     integer(c_int32_t), pointer, intent(in) :: array(..)
     integer(c_int32_t), parameter :: dtype = TORCHRIG_INT32
     include "torchrig_view.inc"
   end subroutine
 
-  subroutine from_int64(array, tensor, reversed, stat)
+  subroutine from_int64(array, tensor, axes, stat) bind(c, name="")
     integer(c_int64_t), pointer, intent(in) :: array(..)
     integer(c_int32_t), parameter :: dtype = TORCHRIG_INT64
     include "torchrig_view.inc"
   end subroutine
 
-  subroutine make_view(first, next, sizes, element_bytes, dtype, tensor, reversed, stat)
+  subroutine make_view(first, next, sizes, element_bytes, dtype, tensor, axes, stat)
     type(c_ptr), intent(in) :: first, next(:)
     integer(c_int64_t), intent(in) :: sizes(:)
     integer, intent(in) :: element_bytes
     integer(c_int32_t), intent(in) :: dtype
     type(torchrig_tensor), intent(inout) :: tensor
-    logical, intent(in), optional :: reversed
+    integer(c_int), intent(in), optional :: axes
     integer, intent(out), optional :: stat
     integer(c_int64_t) :: strides(size(sizes)), bytes
     integer :: order(size(sizes)), i
@@ -107,8 +111,11 @@ contains
       if (mod(bytes, int(element_bytes, c_int64_t)) /= 0) &
         error stop "torchrig_tensor_from_array: The elements are not a whole number of elements apart. Copy it first."
       strides(i) = merge(1_c_int64_t, bytes / element_bytes, bytes == 0)
-      order(i) = merge(size(sizes) + 1 - i, i, is_set(reversed))
+      order(i) = i
     end do
+    if (present(axes)) then
+      if (axes == TORCHRIG_REVERSED) order = order(size(order):1:-1)
+    end if
     status = c_tensor_from_memory(first, dtype, size(sizes, kind=c_int32_t), sizes(order), strides(order), made)
     call take(status, made, tensor, stat)
   end subroutine
@@ -310,10 +317,7 @@ contains
     character(*), intent(in), optional :: options
     integer, intent(out), optional :: stat
     type(c_ptr) :: given
-    call free_checkpoints(checkpoints, stat)
-    if (present(stat)) then
-      if (stat /= TORCHRIG_OK) return
-    end if
+    call free_checkpoints(checkpoints)
     given = c_null_ptr
     if (present(optimizer)) given = optimizer%handle
     call check(c_checkpoints_open(text(folder), model%handle, given, text(options), checkpoints%handle), stat)
@@ -460,15 +464,10 @@ contains
     handles = tensors%handle
   end function
 
-  logical function is_set(switch)
-    logical, intent(in), optional :: switch
-    is_set = .false.
-    if (present(switch)) is_set = switch
-  end function
-
   integer(c_int32_t) function flags(record)
     logical, intent(in), optional :: record
-    flags = merge(TORCHRIG_RECORD, 0_c_int32_t, is_set(record))
+    flags = 0
+    if (present(record)) flags = merge(TORCHRIG_RECORD, flags, record)
   end function
 
   ! An array, since gfortran keeps the length of a string result in a variable that threads share.

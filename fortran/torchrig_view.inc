@@ -1,8 +1,8 @@
     ! The body of torchrig_tensor_from_array for each type. Fortran does not tell an array's strides,
     ! so this takes the addresses of its first element and of that element's neighbours.
     type(torchrig_tensor), intent(inout) :: tensor
-    logical, intent(in), optional :: reversed
-    integer, intent(out), optional :: stat
+    integer(c_int), intent(in), optional :: axes
+    integer(c_int), intent(out), optional :: stat
     type(c_ptr) :: first, next(rank(array))
     integer :: second(rank(array))
 
@@ -38,4 +38,4 @@
         end select
       end associate
     end if
-    call make_view(first, next, shape(array, kind=c_int64_t), storage_size(array) / 8, dtype, tensor, reversed, stat)
+    call make_view(first, next, shape(array, kind=c_int64_t), storage_size(array) / 8, dtype, tensor, axes, stat)

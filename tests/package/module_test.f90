@@ -5,6 +5,7 @@ program module_test
   implicit none
 
   call sections_keep_their_indices()
+  call components_are_shared()
   call errors_are_reported()
   call models_have_gradients_and_checkpoints()
 
@@ -36,7 +37,7 @@ contains
     call expect(all(row == whole(1, 1, 1, 1, :)), "a row")
 
     matrix = real(whole(:, 1:2, 1, 1, 1))
-    call torchrig_tensor_from_array(matrix, from, reversed=.true.)
+    call torchrig_tensor_from_array(matrix, from, axes=TORCHRIG_REVERSED)
     call torchrig_tensor_from_array(turned, to)
     call torchrig_tensor_copy(to, from)
     call expect(all(turned == transpose(matrix)), "reversed")
@@ -50,6 +51,28 @@ contains
     call expect(all(sizes == [0, 3]), "no elements")
     call torchrig_free(from)
     call torchrig_free(to)
+  end subroutine
+
+  subroutine components_are_shared()
+    type atom
+      real(real64) :: x, y
+      integer :: kind
+    end type
+    type(atom), target :: atoms(3)
+    real(real64), target :: plain(3)
+    real(real64), pointer :: xs(:)
+    type(torchrig_tensor) :: from, to
+    atoms = atom(1, 2, 3)
+    atoms%y = [10, 20, 30]
+    call torchrig_tensor_from_array(atoms%y, from)
+    call torchrig_tensor_from_array(plain, to)
+    call torchrig_tensor_copy(to, from)
+    call expect(all(plain == [10, 20, 30]), "a component")
+    xs => atoms%x
+    plain = -plain
+    call torchrig_tensor_from_array(xs, from)
+    call torchrig_tensor_copy(from, to)
+    call expect(all(atoms%x == plain .and. atoms%y == -plain .and. atoms%kind == 3), "a pointer to one")
   end subroutine
 
   subroutine errors_are_reported()
