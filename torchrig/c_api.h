@@ -76,7 +76,8 @@ struct DLManagedTensorVersioned; /* From dlpack.h, version 1. */
 /* The cause and the cure of this thread's last failure, or "". Valid until its next failure. */
 const char* torchrig_last_error(void);
 torchrig_status torchrig_version(const char** version);
-/* The threads that an operator may use. By default all cores, or OMP_NUM_THREADS. */
+/* The threads that an operator may use. By default all cores, or OMP_NUM_THREADS. The program's
+ * own OpenMP regions keep their number of threads. */
 torchrig_status torchrig_set_num_threads(int32_t count);
 /* Seeds LibTorch's generators, as torch.manual_seed() does. */
 torchrig_status torchrig_manual_seed(uint64_t seed);
@@ -144,7 +145,7 @@ typedef struct torchrig_signature {
 } torchrig_signature;
 
 /* Opens a .pt2, in the modes that the model had at export. Options: "device", such as "cuda:0";
- * "dtype", such as "float64"; and "program", "trust_native_code", "use_graph_gradients",
+ * and "program", "trust_native_code", "use_graph_gradients",
  * "same_in_eval" and "equal_weights_are_one", as in rig::ExportedOptions. */
 torchrig_status torchrig_model_load(const char* path, const char* options, torchrig_model** model);
 /* These two results are valid until the model is freed. A signature is for the present mode. Here
@@ -159,9 +160,9 @@ torchrig_status torchrig_model_set_training(torchrig_model* model, int32_t is_tr
 torchrig_status torchrig_model_freeze(torchrig_model* model);
 /* Calls a method, and fills `outputs` with new handles. The counts are those of its signature. An
  * output that is None or text is null. The others are in C's order, on the model's device, and
- * share no memory with the caller. The inputs are read in place, and written if the Python method
- * writes to them. But a recorded call keeps a copy of inputs that are on the caller's memory, so
- * that the caller may change or free them before the backward pass. */
+ * have memory of their own. The inputs are read in place. But a recorded call keeps a copy of them,
+ * so that the caller may change or free them before the backward pass. An input that the Python
+ * method writes to is written, and needs the layout that its example had at export. */
 torchrig_status torchrig_model_call(const torchrig_model* model, const char* method,
                                     const torchrig_tensor* const* inputs, size_t input_count,
                                     torchrig_tensor** outputs, size_t output_count, uint32_t flags);
@@ -178,7 +179,8 @@ torchrig_status torchrig_model_free(torchrig_model* model);
 
 /* ---- Gradients ---- */
 
-/* Asks for the gradient of an input, before a recorded call. With 0, stops training a weight. */
+/* Asks for the gradient of an input, before a recorded call. With 0, stops training a weight.
+ * Either way it clears the gradient that has been summed so far. */
 torchrig_status torchrig_tensor_set_requires_grad(torchrig_tensor* tensor, int32_t is_required);
 /* A copy of the gradient that torchrig_backward() has summed, or null if there is none yet. */
 torchrig_status torchrig_tensor_grad(const torchrig_tensor* tensor, torchrig_tensor** gradient);
@@ -212,22 +214,21 @@ torchrig_status torchrig_optimizer_step(torchrig_optimizer* optimizer);
 torchrig_status torchrig_optimizer_set_lr(torchrig_optimizer* optimizer, double lr);
 torchrig_status torchrig_optimizer_free(torchrig_optimizer* optimizer);
 
-/* ---- Checkpoints. In a world, each of these is collective. ---- */
+/* ---- Checkpoints. In a world, saving and resuming are collective. ---- */
 
 /* A run's folder, for the model, the optimizer (which may be null) and the random generators.
- * Options: "keep", "background" and "share_unchanged", as in rig::CheckpointOptions. */
+ * Options: "keep" and "share_unchanged", as in rig::CheckpointOptions. */
 torchrig_status torchrig_checkpoints_open(const char* folder, torchrig_model* model,
                                           torchrig_optimizer* optimizer, const char* options,
                                           torchrig_checkpoints** checkpoints);
 /* Adds a tensor that each rank saves for itself, such as a solver's field. A resume writes into its
- * memory, which must outlast `checkpoints`. */
+ * memory, which must outlast `checkpoints`, and needs the same number of ranks. */
 torchrig_status torchrig_checkpoints_track(torchrig_checkpoints* checkpoints, const char* name,
                                            torchrig_tensor* tensor);
 /* Writes a checkpoint atomically. `step` is a number of your own, which a resume gives back. */
 torchrig_status torchrig_checkpoints_save(torchrig_checkpoints* checkpoints, int64_t step);
 /* Restores the newest checkpoint, bit for bit. If there is none, `step` is 0. */
 torchrig_status torchrig_checkpoints_resume(torchrig_checkpoints* checkpoints, int64_t* step);
-/* Waits for a background save. If that has failed it says so, and still frees the handle. */
 torchrig_status torchrig_checkpoints_free(torchrig_checkpoints* checkpoints);
 
 /* ---- Worlds. The library links no MPI and calls none, so MPI_Init() is the program's own. ---- */
@@ -240,7 +241,8 @@ torchrig_status torchrig_world_create(const char* options, torchrig_world** worl
  * as text that ends in a zero, which it sends to the other ranks, as with MPI_Bcast(). */
 enum { TORCHRIG_ADDRESS_SIZE = 272 };
 torchrig_status torchrig_world_listen(const char* host, char* address, size_t address_size);
-/* Then every rank joins at that address, with the same options as above. Collective. */
+/* Then every rank joins at that address, with the same options as above. Collective. With a
+ * `size` of 1 the address is not read, and a rank of a larger job works on its own. */
 torchrig_status torchrig_world_join(const char* address, int32_t rank, int32_t size,
                                     const char* options, torchrig_world** world);
 torchrig_status torchrig_world_rank(const torchrig_world* world, int32_t* rank, int32_t* size);

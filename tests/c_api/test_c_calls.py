@@ -16,11 +16,13 @@ from c_binding import (
     describe,
     get,
     infer,
+    library,
     load,
     make,
     read,
     signature,
     view,
+    weights,
 )
 from torch import nn
 from torch.testing import assert_close
@@ -141,9 +143,39 @@ def test_signatures_flatten_nests_and_leave_fixed_inputs_out(export):
     assert_close(read(infer(model, x, method="value")[0]), agent.value(x))
 
 
-def test_a_model_can_be_cast_at_load(net, path):
-    x = torch.randn(5, 4).double()
-    assert_close(read(infer(load(path, '{"dtype": "float64"}'), x)[0]), net.double()(x))
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2))
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        self.total += x.sum()
+        return self.total, self.total[1:], self.weight, self.weight.detach()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_output_is_never_the_models_own_memory(export, is_frozen):
+    model = load(export(Counter(), (torch.ones(3),)))
+    if is_frozen:
+        call("model_freeze", model)
+    first = infer(model, torch.ones(3))
+    infer(model, torch.ones(3))
+    assert [read(output).tolist() for output in first] == [[3, 3], [3], [1, 1], [1, 1]]
+    for output in first:
+        to_numpy(output).fill(-1)
+    assert {k: v.tolist() for k, v in weights(model).items()} == {"weight": [1, 1], "total": [6, 6]}
+
+
+def test_the_programs_own_openmp_regions_keep_their_threads(export):
+    model = load(export(Function(lambda m, x: m.scale * x), (torch.ones(3),)))
+    before = library.omp_get_max_threads()
+    library.omp_set_num_threads(5)
+    call("set_num_threads", 1)
+    infer(model, torch.ones(3))
+    assert library.omp_get_max_threads() == 5
+    call("set_num_threads", before)
+    library.omp_set_num_threads(before)
 
 
 def test_a_copy_converts_and_may_overlap():
@@ -200,3 +232,12 @@ def test_a_refused_dlpack_tensor_stays_its_callers():
         from_dlpack(array)
     del array
     assert alive() is None
+
+
+def test_an_earlier_output_may_be_overwritten_before_the_backward_pass(export):
+    model = load(export(Function(lambda m, x: m.scale * x), (torch.ones(3),)))
+    (doubled,) = infer(model, torch.ones(3))
+    (output,) = infer(model, doubled, flags=RECORD)
+    to_numpy(doubled).fill(0)
+    call("backward", [output], [view(torch.ones(3))], 1)
+    assert read(make("tensor_grad", make("model_weight", model, "scale"))) == 6

@@ -127,9 +127,8 @@ def test_freeing_takes_null_and_no_other_type(path, name):
         ("tensor_copy", {"to": torch.ones(3)}, r"\[3\], but `from` has \[5, 3\]"),
         ("tensor_copy", {"to": torch.ones(5, 3).long()}, "cannot hold the float32"),
         ("model_load", {"options": "device=cpu"}, "JSON object"),
-        ("model_load", {"options": '{"devise": "cpu"}'}, 'no option "devise". Use device, dtype'),
+        ("model_load", {"options": '{"devise": "cpu"}'}, 'no option "devise". Use device, program'),
         ("model_load", {"options": '{"device": "cuda:63"}'}, "no device"),
-        ("model_load", {"options": '{"dtype": "int8"}'}, "float16"),
         ("model_load", {"options": '{"same_in_eval": 1}'}, "true or false"),
         ("model_call", {"method": "act"}, 'no method "act", but forward'),
         ("model_call", {"input_count": 0}, "must be 1 and 1"),
@@ -153,7 +152,7 @@ def test_freeing_takes_null_and_no_other_type(path, name):
         ("checkpoints_open", {"options": '{"keep": 1.5}'}, "whole number"),
         ("checkpoints_track", {"name": "step"}, "step"),
         ("world_listen", {"address_size": 8}, "TORCHRIG_ADDRESS_SIZE"),
-        ("world_join", {"address": "localhost"}, "HOST:PORT"),
+        ("world_join", {"address": "localhost", "size": 2}, "HOST:PORT"),
         ("world_join", {"rank": 1}, "below it"),
         ("world_join", {}, "in a world already"),
     ],
@@ -201,3 +200,11 @@ def test_a_model_is_distributed_once_and_before_its_optimizer(arguments):
         call("model_distribute", fresh, world, None)
     with pytest.raises(Failure, match="before torchrig_optimizer_create"):
         call("model_distribute", arguments["model_freeze"][0], world, None)
+
+
+def test_an_output_in_the_place_of_an_input_is_refused_before_that_is_lost(path):
+    x = view(torch.ones(5, 4))
+    both = (c.c_void_p * 1)(x._as_parameter_)
+    with pytest.raises(Failure, match="`outputs` overlaps `inputs`"):
+        call("model_call", load(path), None, both, 1, both, 1, 0)
+    assert both[0] == x._as_parameter_.value

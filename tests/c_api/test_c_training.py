@@ -87,6 +87,8 @@ def test_the_caller_may_overwrite_its_arrays_before_the_backward_pass(net, path)
     x.zero_(), y.zero_()
     call("backward", [loss], None, 1)
     assert_close(read(make("tensor_grad", given)), expected.grad)
+    call("tensor_set_requires_grad", given, 1)
+    assert make("tensor_grad", given) is None
     assert_close(
         read(make("tensor_grad", make("model_weight", model, "0.weight"))), net[0].weight.grad
     )
@@ -143,7 +145,7 @@ def test_saved_weights_open_in_python_and_here(path, tmp_path, extension):
     assert_close(weights(other), weights(model), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [None, '{"background": true, "keep": 1}'])
+@pytest.mark.parametrize("options", [None, '{"share_unchanged": true, "keep": 1}'])
 def test_a_run_resumes_with_its_field_and_its_noise_bit_for_bit(export, tmp_path, options):
     path = export(nn.Sequential(nn.Linear(4, 3), nn.Dropout()), batch(0)[:1])
 
@@ -196,6 +198,10 @@ optimizer = make("optimizer_create", model, "sgd", '{"lr": 0.1}')
 for step in range(3):
     train_step(model, optimizer, *(half.chunk(size.value)[rank.value] for half in batch(step)))
 call("model_save", model, f"{out}/{rank.value}.pt")
+checkpoints = make("checkpoints_open", f"{out}/run", model, None, None)
+field = view(torch.full((2,), rank.value))
+call("checkpoints_track", checkpoints, "field", field)
+call("checkpoints_save", checkpoints, 3)
 """
 HERE = Path(__file__).parent
 RANK_VARIABLES = {"PYTHONPATH": f"{HERE}:{HERE.parent}", "OMP_NUM_THREADS": 1}
@@ -212,11 +218,36 @@ def test_two_ranks_of_a_launcher_train_as_one_process_does_on_all_rows(net, path
     assert_close(first, net.state_dict())
     assert_close(first, second, rtol=0, atol=0)
 
+    model, field = load(path), view(torch.tensor([7, 7]))
+    tracking = make("checkpoints_open", tmp_path / "run", model, None, None)
+    call("checkpoints_track", tracking, "field", field)
+    with pytest.raises(Failure, match="saved by 2 ranks, not 1.*without tracking it"):
+        get(c.c_int64, "checkpoints_resume", tracking)
+    tracking.free()
+    plain = make("checkpoints_open", tmp_path / "run", model, None, None)
+    assert get(c.c_int64, "checkpoints_resume", plain).value == 3
+    assert_close(weights(model), first, rtol=0, atol=0)
 
-def test_a_rank_that_never_joins_is_an_error_at_the_time_out():
-    address = c.create_string_buffer(CONSTANTS["ADDRESS_SIZE"])
-    call("world_listen", None, address, len(address))
-    assert address.value.startswith(b"127.0.0.1:")
-    with pytest.raises(Failure, match="rank 1 did not join within 0.5 s") as failure:
-        make("world_join", address.value.decode(), 0, 2, '{"timeout": 0.5}')
-    assert failure.value.status == "ERROR_COMMUNICATION"
+
+def test_a_rank_of_a_larger_job_can_keep_checkpoints_on_its_own(path, tmp_path, monkeypatch):
+    for name, value in processes.rank_variables(1, 2, port=1).items():
+        monkeypatch.setenv(name, str(value))
+    model = load(path)
+    with pytest.raises(Failure, match="create or join a world"):
+        make("checkpoints_open", tmp_path, model, None, None)
+    world = make("world_join", "", 0, 1, None)
+    call("checkpoints_save", make("checkpoints_open", tmp_path, model, None, None), 1)
+    world.free()
+    assert (tmp_path / "checkpoint-000001").is_dir()
+
+
+def test_a_rank_that_never_joins_is_an_error_that_leaves_no_more_sockets_each_time():
+    address, open_files = c.create_string_buffer(CONSTANTS["ADDRESS_SIZE"]), []
+    for _ in range(3):
+        call("world_listen", None, address, len(address))
+        assert address.value.startswith(b"127.0.0.1:")
+        with pytest.raises(Failure, match="rank 1 did not join within 0.2 s") as failure:
+            make("world_join", address.value.decode(), 0, 2, '{"timeout": 0.2}')
+        assert failure.value.status == "ERROR_COMMUNICATION"
+        open_files.append(len(list(Path("/proc/self/fd").iterdir())))
+    assert open_files[2] <= open_files[0]

@@ -16,9 +16,24 @@ using detail::quote;
 /// Call in a catch block. Keeps the exception's message for this thread.
 torchrig_status report_exception(const char* function) noexcept;
 
+/// LibTorch and the calling program may share OpenMP, which has one number of threads for each
+/// calling thread. While this lives, that number is LibTorch's, and afterwards it is the program's
+/// again.
+class OwnThreadCount : detail::Immovable {
+ public:
+  [[nodiscard]] OwnThreadCount();
+  ~OwnThreadCount();
+  /// For all threads, from now on.
+  static void set(int count);
+
+ private:
+  int of_program_ = 0;
+};
+
 template <typename Body>
 torchrig_status guarded(const char* function, const Body& body) noexcept {
   try {
+    const OwnThreadCount threads;
     body();
     return TORCHRIG_OK;
   } catch (...) {

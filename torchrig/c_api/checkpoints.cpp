@@ -2,6 +2,7 @@
 
 #include "torchrig/c_api/optimizer.h"
 #include "torchrig/c_api/options.h"
+#include "torchrig/comm/current.h"
 #include "torchrig/core/tensors.h"
 
 struct torchrig_checkpoints : torchrig::c_api::Handle<0x74706b632e6772> {
@@ -9,9 +10,33 @@ struct torchrig_checkpoints : torchrig::c_api::Handle<0x74706b632e6772> {
   std::shared_ptr<torchrig::c_api::Model> model;
   std::shared_ptr<torchrig::c_api::Stepper> stepper;
   int64_t step = 0;
-  bool is_in_background = false;
   std::unique_ptr<torchrig::Checkpoints> run;
 };
+
+namespace torchrig::c_api {
+namespace {
+
+// A tracked at::Tensor would get new memory for other sizes, which the caller could not see, and on
+// a new rank it would get rank 0's values.
+void restore_tensor(const std::string& name, const c10::IValue& saved, const at::Tensor& own,
+                    int64_t ranks) {
+  const auto reject = [&](const auto&... parts) {
+    detail::fail_as(Error::Kind::File, "The checkpoint's ", quote(name), parts...,
+                    ", or use another folder.");
+  };
+  if (!saved.isTuple()) reject(" was not saved through C. Track it under another name");
+  const auto [values, saved_ranks] = saved.to<std::tuple<at::Tensor, int64_t>>();
+  if (saved_ranks != ranks)
+    reject(" is each rank's own, and was saved by ", saved_ranks, " ranks, not ", ranks,
+           ". Resume on as many, or without tracking it");
+  if (values.sizes() != own.sizes() || values.dtype() != own.dtype())
+    reject(" is not ", detail::dtype_name(own.scalar_type()), ' ', own.sizes(),
+           ", as the tracked tensor is. Track one like the saved one");
+  own.copy_(values);
+}
+
+}  // namespace
+}  // namespace torchrig::c_api
 
 using namespace torchrig::c_api;
 
@@ -29,10 +54,8 @@ torchrig_status torchrig_checkpoints_open(const char* folder, torchrig_model* mo
     torchrig::CheckpointOptions chosen;
     Options given(options);
     given.read("keep", chosen.keep);
-    given.read("background", chosen.background);
     given.read("share_unchanged", chosen.share_unchanged);
     given.require_no_others();
-    own->is_in_background = chosen.background;
 
     own->run = own->stepper
                    ? std::make_unique<torchrig::Checkpoints>(path, chosen, own->model->net,
@@ -49,17 +72,11 @@ torchrig_status torchrig_checkpoints_track(torchrig_checkpoints* checkpoints, co
     torchrig::Checkpoints& run = *checked(checkpoints, "checkpoints").run;
     const std::string key = required(name, "name");
     const at::Tensor own = checked(tensor, "tensor").value.detach();
-    // A tracked at::Tensor of other sizes would get new memory, which the caller could not see.
-    const auto restore = [key, own](const c10::IValue& value) {
-      const at::Tensor saved = value.isTensor() ? value.toTensor() : at::Tensor();
-      if (!saved.defined() || saved.sizes() != own.sizes() || saved.dtype() != own.dtype())
-        torchrig::detail::fail_as(
-            torchrig::Error::Kind::File, "The checkpoint's ", quote(key), " is not ",
-            torchrig::detail::dtype_name(own.scalar_type()), ' ', own.sizes(),
-            ", as the tracked tensor is. Track one like the saved one, or use another folder.");
-      own.copy_(saved);
-    };
-    run.track(key, [own] { return own; }, restore);
+    const auto world = torchrig::detail::team_or_world({}, "A checkpoint");
+    const int64_t ranks = world ? world->size() : 1;
+    run.track(
+        key, [own, ranks] { return std::tuple(own, ranks); },
+        [key, own, ranks](const c10::IValue& saved) { restore_tensor(key, saved, own, ranks); });
   });
 }
 
@@ -79,10 +96,5 @@ torchrig_status torchrig_checkpoints_resume(torchrig_checkpoints* checkpoints, i
 }
 
 torchrig_status torchrig_checkpoints_free(torchrig_checkpoints* checkpoints) {
-  return guarded(__func__, [&] {
-    if (checkpoints == nullptr) return;
-    const std::unique_ptr<torchrig_checkpoints> own(&checked(checkpoints, "checkpoints"));
-    // Waiting is collective, so a rank that leaves after an error must not do so for nothing.
-    if (own->is_in_background) own->run->wait();
-  });
+  return free_handle(__func__, checkpoints, "checkpoints");
 }

@@ -21,9 +21,8 @@ torchrig_status torchrig_tensor_from_dlpack(DLManagedTensorVersioned* source,
     const at::Tensor shared = at::fromDLPackVersioned(&plain, [source, is_ours](void*) {
       if (*is_ours && source->deleter != nullptr) source->deleter(source);
     });
-    made = (source->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0
-               ? new torchrig_tensor(shared.clone(), torchrig_tensor::Memory::Own)
-               : new torchrig_tensor(shared, torchrig_tensor::Memory::Callers);
+    const bool is_read_only = (source->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+    made = new torchrig_tensor(is_read_only ? shared.clone() : shared);
     *is_ours = true;
   });
 }
@@ -35,7 +34,6 @@ torchrig_status torchrig_tensor_to_dlpack(const torchrig_tensor* tensor,
     const torchrig_tensor& own = checked(tensor, "tensor");
     made = at::toDLPackVersioned(own.value.detach());
     // LibTorch would not see a write: to a weight that we have packed, or to a value in a record.
-    if (own.memory == torchrig_tensor::Memory::Models || own.value.grad_fn())
-      made->flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
+    if (own.is_read_only()) made->flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
   });
 }

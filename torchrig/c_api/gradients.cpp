@@ -59,6 +59,7 @@ torchrig_status torchrig_tensor_set_requires_grad(torchrig_tensor* tensor, int32
           "The tensor is the result of a recorded call, which settles whether it has a gradient. "
           "Mark that call's inputs.");
     value.requires_grad_(is_required != 0);
+    value.mutable_grad().reset();
   });
 }
 
@@ -108,7 +109,7 @@ torchrig_status torchrig_gradients(const torchrig_tensor* output,
                                    const torchrig_tensor* const* inputs,
                                    torchrig_tensor** gradients, size_t count, uint32_t flags) {
   return guarded(__func__, [&] {
-    const auto places = results(gradients, count, "gradients");
+    const auto places = results(gradients, count, "gradients", inputs, count);
     if (count == 0) fail("`count` is 0. Give at least one input.");
     const bool records = is_recorded(flags);
     const at::AutoGradMode mode(records);

@@ -19,15 +19,20 @@ c10::IValue number_of(const at::Tensor& tensor, const ExportedValue& input) {
   return tensor.item();
 }
 
-at::Tensor tensor_of(const c10::IValue& output, const Method::Call& call) {
+// Whether something else has its memory: an input, a weight, a buffer, a record or another output.
+bool is_shared(const at::Tensor& output) {
+  if (output.use_count() > 1) return true;
+  if (!output.has_storage()) return false;
+  const bool has_own_base = output.is_view() && output._base().use_count() == 1;
+  return output.storage().use_count() > (has_own_base ? 2U : 1U);
+}
+
+at::Tensor tensor_of(const c10::IValue& output) {
   if (output.isScalar()) return at::scalar_to_tensor(output.toScalar());
   if (!output.isTensor() || !output.toTensor().defined()) return {};
   const at::Tensor& tensor = output.toTensor();
-  const bool is_an_input =
-      tensor.has_storage() && std::ranges::any_of(call.inputs, [&](const torchrig_tensor* input) {
-        return input->value.storage().is_alias_of(tensor.storage());
-      });
-  return is_an_input ? tensor.clone(at::MemoryFormat::Contiguous) : tensor;
+  if (!is_shared(tensor)) return tensor;
+  return tensor.has_storage() ? tensor.clone(at::MemoryFormat::Contiguous) : tensor.clone();
 }
 
 }  // namespace
@@ -79,8 +84,7 @@ void Method::call(const Call& call) const {
     ++next;
     if (!input.is_tensor) {
       flat.values.push_back(number_of(given.value, input));
-    } else if (given.value.device() != call.device ||
-               (call.is_recorded && given.memory == torchrig_tensor::Memory::Callers)) {
+    } else if (given.value.device() != call.device || (call.is_recorded && !given.is_read_only())) {
       const at::Tensor copy = given.to_keep(call.device);
       copies.push_back({&given.value, copy, copy._version()});
       flat.values.emplace_back(copy);
@@ -97,7 +101,7 @@ void Method::call(const Call& call) const {
   }
   c10::SmallVector<at::Tensor, 4> outputs;
   for (const c10::IValue& output : returned.toTupleRef().elements())
-    outputs.push_back(tensor_of(output, call));
+    outputs.push_back(tensor_of(output));
   give_tensors({outputs.data(), outputs.size()}, call.outputs);
 }
 

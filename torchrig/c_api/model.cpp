@@ -5,19 +5,11 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "torchrig/c_api/options.h"
-#include "torchrig/core/tensors.h"
 #include "torchrig/module/move.h"
 #include "torchrig/module/state_dict.h"
 
 namespace torchrig::c_api {
 namespace {
-
-at::ScalarType floating_dtype(const std::string& name) {
-  for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble}) {
-    if (detail::dtype_name(dtype) == name) return dtype;
-  }
-  fail(R"(The option "dtype" is )", quote(name), ". Give float16, bfloat16, float32 or float64.");
-}
 
 // A file's main program may have another name. A folder of programs may have no main one.
 bool has_forward(const Exported& net) {
@@ -32,17 +24,14 @@ bool has_forward(const Exported& net) {
 std::shared_ptr<Model> load_model(const char* path, const char* options) {
   ExportedOptions chosen;
   std::optional<at::Device> device;
-  std::string dtype;
   Options given(options);
   given.read("device", device);
-  given.read("dtype", dtype);
   given.read("program", chosen.program);
   given.read("trust_native_code", chosen.trust_native_code);
   given.read("use_graph_gradients", chosen.use_graph_gradients);
   given.read("same_in_eval", chosen.same_in_eval);
   given.read("equal_weights_are_one", chosen.equal_weights_are_one);
   given.require_no_others();
-  const at::ScalarType cast = dtype.empty() ? at::ScalarType::Undefined : floating_dtype(dtype);
   // As tensors name their devices: a GPU with its index, and the CPU without one.
   at::Device place = at::kCPU;
   if (device && !device->is_cpu())
@@ -50,7 +39,6 @@ std::shared_ptr<Model> load_model(const char* path, const char* options) {
                                 : at::Device(device->type(), at::accelerator::getDeviceIndex());
 
   const Exported net = load_exported(path, chosen);
-  if (!dtype.empty()) move_to(net, cast);
   move_to(net, place);
   return std::make_shared<Model>(net, place);
 }
@@ -163,7 +151,7 @@ torchrig_status torchrig_model_call(const torchrig_model* model, const char* met
                                     torchrig_tensor** outputs, size_t output_count,
                                     uint32_t flags) {
   return guarded(__func__, [&] {
-    const auto places = results(outputs, output_count, "outputs");
+    const auto places = results(outputs, output_count, "outputs", inputs, input_count);
     const auto given = required(inputs, input_count, "inputs");
     const Model& own = *checked(model, "model").shared;
     const bool records = is_recorded(flags);
@@ -177,7 +165,7 @@ torchrig_status torchrig_model_weight(const torchrig_model* model, const char* n
   return guarded(__func__, [&] {
     torchrig_tensor*& made = result(weight, "weight");
     const at::Tensor& own = checked(model, "model").shared->weight(required(name, "name"));
-    made = new torchrig_tensor(own, torchrig_tensor::Memory::Models);
+    made = new torchrig_tensor(own, /*is_weight=*/true);
   });
 }
 

@@ -23,6 +23,16 @@ constexpr std::array kDtypes{at::ScalarType::Undefined,
                              at::kComplexDouble};
 static_assert(kDtypes[TORCHRIG_COMPLEX128] == at::kComplexDouble);
 
+bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
+  const std::less before;
+  return before(a.data(), b.data() + b.size()) && before(b.data(), a.data() + a.size());
+}
+
+std::span<const std::byte> reach_of(const at::Tensor& tensor) {
+  const auto count = static_cast<size_t>(detail::element_span(tensor.sizes(), tensor.strides()));
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()), count * tensor.itemsize()};
+}
+
 void require_counts(const int64_t* first, int32_t ndim, const char* name) {
   const auto all = required(first, ndim, name);
   for (int32_t i = 0; i < ndim; ++i) {
@@ -63,9 +73,7 @@ at::Tensor in_c_order(at::Tensor tensor) {
 void give_tensors(std::span<at::Tensor> tensors, std::span<torchrig_tensor*> places) {
   try {
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (tensors[i].defined())
-        places[i] =
-            new torchrig_tensor(in_c_order(std::move(tensors[i])), torchrig_tensor::Memory::Own);
+      if (tensors[i].defined()) places[i] = new torchrig_tensor(in_c_order(std::move(tensors[i])));
     }
   } catch (...) {
     for (torchrig_tensor*& place : places) delete std::exchange(place, nullptr);
@@ -77,8 +85,13 @@ void give_tensor(at::Tensor tensor, torchrig_tensor*& place) {
   give_tensors({&tensor, 1}, {&place, 1});
 }
 
-std::span<torchrig_tensor*> results(torchrig_tensor** places, size_t count, ArgumentName name) {
+std::span<torchrig_tensor*> results(torchrig_tensor** places, size_t count, ArgumentName name,
+                                    const torchrig_tensor* const* inputs, size_t input_count) {
   const auto all = required(places, count, name);
+  if (inputs != nullptr &&
+      overlap(std::as_bytes(all), std::as_bytes(std::span(inputs, input_count))))
+    fail(name,
+         " overlaps `inputs`, whose handles would be lost. Give the results a place of their own.");
   std::ranges::fill(all, nullptr);
   return all;
 }
@@ -87,9 +100,8 @@ std::span<torchrig_tensor*> results(torchrig_tensor** places, size_t count, Argu
 
 using namespace torchrig::c_api;
 
-torchrig_tensor::torchrig_tensor(at::Tensor given, Memory memory)
-    : value(std::move(given)), memory(memory) {
-  if (memory == Memory::Models) described = value.detach();
+torchrig_tensor::torchrig_tensor(at::Tensor given, bool is_weight) : value(std::move(given)) {
+  if (is_weight) described = value.detach();
   const at::Tensor& shown = described.defined() ? described : value;
   info = {shown.is_cpu() ? shown.const_data_ptr() : nullptr, dtype_code(shown.scalar_type()),
           static_cast<int32_t>(shown.dim()), shown.sizes().data(), shown.strides().data()};
@@ -97,7 +109,7 @@ torchrig_tensor::torchrig_tensor(at::Tensor given, Memory memory)
 
 at::Tensor torchrig_tensor::to_keep(at::Device device) const {
   return value.to(device, value.scalar_type(), /*non_blocking=*/false,
-                  /*copy=*/memory == Memory::Callers);
+                  /*copy=*/!is_read_only());
 }
 
 torchrig_status torchrig_tensor_from_memory(void* data, torchrig_dtype dtype, int32_t ndim,
@@ -111,7 +123,7 @@ torchrig_status torchrig_tensor_from_memory(void* data, torchrig_dtype dtype, in
     auto maker = at::for_blob(data, {sizes, static_cast<size_t>(ndim)});
     maker.options(kDtypes[dtype]).target_device(at::kCPU);
     if (strides != nullptr) maker.strides(at::IntArrayRef(strides, ndim));
-    made = new torchrig_tensor(maker.make_tensor(), torchrig_tensor::Memory::Callers);
+    made = new torchrig_tensor(maker.make_tensor());
   });
 }
 
@@ -146,10 +158,8 @@ torchrig_status torchrig_tensor_copy(torchrig_tensor* to, const torchrig_tensor*
            ", which cannot hold the ", torchrig::detail::dtype_name(source.scalar_type()),
            " of `from`. Give it that dtype.");
     const at::NoGradGuard no_grad;
-    // LibTorch cannot tell that two tensors on the caller's memory overlap.
-    const bool may_overlap =
-        to->memory == torchrig_tensor::Memory::Callers && from->memory == to->memory;
-    target.copy_(may_overlap ? source.clone() : source);
+    // LibTorch sees an overlap only within one storage.
+    target.copy_(overlap(reach_of(target), reach_of(source)) ? source.clone() : source);
   });
 }
 

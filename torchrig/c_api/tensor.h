@@ -6,22 +6,17 @@
 
 struct torchrig_tensor : torchrig::c_api::Handle<0x726f736e65742e72> {
   static constexpr const char* kTypeName = "torchrig_tensor";
-  enum class Memory : uint8_t {
-    Own,
-    /// The caller may change it unseen, and free it with the handle.
-    Callers,
-    /// A weight's. Moving the model gives the weight other memory.
-    Models,
-  };
 
-  torchrig_tensor(at::Tensor given, Memory memory);
+  explicit torchrig_tensor(at::Tensor given, bool is_weight = false);
 
+  /// The caller may change a tensor where LibTorch does not see it, or free its memory. But weights
+  /// and recorded results are read-only to the caller.
+  bool is_read_only() const { return described.defined() || value.grad_fn(); }
   /// The same tensor, or a copy if the caller could change it, for whatever outlasts this call.
   at::Tensor to_keep(at::Device device) const;
 
   at::Tensor value;
-  Memory memory;
-  /// For a weight, an alias that keeps what `info` points to.
+  /// For a weight, an alias that keeps what `info` points to when the model moves.
   at::Tensor described;
   torchrig_tensor_info info{};
 };
@@ -41,7 +36,8 @@ at::Tensor in_c_order(at::Tensor tensor);
 void give_tensors(std::span<at::Tensor> tensors, std::span<torchrig_tensor*> places);
 void give_tensor(at::Tensor tensor, torchrig_tensor*& place);
 
-/// Sets the places to null.
-std::span<torchrig_tensor*> results(torchrig_tensor** places, size_t count, ArgumentName name);
+/// Sets the places to null, unless the call's `inputs` are among them.
+std::span<torchrig_tensor*> results(torchrig_tensor** places, size_t count, ArgumentName name,
+                                    const torchrig_tensor* const* inputs, size_t input_count);
 
 }  // namespace torchrig::c_api

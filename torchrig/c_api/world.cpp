@@ -31,6 +31,7 @@ detail::LaunchInfo place_at(std::string_view address, int rank, int size) {
   if (size < 1 || size > kMostRanks || rank < 0 || rank >= size)
     fail("`rank` and `size` are ", rank, " and ", size,
          ". Give the number of ranks, and a rank from 0 that is below it.");
+  if (size == 1) return {};
   const size_t colon = address.rfind(':');
   const std::string_view digits = address.substr(colon + 1);
   uint16_t port = 0;
@@ -42,7 +43,7 @@ detail::LaunchInfo place_at(std::string_view address, int rank, int size) {
   return {.launcher = "the program",
           .rank = rank,
           .size = size,
-          .local_rank = size == 1 ? std::optional(0) : std::nullopt,
+          .local_rank = std::nullopt,
           .address = std::string(address.substr(0, colon)),
           .port = port,
           .may_bind_devices = true};

@@ -47,7 +47,7 @@ std::shared_ptr<Team> team_or_world(const std::optional<Communicator>& chosen, c
   auto team = chosen ? chosen->detail_team() : existing_world();
   if (!team && read_launch_info().size > 1) {
     fail(caller, " needs a World, since this process is one of several ranks. ",
-         "Put `rig::World world;` at the start of main(), or in C call torchrig_world_create().");
+         "Put `rig::World world;` at the start of main(), or in C create or join a world.");
   }
   return team && team->size() > 1 ? team : nullptr;
 }

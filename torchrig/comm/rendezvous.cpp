@@ -89,9 +89,13 @@ class Rendezvous {
   }
 
   RendezvousPoint reach_store() {
-    // Kept for the life of the process, so that a later World does not race for the port.
-    static auto& points = *new std::map<std::pair<std::string, int>, RendezvousPoint>;
-    RendezvousPoint& point = points[{info_.address, info_.port}];
+    // The last one is kept, so that a later World at the same address does not race for the port.
+    static auto& last = *new c10::Synchronized<std::pair<std::string, RendezvousPoint>>;
+    const std::string key = concat(info_.address, ':', info_.port);
+    RendezvousPoint point = last.withLock([&](auto& kept) {
+      if (kept.first != key) kept = {};
+      return kept.second;
+    });
     if (point.store) return point;
     const bool serves = info_.rank == 0 && !info_.launcher_hosts_store;
     Descriptor listener = serves ? listener_for(info_) : Descriptor();
@@ -100,7 +104,7 @@ class Rendezvous {
     Reach reach;
     while (!(reach = try_connect(info_.address, info_.port, std::chrono::seconds(1)))
                 .problem.empty()) {
-      const std::string target = concat("rank 0 at ", info_.address, ':', info_.port);
+      const std::string target = "rank 0 at " + key;
       if (!pause(concat(target, " (", reach.problem, ')'))) {
         fail_as(Error::Kind::Communication, "Rank ", info_.rank, " could not reach ", target,
                 waited(), " (", reach.problem,
@@ -112,6 +116,7 @@ class Rendezvous {
              concat(info_.launcher_hosts_store ? "the launcher's store" : "rank 0", " at ",
                     info_.address),
              serves};
+    last.withLock([&](auto& kept) { kept = {key, point}; });
     return point;
   }
 
