@@ -11,7 +11,7 @@ if(TORCHRIG_BUILD_SERVER)
   torchrig_unit(torchrig_cli commands serve.cpp)
   target_compile_definitions(torchrig_cli PRIVATE TORCHRIG_WITH_SERVER)
 endif()
-target_link_libraries(torchrig_cli PRIVATE torchrig_check torchrig_launcher torchrig_objects torchrig_cli11 torchrig_json)
+target_link_libraries(torchrig_cli PRIVATE torchrig_launcher torchrig_objects torchrig_cli11 torchrig_json)
 file(RELATIVE_PATH bin_to_prefix /prefix/${CMAKE_INSTALL_BINDIR} /prefix)
 target_compile_definitions(torchrig_cli PRIVATE TORCHRIG_VERSION="${PROJECT_VERSION}"
   TORCHRIG_BIN_TO_PREFIX="${bin_to_prefix}" TORCHRIG_PACKAGE_DIR="${package_dir}" TORCHRIG_PYTHON_DIR="${python_dir}")

@@ -45,7 +45,6 @@ torchrig_unit(torchrig_steps parallel
   optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp
   optim/schedules.cpp optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
 
-target_compile_definitions(torchrig_steps PRIVATE TORCHRIG_LIBDIR="${CMAKE_INSTALL_LIBDIR}")
 target_link_libraries(torchrig_steps PRIVATE ${CMAKE_DL_LIBS})
 
 # The rest of training, whose time goes into LibTorch, the disk and the rooms above.
@@ -172,7 +171,7 @@ endif()
 # All that the demo needs, and all that there is.
 add_library(torchrig_training INTERFACE)
 target_link_libraries(torchrig_training INTERFACE
-  torchrig_steps $<TARGET_OBJECTS:torchrig_steps> torchrig_runs $<TARGET_OBJECTS:torchrig_runs>)
+  torchrig_check torchrig_steps $<TARGET_OBJECTS:torchrig_steps> torchrig_runs $<TARGET_OBJECTS:torchrig_runs>)
 add_library(torchrig_objects INTERFACE)
 target_link_libraries(torchrig_objects INTERFACE
   torchrig_training torchrig_serving $<TARGET_OBJECTS:torchrig_serving>
@@ -210,8 +209,7 @@ if(TARGET torchrig_torch_cuda)
   target_include_directories(torchrig_cuda PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(torchrig_cuda PRIVATE torchrig_torch_cuda)
   target_link_options(torchrig_cuda PRIVATE LINKER:--no-undefined)
-  set_target_properties(torchrig_cuda PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
-    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
+  set_target_properties(torchrig_cuda PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   add_dependencies(torchrig torchrig_cuda)
   add_dependencies(torchrig_training torchrig_cuda)
 endif()

@@ -13,7 +13,8 @@ struct CudaModule {
       problem = "This LibTorch has no CUDA. Install a build of it that has.";
       return;
     }
-    handle = ::dlopen("$ORIGIN/../" TORCHRIG_LIBDIR "/libtorchrig_cuda.so", RTLD_NOW);
+    // It is beside libtorchrig_check.so, and so on the search path of whatever links this file.
+    handle = ::dlopen("libtorchrig_cuda.so", RTLD_NOW);
     if (handle != nullptr) return;
     problem = concat("torchrig's CUDA module did not load (", escape(::dlerror()),
                      "). Build torchrig with this LibTorch, where the CUDA toolkit is installed.");
