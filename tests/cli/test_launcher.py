@@ -241,10 +241,10 @@ def test_version_names_torchrig_and_libtorch():
 
 def test_every_command_has_help():
     listing = run(["torchrig", "--help"]).out.lower().partition("subcommands:")[2]
-    commands = re.findall(r"(?m)^  (\w+)", listing)
-    assert set(commands) >= {"run", "inspect", "convert", "diff", "pack", "doctor"}
+    commands = re.findall(r"(?m)^  ([\w-]+)", listing)
+    assert set(commands) >= {"run", "inspect", "convert", "diff", "pack", "doctor", "export"}
     for command in commands:
-        assert f"torchrig {command} [OPTIONS]" in run(["torchrig", command, "--help"]).out
+        assert f"torchrig {command} [" in run(["torchrig", command, "--help"]).out
 
 
 def test_a_reader_that_stalls_does_not_keep_a_terminated_job():

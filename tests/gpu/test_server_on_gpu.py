@@ -50,9 +50,8 @@ def serve(tmp_path_factory, device):
     put(Lambda(counting), folder / "counter.pt2")
     (folder / "counter.json").write_text('{"shared_state": true}')
     put(Lambda(counting), folder / "own.pt2")
-    if hasattr(torch.jit, "script"):
-        torch.jit.script(Counting()).save(folder / "own_script.pt")
-        torch.jit.script(embedder()).save(folder / "script.pt")
+    torch.jit.script(Counting()).save(folder / "own_script.pt")
+    torch.jit.script(embedder()).save(folder / "script.pt")
     options = [*put_faulty(folder), "--device", device, "--capacity", 3 * MODEL_BYTES]
     return lambda workers: Served(folder, *options, "--workers", workers)
 
@@ -66,7 +65,7 @@ def test_models_that_evict_each_other_or_stream_answer_as_in_python(serve, worke
         assert server.metric("evictions_total") > 10
         counts = [output_in(server.infer("counter", torch.ones(1, 4)))[0, 0] for _ in range(3)]
         assert counts == [1, 2, 3]
-        for name in ["own", "own_script"][: 1 + hasattr(torch.jit, "script")]:
+        for name in ["own", "own_script"]:
             steps = [
                 server.step(name, each, torch.ones(1, 4), start=i < 2)
                 for i, each in enumerate([1, 2, 1, 1, 2])
@@ -78,7 +77,7 @@ def test_models_that_evict_each_other_or_stream_answer_as_in_python(serve, worke
 def test_a_bad_token_is_a_400_and_costs_no_worker(serve, workers):
     good = torch.tensor([0, 49])
     with serve(workers) as server:
-        for name in ["embedder", "int8", "script"][: 2 + hasattr(torch.jit, "script")]:
+        for name in ["embedder", "int8", "script"]:
             for bad in (50, -1):
                 status, answer = server.infer(name, torch.tensor([3, bad]))
                 assert status == 400, answer

@@ -25,9 +25,6 @@ from files import (
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*([Ss]parse|quantize|nested|TypedStorage)")
-needs_torchscript = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="this PyTorch writes no TorchScript"
-)
 
 
 def sparse(value: float = 1) -> Tensors:
@@ -125,7 +122,6 @@ class Scaled(nn.Module):
         return self.fc(x) * self.plain + self.listed[0] * x[0] + self.cache
 
 
-@needs_torchscript
 def test_torchscript_attributes_are_read_but_a_load_does_not_need_them(tmp_path: Path) -> None:
     model = Scaled()
     script, trace = tmp_path / "script.pt", tmp_path / "trace.pt"
@@ -147,7 +143,6 @@ def test_torchscript_attributes_are_read_but_a_load_does_not_need_them(tmp_path:
     assert '"fc.bias" is unexpected' in refused.error
 
 
-@needs_torchscript
 def test_constants_of_a_frozen_module_are_converted_and_compared(tmp_path: Path) -> None:
     paths = tmp_path / "a.pt", tmp_path / "b.pt"
     for path in paths:

@@ -238,7 +238,6 @@ def test_whole_pickled_model_is_told_to_save_its_state_dict(tmp_path: Path, form
     assert "whole pickled model" in message and "state_dict()" in message
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch writes no TorchScript")
 @pytest.mark.parametrize("form", ["script", "trace", "lstm"])
 def test_torchscript_archive_gives_its_state_dict(tmp_path: Path, form: str) -> None:
     model = nn.LSTM(3, 4, num_layers=2, bidirectional=True) if form == "lstm" else Tied().eval()

@@ -121,7 +121,6 @@ def test_two_teams_have_the_bits_of_two_separate_jobs(transport, tmp_path):
     torch.testing.assert_close([common_weights(f, 2) for f in folders], separate, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch cannot script")
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_module_that_python_scripted_is_loaded_into_and_trained(transport, tmp_path):
     problem = Problem("batch_norm")

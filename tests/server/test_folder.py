@@ -12,9 +12,6 @@ from serving import Lambda, Served, assert_gives, body_of, mlp, output_in, put
 from torch import nn
 
 both_ways = pytest.mark.parametrize("workers", [0, 2])
-needs_script = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="this PyTorch writes no TorchScript"
-)
 
 
 def problem_of(server, name):
@@ -94,7 +91,6 @@ class Counter(nn.Module):
         return input * times * self.calls + shift, self.calls
 
 
-@needs_script
 @both_ways
 def test_torchscript_with_and_without_its_signature(tmp_path, workers):
     torch.jit.script(mlp(0)).save(tmp_path / "plain.pt")

@@ -6,7 +6,6 @@ from serving import Lambda, Served, assert_gives, output_in, put
 from torch import nn
 
 both_ways = pytest.mark.parametrize("workers", [1, 0])
-HAS_SCRIPT = hasattr(torch.jit, "script")
 WIDTH = 256
 # A model has 278 KiB, of which 16 are its head's.
 CAPACITY = "380KiB"
@@ -76,7 +75,6 @@ def test_whole_exports_with_one_backbone_fit_where_one_does(tmp_path, workers):
         assert_all_give(server, models)
 
 
-@pytest.mark.skipif(not HAS_SCRIPT, reason="this PyTorch writes no TorchScript")
 @both_ways
 def test_an_exported_program_and_torchscript_share_a_backbone(tmp_path, workers):
     models = put_all(tmp_path, 1) | {"script": Tuned(1)}
@@ -154,10 +152,7 @@ class Tally(nn.Module):
 def test_equal_buffers_that_are_written_to_are_not_shared(tmp_path, workers):
     for name in "ab":
         put(Tally(), tmp_path / f"{name}.pt2")
-    if HAS_SCRIPT:
-        torch.jit.script(Tally()).save(tmp_path / "c.pt")
-    else:
-        put(Tally(), tmp_path / "c.pt2")
+    torch.jit.script(Tally()).save(tmp_path / "c.pt")
     for name in "abc":
         (tmp_path / f"{name}.json").write_text('{"shared_state": true}')
     reader = Lambda(lambda net, x: x + net.inner.total[-1, -4:], inner=Tally())

@@ -108,10 +108,9 @@ def folder(tmp_path_factory):
     for kind in ARCHITECTURES:
         publish(folder / f"{kind}.pt2", exported(kind))
     publish(folder / "wrapped.pt2", exported("bert", wrapped=True))
-    if hasattr(torch.jit, "trace"):
-        with quietly():
-            sample = tuple(inputs_for("bert").values())
-            torch.jit.trace(Wrapper(build("bert")).eval(), sample).save(folder / "traced.pt")
+    with quietly():
+        sample = tuple(inputs_for("bert").values())
+        torch.jit.trace(Wrapper(build("bert")).eval(), sample).save(folder / "traced.pt")
     for dtype in "int8", "bfloat16":
         run(
             ["torchrig", "quantize", folder / "bert.pt2", folder / f"{dtype}.pt2", "--dtype", dtype]
@@ -144,8 +143,6 @@ def test_a_variant_answers_as_peft_and_leaves_its_base_alone(server, oracles, na
 
 @pytest.mark.parametrize(("form", "name"), on("wrapped", "traced"))
 def test_the_base_may_be_in_a_wrapper_or_in_torchscript(server, oracles, form, name):
-    if form == "traced" and not hasattr(torch.jit, "trace"):
-        pytest.skip("this PyTorch writes no TorchScript")
     bare, inputs = build("bert"), inputs_for("bert", 3)
     assert_answers(server, f"{form}-{name}", oracles[f"{form}-{name}"], inputs, unlike=bare)
     assert_answers(server, form, bare, inputs)
