@@ -151,6 +151,9 @@ def main() -> None:
     }
     if not args.fix:
         results["clang-tidy"] = tidy_passes(args.build)
+        results["clang-tidy on C"] = passes(
+            "clang-tidy", "--quiet", *sources(".c"), "--", "-std=c99", f"-I{ROOT}"
+        )
     for name, passed in results.items():
         print(f"{name}: {'ok' if passed else 'FAILED'}")
     sys.exit(0 if all(results.values()) else 1)

@@ -1,4 +1,4 @@
-/* infer MODEL.pt2: the three scores of each of two samples, from the model of export.py. */
+/* infer MODEL.pt2: the three scores of each of two samples, by the model of classifier.py. */
 #include <stdio.h>
 #include <stdlib.h>
 

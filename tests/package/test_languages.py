@@ -25,8 +25,9 @@ def needs(*programs):
 def export(tmp_path, monkeypatch):
     def export(language):
         """Writes model.pt2, and returns the model."""
-        monkeypatch.setattr(sys, "argv", ["export.py", str(tmp_path / "model.pt2")])
-        return runpy.run_path(str(ROOT / "examples" / language / "export.py"))["model"]
+        (script,) = (ROOT / "examples" / language).glob("*.py")
+        monkeypatch.setattr(sys, "argv", [script.name, str(tmp_path / "model.pt2")])
+        return runpy.run_path(str(script))["model"]
 
     return export
 

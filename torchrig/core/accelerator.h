@@ -6,9 +6,9 @@
 namespace torchrig::detail {
 
 /// In a process that also runs Python, exporting leaves a fake GPU behind, which LibTorch counts.
-inline int accelerator_count() {
+inline at::DeviceIndex accelerator_count() {
   const bool is_fake = at::accelerator::getAccelerator() == at::kCUDA && !at::hasCUDA();
-  return is_fake ? 0 : at::accelerator::deviceCount();
+  return is_fake ? at::DeviceIndex{0} : at::accelerator::deviceCount();
 }
 
 }  // namespace torchrig::detail

@@ -1,4 +1,4 @@
-"""export.py OUT.pt2: the network that heat.f90 trains."""
+"""forecast.py OUT.pt2: the network that heat.f90 trains."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""export.py OUT.pt2: the energy model of src/main.rs."""
+"""energy.py OUT.pt2: the energy model of src/main.rs."""
 
 import sys
 

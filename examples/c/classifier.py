@@ -1,4 +1,4 @@
-"""export.py OUT.pt2: a small classifier for infer.c."""
+"""classifier.py OUT.pt2: a small classifier for infer.c."""
 
 import sys
 
