@@ -87,6 +87,10 @@ endif()
 # Defines `target` for a C library: the installed one, or else the static `own_target` of a download.
 function(torchrig_c_library target header name repository tag own_target)
   find_path(${target}_INCLUDE_DIR ${header})
+  if(TORCHRIG_WHEEL)
+    # auditwheel would add a shared one to the wheel, and then drop torch from the search path.
+    set(name lib${name}.a)
+  endif()
   find_library(${target}_LIBRARY ${name})
   add_library(${target} INTERFACE IMPORTED)
   if(${target}_INCLUDE_DIR AND ${target}_LIBRARY)

@@ -20,8 +20,7 @@ endfunction()
 torchrig_rooms(torchrig_steps)
 torchrig_unit(torchrig_steps core
   core/autocast_state.cpp core/backward.cpp core/cgroups.cpp core/cuda_module.cpp core/debug.cpp
-  core/environment.cpp
-  core/frozen.cpp core/gradients.cpp core/intercept.cpp core/node_scopes.cpp core/ownership.cpp
+  core/environment.cpp core/frozen.cpp core/gradients.cpp core/intercept.cpp core/node_scopes.cpp core/ownership.cpp
   core/private_random.cpp core/random.cpp core/saved_tensors.cpp core/share.cpp core/sparse.cpp
   core/storage.cpp core/streams.cpp core/tensors.cpp core/text.cpp core/unset.cpp
   core/unset_guard.cpp core/warnings.cpp cpu/allocator.cpp cpu/block_cache.cpp
@@ -44,7 +43,6 @@ torchrig_unit(torchrig_steps parallel
   optim/clipping.cpp optim/ema.cpp optim/fused_step.cpp optim/initial_rates.cpp
   optim/loss_scaler.cpp optim/master_weights.cpp optim/optimizer.cpp optim/optimizer_state.cpp
   optim/schedules.cpp optim/skipped_steps.cpp optim/stepped_parameters.cpp optim/stock_stepper.cpp)
-
 target_link_libraries(torchrig_steps PRIVATE ${CMAKE_DL_LIBS})
 
 # The rest of training, whose time goes into LibTorch, the disk and the rooms above.
