@@ -24,7 +24,7 @@ if(outlasts)
   set(absolute_torch ${TORCH_INSTALL_PREFIX})
 endif()
 
-# `from` is the folder of the target in the prefix.
+# `from` is the folder of the target in the prefix. Call this after installing the target.
 function(torchrig_set_search_path target from)
   set(of_torch ${TORCH_INSTALL_PREFIX}/lib)
   if(NOT TORCHRIG_WHEEL)
@@ -60,4 +60,12 @@ function(torchrig_set_search_path target from)
   list(PREPEND path $ORIGIN/${own})
   list(REMOVE_DUPLICATES path)
   set_target_properties(${target} PROPERTIES INSTALL_RPATH "${path}" INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
+
+  # That property leaves what a compiler puts last, as conda's does with its own environment.
+  torchrig_outlasts_the_build(outlasts ${CMAKE_CXX_COMPILER})
+  if(NOT outlasts)
+    list(JOIN path : path)
+    install(CODE "file(RPATH_SET NEW_RPATH [[${path}]]
+      FILE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${from}/$<TARGET_FILE_NAME:${target}>\")")
+  endif()
 endfunction()
