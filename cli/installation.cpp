@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <array>
 #include <filesystem>
 #include <iostream>
 
@@ -39,10 +40,8 @@ int print_prefix() {
 }
 
 int export_with_python(std::vector<char*> arguments) {
-  // An empty entry would be the working directory.
   std::string path = in_prefix(TORCHRIG_PYTHON_DIR);
-  if (const auto others = detail::env_text("PYTHONPATH"); others && !others->empty())
-    path += ':' + *others;
+  if (const auto others = detail::env_text("PYTHONPATH")) path += ':' + *others;
   ::setenv("PYTHONPATH", path.c_str(), /*overwrite=*/1);
   std::array<std::string, 4> words{"python3", "-m", "torchrig", "export"};
   for (size_t i = 0; i < words.size(); ++i)

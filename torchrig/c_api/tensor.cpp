@@ -42,6 +42,12 @@ void require_counts(const int64_t* first, int32_t ndim, const char* name) {
   }
 }
 
+at::Tensor in_c_order(at::Tensor tensor) {
+  if (tensor.layout() != at::kStrided) tensor = tensor.to_dense();
+  if (tensor.is_conj() || tensor.is_neg()) tensor = tensor.resolve_conj().resolve_neg();
+  return tensor.is_contiguous() ? std::move(tensor) : tensor.contiguous();
+}
+
 }  // namespace
 
 torchrig_dtype dtype_code(at::ScalarType dtype) {
@@ -62,12 +68,6 @@ void check_layout(const void* data, at::ScalarType dtype, int32_t ndim, const in
   if (reinterpret_cast<uintptr_t>(data) % alignment != 0)
     fail("`data` is not aligned for ", detail::dtype_name(dtype),
          ". Give an address that is a multiple of ", alignment, '.');
-}
-
-at::Tensor in_c_order(at::Tensor tensor) {
-  if (tensor.layout() != at::kStrided) tensor = tensor.to_dense();
-  if (tensor.is_conj() || tensor.is_neg()) tensor = tensor.resolve_conj().resolve_neg();
-  return tensor.is_contiguous() ? std::move(tensor) : tensor.contiguous();
 }
 
 void give_tensors(std::span<at::Tensor> tensors, std::span<torchrig_tensor*> places) {

@@ -29,10 +29,8 @@ torchrig_dtype dtype_code(at::ScalarType dtype);
 void check_layout(const void* data, at::ScalarType dtype, int32_t ndim, const int64_t* sizes,
                   const int64_t* strides);
 
-/// Dense, and in C's order.
-at::Tensor in_c_order(at::Tensor tensor);
-
-/// Gives each place a new handle, or null for an undefined tensor. If it throws, all are null.
+/// Gives each place a new handle in C's order, or null for an undefined tensor. If it throws, all
+/// are null.
 void give_tensors(std::span<at::Tensor> tensors, std::span<torchrig_tensor*> places);
 void give_tensor(at::Tensor tensor, torchrig_tensor*& place);
 

@@ -27,8 +27,7 @@ WorldOptions world_options(const char* options) {
 }
 
 detail::LaunchInfo place_at(std::string_view address, int rank, int size) {
-  constexpr int kMostRanks = 1 << 20;
-  if (size < 1 || size > kMostRanks || rank < 0 || rank >= size)
+  if (size < 1 || size > detail::kMaxRanks || rank < 0 || rank >= size)
     fail("`rank` and `size` are ", rank, " and ", size,
          ". Give the number of ranks, and a rank from 0 that is below it.");
   if (size == 1) return {};

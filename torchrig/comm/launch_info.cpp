@@ -11,8 +11,6 @@
 namespace torchrig::detail {
 namespace {
 
-constexpr int64_t kMaxRanks = 1 << 20;
-
 // What one launcher calls a rank's place.
 struct VariableNames {
   const char* launcher;

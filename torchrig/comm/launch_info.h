@@ -1,9 +1,12 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
 namespace torchrig::detail {
+
+constexpr int64_t kMaxRanks = 1 << 20;
 
 /// What the launcher's variables say.
 struct LaunchInfo {
